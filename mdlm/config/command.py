@@ -1,0 +1,127 @@
+"""What every command shares: `--help`, Hydra's overrides, literal text, and one-line errors."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mdlm import console
+from mdlm.errors import UserError, did_you_mean
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the configs inside the package; a checkout has them beside it.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+Config = dict[str, Any]
+
+
+def run(name: str, main: Callable[[Config], Any], usage: str | None, literal: Collection[str] = ()) -> None:
+    """Compose conf/`name`.yaml with the command line, and call `main` with it as plain data.
+
+    The values of the `literal` keys, such as prompts and paths, are taken as typed, not as Hydra's grammar.
+    """
+    arguments = sys.argv[1:]
+    if "--help" in arguments or "-h" in arguments:
+        print((usage or "").strip())
+        return
+    import hydra
+
+    console.start_logging()
+    if str(Path.cwd()) not in sys.path:  # as `python -m` does, so that `mdlm train` finds a user's classes too
+        sys.path.append(str(Path.cwd()))
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises instead of printing
+
+    def job(composed: Any) -> Any:
+        return main(_plain(composed))
+
+    job.__module__ = "__main__"  # makes Hydra read `config_path` as a folder
+    typed = sys.argv
+    sys.argv = [typed[0], *_quoted(arguments, literal)]
+    try:
+        with _explained(name):
+            hydra.main(str(CONF), name, version_base="1.3")(job)()
+    except UserError as error:
+        console.error(str(error))
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    finally:
+        sys.argv = typed
+
+
+def compose(name: str, overrides: Collection[str] = (), literal: Collection[str] = ()) -> Config:
+    """The config that the command `name` would get from these overrides."""
+    import hydra
+
+    with _explained(name), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return _plain(hydra.compose(name, _quoted(list(overrides), literal)))
+
+
+def is_multirun(arguments: Collection[str]) -> bool:
+    return "-m" in arguments or "--multirun" in arguments
+
+
+def _plain(composed: Any) -> Config:
+    from omegaconf import OmegaConf
+
+    config = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    assert isinstance(config, dict)
+    return {str(key): value for key, value in config.items()}
+
+
+def _quoted(arguments: list[str], literal: Collection[str]) -> list[str]:
+    def quote(argument: str) -> str:
+        key, equals, text = argument.partition("=")
+        if not equals or key.lstrip("+") not in literal or text == "null":
+            return argument
+        if is_multirun(arguments) and "," in text:  # there a comma lists the arms of a sweep
+            return argument
+        text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # OmegaConf's escape
+        text = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)  # Hydra's escape
+        return f"{key}='{text}'"
+
+    return [quote(argument) for argument in arguments]
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Turn Hydra's and OmegaConf's complaints into a `UserError`."""
+    from hydra import errors
+    from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+    from yaml import YAMLError
+
+    try:
+        yield
+    except errors.MissingConfigException as error:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        if not error.options:
+            raise UserError(str(error).split("\n\n")[0]) from None
+        raise UserError(f"{group}={option} is not an option. {did_you_mean(option, error.options)}") from None
+    except errors.OverrideParseException as error:
+        raise UserError(
+            f"Cannot read the argument {error.override!r}. Write key=value, and put a value with spaces or "
+            f"punctuation in quotes: \"key='a, b'\". See mdlm {name} --help."
+        ) from None
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key}= is required. See mdlm {name} --help.") from None
+    except (errors.HydraException, OmegaConfBaseException, YAMLError) as error:
+        if unknown := re.match(r"Could not override '([^']+)'", str(error)):
+            raise UserError(_unknown_key(name, unknown[1], error.__cause__)) from None
+        cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+        raise UserError(str(error).split("\n    full_key")[0].strip() + cause) from None
+
+
+def _unknown_key(name: str, key: str, cause: BaseException | None) -> str:
+    import hydra
+    from omegaconf import DictConfig
+
+    parent = getattr(cause, "parent_node", None)
+    if not isinstance(parent, DictConfig):
+        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            parent = hydra.compose(name)
+    prefix, dot, wrong = str(getattr(cause, "full_key", None) or key).rpartition(".")
+    known = [f"{prefix}{dot}{child}" for child in map(str, parent) if not child.startswith("_")]
+    return f"Unknown key {key}. {did_you_mean(prefix + dot + wrong, known)} (+{key}=... adds a new key.)"

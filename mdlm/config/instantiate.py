@@ -1,0 +1,88 @@
+"""Builds the object that a `_target_` names, checking each key against the constructor's annotations.
+
+Hydra's own `instantiate` would parse `${...}` in users' text a second time, and reports a wrong value as a
+traceback from deep inside the constructor.
+"""
+
+import functools
+import inspect
+import pkgutil
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pydantic
+
+from mdlm.errors import UserError, did_you_mean
+
+_LENIENT = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+
+
+def instantiate(node: Any, key: str, **given: Any) -> Any:
+    """Build `node`, found at the dotted `key`. `given` holds arguments that are not in the config."""
+    if isinstance(node, list):
+        return [instantiate(item, f"{key}.{index}") for index, item in enumerate(node)]
+    if not isinstance(node, Mapping):
+        return node
+    if "_target_" not in node:
+        return {name: instantiate(value, f"{key}.{name}") for name, value in node.items()}
+    target = _locate(node["_target_"], key)
+    values = {name: value for name, value in node.items() if name not in ("_target_", "_partial_")}
+    arguments = checked(target, values, key)
+    if node.get("_partial_"):
+        return functools.partial(target, **arguments, **given)
+    try:
+        inspect.signature(target).bind(**arguments, **given)
+    except TypeError as error:
+        raise UserError(f"{key}: {node['_target_']} cannot be built: {error}. Add +{key}.NAME=VALUE.") from None
+    return target(**arguments, **given)
+
+
+def checked(target: Callable[..., Any], values: Mapping[str, Any], key: str = "") -> dict[str, Any]:
+    """`values` as keyword arguments of `target`: known by name, built, and of the annotated type and range."""
+    parameters = inspect.signature(target).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    hints = _hints(target)
+    arguments = {}
+    for name, value in values.items():
+        path = f"{key}.{name}" if key else name
+        if name not in parameters and not takes_any:
+            raise UserError(f"Unknown key {path}. {did_you_mean(name, parameters)}")
+        arguments[name] = instantiate(value, path)
+        if name in hints and not (isinstance(value, Mapping) and "_target_" in value):
+            arguments[name] = _validate(arguments[name], hints[name], path)
+    return arguments
+
+
+def _locate(name: str, key: str) -> Callable[..., Any]:
+    try:
+        target = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise UserError(
+            f"{key}._target_={name} cannot be imported: {error}. "
+            "Check the name, and install its package or run from the folder that holds it."
+        ) from None
+    if not callable(target):
+        raise UserError(f"{key}._target_={name} is not a class or a function. Name one, as in package.Class.")
+    return target
+
+
+def _hints(target: Any) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(target.__init__ if inspect.isclass(target) else target, include_extras=True)
+    except (NameError, TypeError):  # annotations that only a type checker can resolve
+        return {}
+
+
+def _validate(value: Any, hint: Any, path: str) -> Any:
+    try:
+        # The tuple lets the lenient settings reach dataclasses, which refuse them at the top level.
+        return pydantic.TypeAdapter(tuple[hint], config=_LENIENT).validate_python((value,))[0]
+    except pydantic.ValidationError as error:
+        problems = dict.fromkeys(
+            problem["msg"].removeprefix("Input should be ").split(", unable")[0] for problem in error.errors()
+        )
+        shown = "null" if value is None else value
+        raise UserError(f"{path}={shown} is not allowed: it must be {' or '.join(problems)}.") from None
+    except (pydantic.PydanticUserError, pydantic.errors.PydanticSchemaGenerationError, TypeError):
+        return value  # a type that cannot be checked at run time, such as a protocol

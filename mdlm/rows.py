@@ -1,0 +1,49 @@
+"""Clean rows on the host: what data hands to an objective."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Every array is (rows, length)."""
+
+    tokens: np.ndarray  # int64
+    maskable: np.ndarray  # bool: may be masked and scored; not prompts, not padding
+    # Tokens attend only within a run of equal numbers, which never fall along a row. Documents and
+    # padding are kept apart this way. None: the whole row is one segment.
+    segments: np.ndarray | None = None
+    # bool: maskable end tokens that pad an answer. The loss is also reported without them.
+    tail: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def length(self) -> int:
+        return self.tokens.shape[1]
+
+    def __getitem__(self, which: slice | np.ndarray) -> "Rows":
+        return Rows(
+            self.tokens[which],
+            self.maskable[which],
+            None if self.segments is None else self.segments[which],
+            None if self.tail is None else self.tail[which],
+        )
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        def optional(arrays: list[np.ndarray | None], dtype: type) -> np.ndarray | None:
+            if all(array is None for array in arrays):
+                return None
+            pairs = zip(arrays, parts, strict=True)
+            return np.concatenate([np.zeros(p.tokens.shape, dtype) if a is None else a for a, p in pairs])
+
+        return Rows(
+            np.concatenate([part.tokens for part in parts]),
+            np.concatenate([part.maskable for part in parts]),
+            optional([part.segments for part in parts], np.int64),
+            optional([part.tail for part in parts], np.bool_),
+        )

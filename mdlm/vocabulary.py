@@ -1,0 +1,28 @@
+"""Which ids are tokens, and which one is the mask."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Data holds ids below `size`. The mask is one past them, or an id among them that a corpus names.
+
+    The mask is an input and never an output: it has an embedding row and no logit.
+    """
+
+    size: int
+    mask_id: int
+
+    @property
+    def mask_is_token(self) -> bool:
+        return self.mask_id < self.size
+
+    @property
+    def inputs(self) -> int:
+        """Rows of the embedding."""
+        return max(self.size, self.mask_id + 1)
+
+    @property
+    def outputs(self) -> int:
+        """Classes of the softmax."""
+        return self.size - self.mask_is_token
