@@ -30,7 +30,9 @@ def run(name: str, main: Callable[[Config], Any], usage: str | None, literal: Co
     import hydra
 
     console.start_logging()
-    if str(Path.cwd()) not in sys.path:  # as `python -m` does, so that `mdlm train` finds a user's classes too
+    if (
+        str(Path.cwd()) not in sys.path
+    ):  # as `python -m` does, so that `mdlm train` finds a user's classes too
         sys.path.append(str(Path.cwd()))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises instead of printing
 

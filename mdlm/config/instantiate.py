@@ -34,7 +34,9 @@ def instantiate(node: Any, key: str, **given: Any) -> Any:
     try:
         inspect.signature(target).bind(**arguments, **given)
     except TypeError as error:
-        raise UserError(f"{key}: {node['_target_']} cannot be built: {error}. Add +{key}.NAME=VALUE.") from None
+        raise UserError(
+            f"{key}: {node['_target_']} cannot be built: {error}. Add +{key}.NAME=VALUE."
+        ) from None
     return target(**arguments, **given)
 
 
@@ -69,7 +71,9 @@ def _locate(name: str, key: str) -> Callable[..., Any]:
 
 def _hints(target: Any) -> dict[str, Any]:
     try:
-        return typing.get_type_hints(target.__init__ if inspect.isclass(target) else target, include_extras=True)
+        return typing.get_type_hints(
+            target.__init__ if inspect.isclass(target) else target, include_extras=True
+        )
     except (NameError, TypeError):  # annotations that only a type checker can resolve
         return {}
 

@@ -1,0 +1,2 @@
+_target_: mdlm.optim.Constant
+warmup_steps: 100

@@ -1,0 +1,2 @@
+_target_: mdlm.diffusion.Polynomial
+power: 2.0

@@ -1,0 +1,10 @@
+# 308M parameters in the layers: GPT-2 medium's size.
+_target_: mdlm.models.Transformer
+dim: 1024
+layers: 24
+heads: 16
+ff_dim: 2816
+kv_heads: null  # fewer than heads gives grouped-query attention
+tied_head: true
+rope_theta: 10000.0
+norm_eps: 1.0e-6

@@ -1,0 +1,5 @@
+defaults:
+  - mdlm
+  - _self_
+
+block_size: 16

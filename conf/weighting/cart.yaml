@@ -1,0 +1,2 @@
+_target_: mdlm.diffusion.Cart
+p: 0.3

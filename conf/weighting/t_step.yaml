@@ -1,0 +1,2 @@
+_target_: mdlm.diffusion.StepElbo
+steps: 1000  # T, the sampler's steps

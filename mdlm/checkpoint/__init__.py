@@ -1,0 +1,1 @@
+"""What is stored on disk: models, checkpoints and run folders. Safetensors and JSON only, never a pickle."""

@@ -1,0 +1,79 @@
+"""From what a user gives as `checkpoint=` to the folder of one model."""
+
+import logging
+import re
+from pathlib import Path
+
+import yaml
+
+from mdlm.checkpoint import folders
+from mdlm.checkpoint.files import NewerFormat
+from mdlm.checkpoint.model import CONFIG, ModelConfig
+from mdlm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def locate(name: str | Path, key: str = "checkpoint") -> Path:
+    """A run folder gives its newest weights. A model's folder, a checkpoint's or a Hub repo gives itself."""
+    path = Path(name).expanduser()
+    if not str(name) or not path.exists():
+        path = _download(str(name), key)
+    if path.is_file():
+        raise UserError(f"{key}={name} is a file. Name the folder that holds it.")
+    if (path / CONFIG).is_file():
+        if (path / folders.MANIFEST).exists() and (damage := _damage(path)):
+            raise UserError(f"{key}={name} is damaged: {damage}. Name an earlier checkpoint.")
+        return path
+    final_step = ModelConfig.read(path / "model").step if (path / "model" / CONFIG).is_file() else -1
+    for folder in folders.finished(checkpoints_of(path)):
+        if folders.step_of(folder) <= final_step:
+            break
+        if not (damage := _damage(folder)):
+            return folder
+        log.warning(f"Passing over {folder}, which is damaged: {damage}.")
+    if final_step < 0:
+        raise UserError(
+            f"{key}={name} holds no model: it has no {CONFIG}, no model/ and no whole checkpoint. "
+            "Name a run folder that has saved, or one checkpoint's folder."
+        )
+    return path / "model"
+
+
+def checkpoints_of(run: Path) -> Path:
+    """Where a run keeps its checkpoints. `run` may be that folder itself."""
+    for folder in (run / "checkpoints", run):
+        if folders.finished(folder):
+            return folder
+    try:
+        return Path(yaml.safe_load((run / "config.yaml").read_bytes())["save"]["dir"])
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return run / "checkpoints"
+
+
+def _damage(folder: Path) -> str | None:
+    try:
+        manifest = folders.Manifest.read(folder)
+    except NewerFormat:
+        raise
+    except UserError:
+        return f"{folders.MANIFEST} cannot be read"
+    return manifest.damage(folder, [name for name in manifest.files if "/" not in name])
+
+
+def _download(name: str, key: str) -> Path:
+    missing = f"{key}={name} does not exist"
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).parent.exists():
+        raise UserError(
+            f"{missing}. Name a run folder, a checkpoint's folder, a model's folder or a Hub repo."
+        )
+    from huggingface_hub import snapshot_download
+
+    try:
+        patterns = ["*.json", "*.jinja", "*.safetensors"]
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the client raises its HTTP library's errors too, which differ by version
+        raise UserError(
+            f"{missing} on disk, and the Hub did not serve it ({type(error).__name__}). "
+            "Check the name; for a private repo, run `hf auth login`."
+        ) from None

@@ -1,0 +1,140 @@
+"""A stored model: config.json, the tokenizer and the weights. Every checkpoint's folder is one too."""
+
+import dataclasses
+import json
+import pkgutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from mdlm.checkpoint import tensors
+from mdlm.checkpoint.files import read_versioned, write_versioned, write_whole
+from mdlm.config.instantiate import checked, instantiate
+from mdlm.data import Tokenizer, load_tokenizer
+from mdlm.diffusion import Factorization
+from mdlm.errors import Count, Natural, UserError
+from mdlm.models import Denoiser
+from mdlm.vocabulary import Vocabulary
+
+CONFIG = "config.json"
+_FORMAT, _VERSION = "mdlm-model", 1
+_FILE_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    model: dict[str, Any]  # the `model` group, with its `_target_`
+    factorization: dict[str, Any]  # likewise: the part of the objective that outlives training
+    vocab_size: Count
+    mask_id: Natural
+    context: Count  # the longest row that it is trained on
+    has_tokenizer: bool
+    step: Natural = 0
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.vocab_size, self.mask_id)
+
+    def write(self, folder: Path, tokenizer: Tokenizer | None) -> None:
+        if tokenizer is not None:
+            tokenizer.save(folder)
+        write_versioned(folder / CONFIG, _FORMAT, _VERSION, dataclasses.asdict(self))
+
+    @staticmethod
+    def read(folder: Path) -> "ModelConfig":
+        content = read_versioned(folder / CONFIG, _FORMAT, _VERSION)
+        try:
+            # The two recipes stay plain data here: nothing that a file names is imported before `vet`.
+            recipes = {key: dict(content.pop(key)) for key in ("model", "factorization")}
+            if _names_code(content):
+                raise ValueError("_target_ is out of place")
+            return ModelConfig(**recipes, **checked(ModelConfig, content))
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{folder / CONFIG} is damaged: {error} Restore it from a copy.") from None
+
+    def vet(self, folder: Path) -> None:
+        """Refuse a config that names anything but this package's own networks and factorizations."""
+        for recipe, kind in ((self.model, Denoiser), (self.factorization, Factorization)):
+            name = str(recipe.get("_target_"))
+            if _names_code(list(recipe.values())) or not _is_own(name, kind):
+                raise UserError(
+                    f"{folder / CONFIG} names code that is not one of mdlm's own classes ({name}), and loading "
+                    "would run it. If you trust its author, pass trust_code=true."
+                )
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    model: Denoiser
+    factorization: Factorization
+    tokenizer: Tokenizer | None
+    context: int
+    step: int
+
+
+def recipe_of(factorization: Factorization) -> dict[str, Any]:
+    kind = type(factorization)
+    module = "mdlm.diffusion" if kind.__module__.startswith("mdlm.diffusion") else kind.__module__
+    return {"_target_": f"{module}.{kind.__qualname__}", **vars(factorization)}
+
+
+def read_tokenizer(folder: Path) -> Tokenizer | None:
+    return load_tokenizer(str(folder)) if ModelConfig.read(folder).has_tokenizer else None
+
+
+def load_model(folder: Path, device: torch.device | str = "cpu", trust_code: bool = False) -> StoredModel:
+    config = ModelConfig.read(folder)
+    if not trust_code:
+        config.vet(folder)
+    with torch.device("meta"):
+        model = instantiate(config.model, "model", vocabulary=config.vocabulary)
+    tensors.check_fit(folder, dict(model.named_parameters()))
+    model.to_empty(device=device).eval()
+    tensors.read(folder, dict(model.named_parameters()))
+    factorization = instantiate(config.factorization, "factorization")
+    return StoredModel(model, factorization, read_tokenizer(folder), config.context, config.step)
+
+
+def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]], file_bytes: int = _FILE_BYTES) -> None:
+    """Write whole tensors as they arrive: one model.safetensors, or numbered files and an index if large."""
+    pending: dict[str, Tensor] = {}
+    index: dict[str, str] = {}
+
+    def flush(name: str) -> None:
+        safetensors.torch.save_file(pending, folder / name, metadata={"format": "pt"})
+        index.update(dict.fromkeys(pending, name))
+        pending.clear()
+
+    def numbered() -> str:
+        return f"model-{len(set(index.values())) + 1:05}.safetensors"
+
+    for name, tensor in weights:
+        if pending and sum(held.nbytes for held in pending.values()) + tensor.nbytes > file_bytes:
+            flush(numbered())
+        pending[name] = tensor.detach().cpu().contiguous()
+    if not index:
+        flush("model.safetensors")
+        return
+    flush(numbered())
+    write_whole(
+        folder / "model.safetensors.index.json", json.dumps({"metadata": {}, "weight_map": index}, indent=2)
+    )
+
+
+def _names_code(value: Any) -> bool:
+    return '"_target_"' in json.dumps(value)
+
+
+def _is_own(name: str, kind: type) -> bool:
+    if not name.startswith(kind.__module__.rpartition(".")[0] + "."):
+        return False
+    try:
+        target = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError):
+        return False
+    return isinstance(target, type) and issubclass(target, kind)

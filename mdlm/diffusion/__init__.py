@@ -1,0 +1,32 @@
+"""Objectives: how clean rows become noised rows, targets and loss weights. All of it runs on the host."""
+
+from mdlm.diffusion.draw import Draw, Independent, Stratified, TimeSampling
+from mdlm.diffusion.factorization import Blocks, Factorization, NextToken, WholeRow
+from mdlm.diffusion.objectives import Autoregressive, MaskedDiffusion, Objective
+from mdlm.diffusion.schedules import Clipped, Cosine, Geometric, Linear, Polynomial, Schedule
+from mdlm.diffusion.weightings import Cart, Elbo, StepElbo, Unweighted, Weighting
+
+__all__ = [
+    "Autoregressive",
+    "Blocks",
+    "Cart",
+    "Clipped",
+    "Cosine",
+    "Draw",
+    "Elbo",
+    "Factorization",
+    "Geometric",
+    "Independent",
+    "Linear",
+    "MaskedDiffusion",
+    "NextToken",
+    "Objective",
+    "Polynomial",
+    "Schedule",
+    "StepElbo",
+    "Stratified",
+    "TimeSampling",
+    "Unweighted",
+    "Weighting",
+    "WholeRow",
+]

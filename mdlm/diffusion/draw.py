@@ -1,0 +1,51 @@
+"""Where a slice of rows stands in its step, and the noise levels that follow from that alone."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from mdlm import rng
+
+
+@dataclass(frozen=True)
+class Draw:
+    seed: int
+    step: int
+    picks: range  # which rows of the global batch
+    batch_size: int
+
+    def uniform(self, purpose: str, count: int) -> np.ndarray:
+        """(rows, count) numbers in [0, 1). A row's are the same whichever rows are drawn with it."""
+        return np.stack(
+            [rng.generator(self.seed, purpose, self.step, row).random(count) for row in self.picks]
+        )
+
+
+class TimeSampling(ABC):
+    @abstractmethod
+    def times(self, draw: Draw, blocks: int) -> np.ndarray:
+        """(rows, blocks) times, each uniform on (0, 1]."""
+
+
+class Independent(TimeSampling):
+    def times(self, draw: Draw, blocks: int) -> np.ndarray:
+        return 1 - draw.uniform("time", blocks)
+
+
+class Stratified(TimeSampling):
+    """Each block of the global batch takes its own stratum of (0, 1].
+
+    Strata are dealt out with a golden-ratio stride, so that any run of rows (a rank's share, a micro-batch,
+    one source) gets light and heavy masking alike.
+    """
+
+    def times(self, draw: Draw, blocks: int) -> np.ndarray:
+        strata = draw.batch_size * blocks
+        stride = round(0.618 * strata)
+        while math.gcd(stride, strata) != 1:
+            stride += 1
+        offset = rng.generator(draw.seed, "strata", draw.step).integers(strata)
+        index = np.array(draw.picks)[:, None] * blocks + np.arange(blocks)
+        return ((stride * index + offset) % strata + 1 - draw.uniform("time", blocks)) / strata

@@ -1,0 +1,126 @@
+"""How a model splits up p(row): the part of an objective that sampling and evaluation need to know.
+
+A factorization lays masked rows out for the network. Training and validation share it, and differ only in
+which positions they mask and how they weight them. It is stored with the model.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mdlm.batch import Batch, Visibility
+from mdlm.errors import Count
+from mdlm.rows import Rows
+
+_BUCKETS = 32  # sizes that the list of scored positions can take, so that a step has few shapes
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The network's input. The prediction for token i of a row is read at position i."""
+
+    tokens: np.ndarray
+    positions: np.ndarray | None = None
+    turn: np.ndarray | None = None  # see `Visibility`
+    until: np.ndarray | None = None
+
+
+class Factorization(ABC):
+    @abstractmethod
+    def block_length(self, length: int) -> int:
+        """How many neighbouring tokens of a row are denoised together, and so share a noise level."""
+
+    @abstractmethod
+    def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> Layout: ...
+
+    def batch(self, rows: Rows, masked: np.ndarray, weights: np.ndarray, mask_id: int) -> Batch:
+        layout = self.layout(rows, masked, mask_id)
+        row, column = np.nonzero(masked)
+        bucket = -(-masked.size // _BUCKETS)
+        padding = -len(row) % bucket if len(row) else bucket
+        tail = np.zeros_like(masked) if rows.tail is None else rows.tail & rows.maskable
+
+        def padded(values: np.ndarray) -> torch.Tensor:
+            return torch.from_numpy(np.pad(values, (0, padding)))
+
+        visibility = None
+        if layout.turn is not None and layout.until is not None:
+            visibility = Visibility(torch.tensor(layout.turn).int(), torch.tensor(layout.until).int())
+        return Batch(
+            tokens=torch.from_numpy(layout.tokens),
+            positions=None if layout.positions is None else torch.from_numpy(layout.positions),
+            visibility=visibility,
+            scored=padded(row * layout.tokens.shape[1] + column),
+            targets=padded(rows.tokens[masked]),
+            weights=padded(weights[masked].astype(np.float32)),
+            in_tail=padded(tail[masked]),
+            counts=torch.tensor(
+                [np.count_nonzero(rows.maskable), np.count_nonzero(tail)], dtype=torch.float32
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class WholeRow(Factorization):
+    """Masked diffusion over the whole row (MDLM, arXiv 2406.07524)."""
+
+    def block_length(self, length: int) -> int:
+        return length
+
+    def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> Layout:
+        return Layout(np.where(masked, mask_id, rows.tokens), turn=rows.segments, until=rows.segments)
+
+
+@dataclass(frozen=True)
+class Blocks(Factorization):
+    """Each block is denoised given the clean blocks before it (BD3-LM, arXiv 2503.09573).
+
+    The input is [noisy ; clean], so that one pass scores every block. Noisy block b has turn 2b and is seen
+    only by itself; clean block b has turn 2b + 1 and is seen from then to the end of its segment.
+    """
+
+    block_size: Count
+
+    def block_length(self, length: int) -> int:
+        return min(self.block_size, length)
+
+    def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> Layout:
+        positions, starts = np.arange(rows.length), _segment_starts(rows)
+        noisy = 2 * np.cumsum(starts | (positions % self.block_size == 0), axis=1)
+        return Layout(
+            tokens=np.hstack([np.where(masked, mask_id, rows.tokens), rows.tokens]),
+            positions=np.tile(positions, (1, 2)),
+            turn=np.hstack([noisy, noisy + 1]),
+            until=np.hstack([noisy, _at_segment_end(noisy + 1, starts)]),
+        )
+
+
+@dataclass(frozen=True)
+class NextToken(Factorization):
+    """The autoregressive chain rule. The input is shifted right behind the mask id, which serves as the
+    start token, so the first token is scored too and the figures compare with a diffusion bound's."""
+
+    def block_length(self, length: int) -> int:
+        return 1
+
+    def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> Layout:
+        starts = _segment_starts(rows)
+        turn = np.broadcast_to(np.arange(rows.length), starts.shape)
+        tokens = np.where(starts, mask_id, np.roll(rows.tokens, 1, axis=1))
+        return Layout(tokens, turn=turn, until=_at_segment_end(turn, starts))
+
+
+def _segment_starts(rows: Rows) -> np.ndarray:
+    starts = np.zeros(rows.tokens.shape, bool)
+    starts[:, 0] = True
+    if rows.segments is not None:
+        starts[:, 1:] = rows.segments[:, 1:] != rows.segments[:, :-1]
+    return starts
+
+
+def _at_segment_end(rising: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """For each position, the value of `rising` at the last position of its segment."""
+    at_ends = np.where(np.roll(starts, -1, axis=1), rising, rising.max())
+    return np.minimum.accumulate(at_ends[:, ::-1], axis=1)[:, ::-1].copy()

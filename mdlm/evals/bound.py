@@ -1,0 +1,96 @@
+"""The negative ELBO of rows under the mask-count estimator, with its standard error."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mdlm.batch import Batch
+from mdlm.diffusion import Factorization
+from mdlm.diffusion.mask_count import mask_count_batch
+from mdlm.loss import Scorer
+from mdlm.rows import Rows
+
+# Columns of what `BoundEstimator.tally` returns for each row.
+NATS, NATS_SQUARED, TOKENS, BYTES, TAIL_NATS, TAIL_TOKENS = range(6)
+
+
+@dataclass(frozen=True)
+class Bound:
+    nelbo: float  # nats a token
+    stderr: float | None  # None when one row was scored once
+    bits_per_byte: float | None  # None without a tokenizer
+    tokens: int
+    nelbo_without_tail: float | None  # None unless answers are padded with end tokens
+
+    @staticmethod
+    def of(tally: np.ndarray, draws: int) -> "Bound":
+        tally = tally[tally[:, TOKENS] > 0]
+        nats, squared, tokens, size, tail_nats, tail_tokens = tally.sum(axis=0).tolist()
+        nelbo = nats / tokens
+        if len(tally) > 1:  # rows are independent, so their spread holds both the data's and the masks' noise
+            residuals = tally[:, NATS] - nelbo * tally[:, TOKENS]
+            variance = float((residuals**2).sum()) * len(tally) / (len(tally) - 1)
+        else:  # errs high, since it takes the stratified draws for independent ones
+            variance = max(squared - nats**2, 0) / (draws - 1) if draws > 1 else None  # type: ignore[assignment]
+        return Bound(
+            nelbo=nelbo,
+            stderr=None if variance is None else math.sqrt(variance) / tokens,
+            bits_per_byte=(nats - tail_nats) / size / math.log(2) if size else None,
+            tokens=round(tokens),
+            nelbo_without_tail=(nats - tail_nats) / (tokens - tail_tokens) if tail_tokens else None,
+        )
+
+
+class BoundEstimator:
+    """Scores each row `draws` times. A row's masks depend only on the seed and on its index."""
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        factorization: Factorization,
+        draws: int,
+        seed: int = 0,
+        byte_lengths: np.ndarray | None = None,
+    ) -> None:
+        self.scorer, self.factorization, self.seed, self.byte_lengths = (
+            scorer,
+            factorization,
+            seed,
+            byte_lengths,
+        )
+        self.draws = 1 if factorization.block_length(2) == 1 else draws  # blocks of one token leave no choice
+
+    @torch.no_grad()
+    def tally(self, rows: Rows, indices: np.ndarray, batch_size: int) -> np.ndarray:
+        """(rows, 6) sums, averaged over the draws. A forward pass takes at most `batch_size` rows."""
+        tally = np.zeros((len(rows), 6))
+        device = self.scorer.model.head().device
+        for which, batch in self._batches(rows, indices, batch_size):
+            shares = self.scorer(batch.map(lambda tensor: tensor.to(device)))[1].cpu().double().numpy()
+            row = batch.scored.numpy() // batch.tokens.shape[1]
+            nats = np.bincount(row, shares, len(which))
+            tail_nats = np.bincount(row, shares * batch.in_tail.numpy(), len(which))
+            for column, values in ((NATS, nats), (NATS_SQUARED, nats**2), (TAIL_NATS, tail_nats)):
+                np.add.at(tally[:, column], which, values / self.draws)
+        tally[:, TOKENS] = rows.maskable.sum(axis=1)
+        if rows.tail is not None:
+            tally[:, TAIL_TOKENS] = (rows.tail & rows.maskable).sum(axis=1)
+        if self.byte_lengths is not None:
+            sizes = np.pad(self.byte_lengths, (0, 1)).take(rows.tokens, mode="clip")  # spare ids hold no text
+            tally[:, BYTES] = (sizes * rows.maskable).sum(axis=1)
+        return tally
+
+    def _batches(
+        self, rows: Rows, indices: np.ndarray, batch_size: int
+    ) -> Iterator[tuple[np.ndarray, Batch]]:
+        mask_id, total = self.scorer.model.vocabulary.mask_id, len(rows) * self.draws
+        for start in range(0, total, batch_size):
+            which, draw = np.divmod(np.arange(start, min(start + batch_size, total)), self.draws)
+            addresses = list(zip(indices[which].tolist(), draw.tolist(), strict=True))
+            yield (
+                which,
+                mask_count_batch(self.factorization, rows[which], addresses, self.draws, self.seed, mask_id),
+            )

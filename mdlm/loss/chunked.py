@@ -1,0 +1,66 @@
+"""The portable cross-entropy: a chunk of tokens at a time, with the gradient formed in the forward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class ChunkedCrossEntropy:
+    """Holds at most `chunk_logits` logits. Nothing is recomputed: three products, as in the plain loss."""
+
+    name = "chunked"
+
+    def __init__(self, chunk_logits: int = 2**25, compiled: bool = False) -> None:
+        self.chunk_logits = chunk_logits
+        self.softmax = torch.compile(_softmax_loss, dynamic=True) if compiled else _softmax_loss
+
+    def __call__(
+        self, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        chunks = -(-len(hidden) * len(matrix) // self.chunk_logits)
+        rows = -(-len(hidden) // chunks)
+        if torch.is_grad_enabled():
+            return _WithGradient.apply(hidden, matrix, targets, weights, rows, self.softmax)
+        matrix = matrix.to(hidden.dtype)
+        pairs = zip(hidden.split(rows), targets.split(rows), strict=True)
+        losses = torch.cat(
+            [torch.nn.functional.cross_entropy((h @ matrix.T).float(), t, reduction="none") for h, t in pairs]
+        )
+        return (losses * weights).sum(), losses
+
+
+def _softmax_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and the gradient of their weighted sum with respect to the logits."""
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    losses = -log_probs.gather(1, targets[:, None])[:, 0]
+    gradient = log_probs.exp_().mul_(weights[:, None]).to(logits.dtype)
+    return losses, gradient
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor, rows: int, softmax: Any
+    ) -> tuple[Tensor, Tensor]:
+        cast = matrix.to(hidden.dtype)
+        losses = torch.empty_like(weights)
+        hidden_grad = torch.empty_like(hidden)
+        matrix_grad = torch.zeros_like(matrix, dtype=torch.float32)  # chunks add up in float32
+        for start in range(0, len(hidden), rows):
+            chunk = slice(start, start + rows)
+            losses[chunk], logits_grad = softmax(hidden[chunk] @ cast.T, targets[chunk], weights[chunk])
+            # At the target the gradient is p - 1, formed in float32: bf16 would round it to 0 as p nears 1.
+            at_target = weights[chunk] * torch.expm1(-losses[chunk])
+            logits_grad.scatter_(1, targets[chunk, None], at_target[:, None].to(logits_grad.dtype))
+            torch.mm(logits_grad, cast, out=hidden_grad[chunk])
+            matrix_grad += logits_grad.T @ hidden[chunk]
+        ctx.gradients = hidden_grad, matrix_grad
+        ctx.mark_non_differentiable(losses)
+        return (losses * weights).sum(), losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, matrix_grad = ctx.gradients
+        del ctx.gradients
+        return hidden_grad.mul_(upstream), matrix_grad.mul_(upstream), None, None, None, None

@@ -1,0 +1,125 @@
+"""What the trainer, the loss and the samplers need from a network."""
+
+import enum
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mdlm import rng
+from mdlm.errors import UserError
+from mdlm.models.attention import Cache, Mask
+from mdlm.vocabulary import Vocabulary
+
+_EMBEDDING_STD = 0.02
+_ROWS_PER_STREAM = 256
+
+
+class Role(enum.Enum):
+    HIDDEN = "hidden"  # a matrix between two hidden states
+    EMBEDDING = "embedding"  # a matrix with a row for each token: the embedding or the head
+    VECTOR = "vector"  # a gain, a bias or a scalar
+
+
+@dataclass(frozen=True)
+class ParameterSpec:
+    role: Role
+    shape: tuple[int, ...]
+    mean: float = 0.0
+    std: float = 0.0
+    parts: tuple[int, ...] = ()  # row counts of the matrices that are fused into a hidden one
+
+    def initial(self, seed: int, name: str, rows: range) -> Tensor:
+        """Some rows of the initial value. They depend on the seed and the name, not on who holds the rest."""
+        if not self.std or not rows:
+            return torch.full((len(rows), *self.shape[1:]), self.mean)
+        first, last = rows.start // _ROWS_PER_STREAM, (rows.stop - 1) // _ROWS_PER_STREAM
+        shape = (_ROWS_PER_STREAM, *self.shape[1:])
+        streams = (rng.generator(seed, f"init {name}", index) for index in range(first, last + 1))
+        normal = np.concatenate([stream.standard_normal(shape, np.float32) for stream in streams])
+        normal = normal[rows.start - first * _ROWS_PER_STREAM :][: len(rows)]
+        return torch.from_numpy(normal).mul_(self.std).add_(self.mean)
+
+
+class Projection(nn.Linear):
+    """Several linear maps of one input, fused into one product. Muon still treats them one by one."""
+
+    def __init__(self, inputs: int, parts: Sequence[int], init_scale: float = 1.0) -> None:
+        super().__init__(inputs, sum(parts), bias=False)
+        self.parts = tuple(parts)
+        self.init_scale = init_scale
+
+
+class Denoiser(nn.Module, ABC):
+    """Noised rows to hidden states. It owns the output matrix, but the loss applies it."""
+
+    layers: nn.ModuleList  # the units that are sharded, compiled and recomputed
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.vocabulary = vocabulary
+
+    @abstractmethod
+    def forward(
+        self,
+        tokens: Tensor,  # (rows, length)
+        positions: Tensor | None = None,  # (rows or 1, length)
+        mask: Mask = None,
+        caches: Sequence[Cache] | None = None,  # one for each layer
+    ) -> Tensor:  # (rows, length, dim)
+        ...
+
+    @abstractmethod
+    def head(self) -> Tensor:
+        """The parameter whose row i scores token i. To tie it, return the embedding's weight."""
+
+    def output_matrix(self) -> Tensor:
+        """(classes, dim): the head without the mask's row."""
+        size, mask_id = self.vocabulary.size, self.vocabulary.mask_id
+        if mask_id >= size - 1:
+            return self.head()[: self.vocabulary.outputs]
+        return torch.cat([self.head()[:mask_id], self.head()[mask_id + 1 : size]])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(..., dim) to (..., vocabulary size) in float32. A mask id among the tokens gets -inf."""
+        logits = nn.functional.linear(hidden, self.head()[: self.vocabulary.size]).float()
+        if self.vocabulary.mask_is_token:
+            logits[..., self.vocabulary.mask_id] = -math.inf
+        return logits
+
+    def specs(self) -> dict[str, ParameterSpec]:
+        """The role and initial value of every parameter. Override it for kinds that are not known here."""
+        if buffers := [name for name, _ in self.named_buffers()]:
+            raise UserError(
+                f"model: the buffer {buffers[0]} would be lost in sharding. Compute it in forward."
+            )
+        if len(list(self.parameters())) != len(list(self.named_parameters(remove_duplicate=False))):
+            raise UserError("model: two modules share a parameter. To tie the head, return it from head().")
+        return {name: self._spec(name, parameter) for name, parameter in self.named_parameters()}
+
+    def _spec(self, name: str, parameter: Tensor) -> ParameterSpec:
+        owner, _, leaf = name.rpartition(".")
+        module, shape = self.get_submodule(owner), tuple(parameter.shape)
+        if isinstance(module, nn.Embedding) or parameter is self.head():
+            return ParameterSpec(Role.EMBEDDING, shape, std=_EMBEDDING_STD)
+        if isinstance(module, nn.Linear) and leaf == "weight":
+            std = getattr(module, "init_scale", 1.0) / math.sqrt(shape[1])
+            return ParameterSpec(Role.HIDDEN, shape, std=std, parts=getattr(module, "parts", shape[:1]))
+        if len(shape) == 1:
+            return ParameterSpec(Role.VECTOR, shape, mean=0.0 if leaf.endswith("bias") else 1.0)
+        raise UserError(f"model: the parameter {name} has no role. Override specs() to give it one.")
+
+    def flops_per_token(self, length: int) -> float:
+        """Forward and backward through the layers, without the head (PaLM, appendix B)."""
+        weights = sum(math.prod(spec.shape) for spec in self.specs().values() if spec.role is Role.HIDDEN)
+        return 6 * weights + 12 * len(self.layers) * self.head().shape[1] * length
+
+    def initialise(self, seed: int) -> None:
+        """Give a whole, unsharded model its initial weights."""
+        with torch.no_grad():
+            for name, spec in self.specs().items():
+                self.get_parameter(name).copy_(spec.initial(seed, name, range(spec.shape[0])))

@@ -1,0 +1,119 @@
+"""The default network: a bidirectional pre-norm transformer with no time input."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mdlm.errors import Count, Positive, UserError
+from mdlm.models.attention import Cache, Mask, attend, rotary_angles, rotate
+from mdlm.models.denoiser import Denoiser, Projection
+from mdlm.vocabulary import Vocabulary
+
+
+class RMSNorm(nn.RMSNorm):
+    """Always in float32, whatever the precision of its input and gain."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, dim: int, heads: int, kv_heads: int, eps: float, out_scale: float) -> None:
+        super().__init__()
+        self.head_dim = dim // heads
+        self.qkv = Projection(dim, [dim, kv_heads * self.head_dim, kv_heads * self.head_dim])
+        self.query_norm = RMSNorm(self.head_dim, eps)
+        self.key_norm = RMSNorm(self.head_dim, eps)
+        self.out = Projection(dim, [dim], out_scale)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, cache: Cache | None) -> Tensor:
+        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in self.qkv(x).split(self.qkv.parts, -1))
+        q = rotate(self.query_norm(q), cos, sin).to(v.dtype)
+        k = rotate(self.key_norm(k), cos, sin).to(v.dtype)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (rows, heads, length, head_dim)
+        if cache is not None:
+            k, v = cache.update(k, v)
+        return self.out(attend(q, k, v, mask).transpose(1, 2).flatten(2))
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, dim: int, ff_dim: int, out_scale: float) -> None:
+        super().__init__()
+        self.gate_up = Projection(dim, [ff_dim, ff_dim])
+        self.down = Projection(ff_dim, [dim], out_scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up)
+
+
+class Layer(nn.Module):
+    def __init__(self, dim: int, attention: Attention, mlp: SwiGLU, eps: float) -> None:
+        super().__init__()
+        self.attention_norm = RMSNorm(dim, eps)
+        self.attention = attention
+        self.mlp_norm = RMSNorm(dim, eps)
+        self.mlp = mlp
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, cache: Cache | None) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), cos, sin, mask, cache)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Transformer(Denoiser):
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        dim: Count,
+        layers: Count,
+        heads: Count,
+        ff_dim: Count,
+        kv_heads: Count | None = None,
+        tied_head: bool = True,
+        rope_theta: Positive = 10_000.0,
+        norm_eps: Positive = 1e-6,
+    ) -> None:
+        super().__init__(vocabulary)
+        kv_heads = kv_heads or heads
+        if dim % (2 * heads):
+            raise UserError(
+                f"model.dim={dim} does not split into model.heads={heads} heads of an even size. "
+                f"Make model.dim a multiple of {2 * heads}."
+            )
+        if heads % kv_heads:
+            raise UserError(f"model.kv_heads={kv_heads} must divide model.heads={heads}. Change one of them.")
+        self.head_dim, self.rope_theta = dim // heads, rope_theta
+        out_scale = 1 / math.sqrt(2 * layers)  # keeps the residual stream's variance level with depth (GPT-2)
+        self.embedding = nn.Embedding(vocabulary.inputs, dim)
+        self.layers = nn.ModuleList(
+            Layer(
+                dim,
+                Attention(dim, heads, kv_heads, norm_eps, out_scale),
+                SwiGLU(dim, ff_dim, out_scale),
+                norm_eps,
+            )
+            for _ in range(layers)
+        )
+        self.norm = RMSNorm(dim, norm_eps)
+        self.output = None if tied_head else nn.Linear(dim, vocabulary.size, bias=False)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        mask: Mask = None,
+        caches: Sequence[Cache] | None = None,
+    ) -> Tensor:
+        if positions is None:
+            positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        cos, sin = rotary_angles(positions, self.head_dim, self.rope_theta)
+        x = self.embedding(tokens).float()  # the residual stream is float32 at any precision
+        for index, layer in enumerate(self.layers):
+            x = layer(x, cos, sin, mask, caches[index] if caches else None)
+        return self.norm(x)
+
+    def head(self) -> Tensor:
+        return (self.output or self.embedding).weight

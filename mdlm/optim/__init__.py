@@ -1,0 +1,18 @@
+"""Optimisers and learning-rate schedules. Any `torch.optim.Optimizer` can stand in for these."""
+
+from mdlm.optim.adamw import AdamW
+from mdlm.optim.groups import WholeMatrices, parameter_groups
+from mdlm.optim.lr_schedules import WSD, Constant, Cosine, Linear, LRSchedule
+from mdlm.optim.muon import MuonAdamW
+
+__all__ = [
+    "WSD",
+    "AdamW",
+    "Constant",
+    "Cosine",
+    "LRSchedule",
+    "Linear",
+    "MuonAdamW",
+    "WholeMatrices",
+    "parameter_groups",
+]

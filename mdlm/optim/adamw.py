@@ -1,0 +1,59 @@
+"""AdamW through torch's fused kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from mdlm.errors import BelowOne, NonNegative, Positive
+
+
+class AdamW(torch.optim.Optimizer):
+    # GradScaler's protocol: a step is skipped on the device, with no sync, when `found_inf` holds 1.
+    _step_supports_amp_scaling = True
+    found_inf: Tensor | None = None
+
+    def __init__(
+        self,
+        params: list[dict[str, Any]],
+        lr: NonNegative,
+        weight_decay: NonNegative = 0.0,
+        betas: tuple[BelowOne, BelowOne] = (0.9, 0.95),
+        eps: Positive = 1e-8,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            self.update(group)
+
+    def update(self, group: dict[str, Any]) -> None:
+        local = group["matrices"].local
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        for parameter in parameters:
+            if not self.state[parameter]:
+                self.state[parameter] = {
+                    "step": torch.zeros((), device=parameter.device),
+                    "exp_avg": torch.zeros_like(parameter),
+                    "exp_avg_sq": torch.zeros_like(parameter),
+                }
+        states = [self.state[parameter] for parameter in parameters]
+        adamw(
+            [local(parameter) for parameter in parameters],
+            [local(parameter.grad) for parameter in parameters],
+            [local(state["exp_avg"]) for state in states],
+            [local(state["exp_avg_sq"]) for state in states],
+            [],
+            [state["step"] for state in states],
+            fused=True,
+            found_inf=self.found_inf,
+            amsgrad=False,
+            maximize=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+        )
