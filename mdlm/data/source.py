@@ -1,0 +1,107 @@
+"""What a source of rows is, and the order in which training draws them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from mdlm.data.permutation import epoch_order
+from mdlm.rng import generator
+from mdlm.rows import Rows
+
+
+class Source(ABC):
+    """Numbered rows. A new kind of data sets `tokens` and writes `count` and `ordered`."""
+
+    tokens: int
+
+    @abstractmethod
+    def count(self, seq_len: int) -> int:
+        """How many rows of this length cover the source once."""
+
+    @abstractmethod
+    def ordered(self, indices: np.ndarray, seq_len: int) -> Rows:
+        """The rows with these numbers, each below `count`."""
+
+    def shuffled(self, name: str, seed: int, lengths: Sequence[int]) -> "Shuffled":
+        """The endless order of a run whose rows have these lengths."""
+        return Shuffled(self, name, seed, self.count(max(lengths)))
+
+    def check_fits(self, seq_len: int) -> None:  # noqa: B027
+        """Raise a `UserError` if a run on this source alone cannot have rows of this length."""
+
+    def losses(self, seq_len: int) -> str | None:
+        """What rows of this length leave out, in words."""
+        return None
+
+
+class Shuffled:
+    """A source's rows, epoch after epoch, each epoch in a new order.
+
+    A cursor is a place in that order. It starts at 0, and an epoch moves it by `size`.
+    """
+
+    def __init__(self, source: Source, name: str, seed: int, size: int) -> None:
+        self.source, self.name, self.seed, self.size = source, name, seed, size
+
+    def rows_per_epoch(self, seq_len: int) -> int:
+        return self.size
+
+    def advance(self, cursor: int, rows: int, seq_len: int) -> int:
+        return cursor + rows
+
+    def rows(self, cursor: int, offsets: Sequence[int], seq_len: int) -> Rows:
+        """The rows that come `offsets` rows after `cursor`."""
+        places = (divmod(cursor + offset, self.size) for offset in offsets)
+        indices = [epoch_order(self.size, self.seed, self.name, epoch)[index] for epoch, index in places]
+        return self.source.ordered(np.array(indices), seq_len)
+
+
+class Joined(Source):
+    """Several sources, one after another."""
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        self.parts = parts
+        self.tokens = sum(part.tokens for part in parts)
+
+    def count(self, seq_len: int) -> int:
+        return sum(part.count(seq_len) for part in self.parts)
+
+    def ordered(self, indices: np.ndarray, seq_len: int) -> Rows:
+        indices = np.asarray(indices)
+        starts = np.cumsum([0] + [part.count(seq_len) for part in self.parts[:-1]])
+        owners = np.searchsorted(starts, indices, side="right") - 1
+        present = np.unique(owners) if len(indices) else [0]
+        return interleaved(
+            [
+                self.parts[owner].ordered(indices[owners == owner] - starts[owner], seq_len)
+                for owner in present
+            ],
+            owners,
+        )
+
+    def losses(self, seq_len: int) -> str | None:
+        return "; ".join(filter(None, (part.losses(seq_len) for part in self.parts))) or None
+
+
+class RandomTokens(Source):
+    """Uniform ids, for timing a model without any data."""
+
+    def __init__(self, vocab_size: int, tokens: int, seed: int) -> None:
+        self.vocab_size, self.tokens, self.seed = vocab_size, tokens, seed
+
+    def count(self, seq_len: int) -> int:
+        return max(1, self.tokens // seq_len)
+
+    def ordered(self, indices: np.ndarray, seq_len: int) -> Rows:
+        tokens = np.empty((len(indices), seq_len), np.int64)
+        for row, index in zip(tokens, indices, strict=True):
+            row[:] = generator(self.seed, "random tokens", index).integers(self.vocab_size, size=seq_len)
+        return Rows(tokens, np.ones(tokens.shape, bool))
+
+
+def interleaved(parts: Sequence[Rows], owners: np.ndarray) -> Rows:
+    """Row i is the next row of the part that belongs to `owners[i]`. Parts come in rising order of owner."""
+    if len(parts) == 1:
+        return parts[0]
+    return Rows.join(parts)[np.argsort(np.argsort(owners, kind="stable"))]

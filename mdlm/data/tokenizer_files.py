@@ -1,0 +1,116 @@
+"""Finds a tokenizer by its name: `bytes`, a file, a folder or a Hub id."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from mdlm.data.tokenizer import BYTES, ByteTokenizer, Tokenizer
+from mdlm.errors import UserError
+
+_NAMED_TOKENS = ("eos_token", "bos_token", "unk_token", "sep_token", "cls_token", "pad_token")
+# Tried in this order where the files do not say which token ends a document.
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_CHOICES = (
+    "Name bytes, a Hub id such as openai-community/gpt2, a tokenizer.json, or the folder that holds one."
+)
+
+
+def load_tokenizer(name: str | Path) -> Tokenizer:
+    if name == BYTES:
+        return ByteTokenizer()
+    path = Path(name).expanduser()
+    if not path.exists():
+        return _load(str(name), _on_hub(str(name)))
+    folder = path if path.is_dir() else path.parent
+    # A run keeps its tokenizer with its model, and prepared shards keep theirs in a folder of its own.
+    folder = next(
+        (
+            inner
+            for inner in (folder, folder / "model", folder / "tokenizer")
+            if path.is_dir() and (inner / "tokenizer.json").exists()
+        ),
+        folder,
+    )
+    files = {file.name: file for file in folder.iterdir()}
+    if path.name.endswith("vocab.json"):
+        merges = files.get(path.name.replace("vocab.json", "merges.txt"))
+        files = {"vocab.json": path} | ({"merges.txt": merges} if merges else {})
+    elif path.is_file():
+        files["tokenizer.json"] = path
+    return _load(str(name), files.get)
+
+
+def _on_hub(repo_id: str) -> Callable[[str], Path | None]:
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repo_id) or repo_id.endswith(".json"):
+        raise UserError(f"The tokenizer {repo_id} does not exist. {_CHOICES}")
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    from mdlm.data.hub import explained
+
+    def fetch(filename: str) -> Path | None:
+        with explained(f"The tokenizer {repo_id} is not a local path, and", _CHOICES):
+            try:
+                return Path(huggingface_hub.hf_hub_download(repo_id, filename))
+            except errors.RemoteEntryNotFoundError:
+                return None
+            except errors.LocalEntryNotFoundError:
+                if filename == "tokenizer.json":
+                    raise
+                return None
+
+    return fetch
+
+
+def _load(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
+    backend = _backend(name, find)
+    config = _json(find("tokenizer_config.json"))
+    if "eos_token" not in config:
+        config = _json(find("special_tokens_map.json")) | config
+    named = {key: _content(config[key]) for key in _NAMED_TOKENS if config.get(key)}
+    if "eos_token" not in named and (
+        ends := [end for end in _USUAL_ENDS if backend.token_to_id(end) is not None]
+    ):
+        named["eos_token"] = ends[0]
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        template = {option["name"]: option["template"] for option in template}.get("default")
+    if not template and (file := find("chat_template.jinja")):
+        template = file.read_text(encoding="utf-8-sig")
+    tokenizer = Tokenizer(config.get("mdlm_name", name), backend, named, template)
+    if tokenizer.name == BYTES and not template and tokenizer.same_ids(ByteTokenizer()):
+        return ByteTokenizer()
+    return tokenizer
+
+
+def _backend(name: str, find: Callable[[str], Path | None]) -> tokenizers.Tokenizer:
+    whole = find("tokenizer.json")
+    pair = [] if whole else [find("vocab.json"), find("merges.txt")]
+    if not all(pair):
+        raise UserError(
+            f"The tokenizer {name} has no tokenizer.json, nor vocab.json with merges.txt. {_CHOICES}"
+        )
+    try:
+        if whole:
+            return tokenizers.Tokenizer.from_str(whole.read_text(encoding="utf-8-sig"))
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(*map(str, pair)))
+    except Exception as error:  # the library raises nothing more specific
+        raise UserError(f"{whole or pair[0]} cannot be read as a tokenizer: {error}. {_CHOICES}") from None
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return backend
+
+
+def _json(path: Path | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{path} cannot be read: {error}. Mend it, or fetch the tokenizer again.") from None
+
+
+def _content(token: str | dict[str, str]) -> str:
+    return token["content"] if isinstance(token, dict) else token
