@@ -1,0 +1,185 @@
+"""A trained model in Python: `mdlm.load("runs/demo")`."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mdlm.checkpoint.locate import locate
+from mdlm.checkpoint.model import load_model
+from mdlm.data import Tokenizer, load_tokenizer
+from mdlm.diffusion import Factorization
+from mdlm.errors import UserError
+from mdlm.evals.bound import NATS, BoundEstimator
+from mdlm.loss import ChunkedCrossEntropy, Scorer
+from mdlm.loss.scorer import autocast
+from mdlm.models import Denoiser
+from mdlm.rows import Rows
+from mdlm.sampling import Canvas, Network, Sampler
+from mdlm.sampling.network import Feed
+
+Precision = Literal["fp32", "bf16"]
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_TOKENS_A_PASS = 8192  # sets the batch size where the caller gives none
+
+
+class LanguageModel:
+    """It changes nothing in `model`. Without a tokenizer, text is ids with spaces between them."""
+
+    def __init__(
+        self,
+        model: Denoiser,
+        factorization: Factorization,
+        tokenizer: Tokenizer | None,
+        context: int,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.model, self.factorization, self.tokenizer, self.context = (
+            model,
+            factorization,
+            tokenizer,
+            context,
+        )
+        self.network = Network(model, factorization, context, dtype, tokenizer.stop_ids if tokenizer else ())
+        self.mask_id, self.vocab_size = model.vocabulary.mask_id, model.vocabulary.size
+        self.batch_size = max(1, _TOKENS_A_PASS // context)
+        self.origin: dict[str, Any] = {}  # the folder and training step of loaded weights
+
+    @torch.no_grad()
+    def logits(self, ids: Any, t: Tensor | None = None) -> Tensor:
+        """(batch, length) to (batch, length, vocab_size) in float32. Position i predicts token i.
+
+        `t` changes nothing: the network has no time input.
+        """
+        tokens = self._checked(ids, below=self.model.vocabulary.inputs)
+        length = tokens.shape[1]
+        feeds = [Feed(0, row, row == self.mask_id, range(length), np.arange(length)) for row in tokens]
+        with autocast(self.network.device, self.network.dtype):
+            return self.model.logits(self.network.hidden(feeds)).unflatten(0, tokens.shape)
+
+    def nelbo(self, ids: Any, draws: int = 64, seed: int = 0) -> Tensor:
+        """(batch,) nats a token: in expectation, an upper bound on each row's negative log-likelihood."""
+        tokens = self._checked(ids, below=self.vocab_size)
+        if tokens.shape[1] > self.context:
+            raise UserError(
+                f"Rows of {tokens.shape[1]} tokens are longer than the model's context of {self.context}. "
+                "Cut them, or score a whole file with mdlm evaluate."
+            )
+        rows = Rows(tokens, tokens != self.mask_id)
+        return torch.from_numpy(self.nats(rows, draws, seed) / rows.maskable.sum(axis=1)).float()
+
+    def nats(self, rows: Rows, draws: int, seed: int, batch_size: int | None = None) -> np.ndarray:
+        """(rows,) the bound on each row's maskable tokens given its others, whatever its neighbours."""
+        same_stream = np.zeros(len(rows), np.int64)
+        return self.estimator(draws, seed).tally(rows, same_stream, batch_size or self.batch_size)[:, NATS]
+
+    def estimator(self, draws: int, seed: int) -> BoundEstimator:
+        if draws < 1:
+            raise UserError(f"draws={draws} is not allowed: it must be 1 or more.")
+        scorer = Scorer(self.model, ChunkedCrossEntropy(), self.network.dtype)
+        byte_lengths = self.tokenizer.byte_lengths if self.tokenizer else None
+        return BoundEstimator(scorer, self.factorization, draws, seed, byte_lengths)
+
+    def generate(
+        self, prompt: str = "", length: int | None = None, seed: int = 0, sampler: Sampler | None = None
+    ) -> str:
+        """The continuation alone: at most `length` tokens, by default as many as fit the context."""
+        return self.generate_all([prompt], length, seed, sampler)[0]
+
+    def generate_all(
+        self, prompts: Sequence[str], length: int | None = None, seed: int = 0, sampler: Sampler | None = None
+    ) -> list[str]:
+        """A continuation for each prompt, which depends on the seed and its index, not on the others."""
+        canvases = [self.canvas(self.encode(prompt), length, index) for index, prompt in enumerate(prompts)]
+        for start in range(0, len(canvases), self.batch_size):
+            (sampler or Sampler()).fill(self.network, canvases[start : start + self.batch_size], seed)
+        return [self.text(canvas) for canvas in canvases]
+
+    def canvas(self, prompt: Sequence[int | None], length: int | None = None, index: int = 0) -> Canvas:
+        """The prompt, with None in its gaps, and room for `length` tokens after it."""
+        if length is None:  # a long prompt leaves the window as the text grows
+            room = self.context - len(prompt)
+            length = room if room > 0 else (self.context + 1) // 2
+        if length < 0:
+            raise UserError(f"length={length} is not allowed: it must be 0 or more.")
+        return Canvas([*prompt, *[None] * length], index)
+
+    def text(self, canvas: Canvas) -> str:
+        """A filled canvas's continuation."""
+        # Decoded behind the prompt, since some tokenizers drop the space that a text starts with.
+        prompt, whole = self.decode(canvas.tokens[: canvas.prompt_length]), self.decode(canvas.tokens)
+        if self.tokenizer and whole.startswith(prompt):
+            return whole[len(prompt) :]
+        return self.decode(canvas.tokens[canvas.prompt_length :])
+
+    def encode(self, text: str) -> list[int]:
+        if any("\ud800" <= character <= "\udfff" for character in text):
+            raise UserError(f"The prompt {text[:40]!a} is not valid Unicode. Pass it as UTF-8.")
+        if self.tokenizer:
+            return self.tokenizer.encode(text)
+        if not all(word.isdecimal() and int(word) < self.vocab_size for word in text.split()):
+            raise UserError(
+                f"The model has no tokenizer, so it cannot read {text[:40]!r}. Name one with tokenizer=, "
+                f"or write the prompt as ids below {self.vocab_size} with spaces between them."
+            )
+        return [int(word) for word in text.split()]
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        return self.tokenizer.decode(ids) if self.tokenizer else " ".join(map(str, ids))
+
+    def _checked(self, ids: Any, below: int) -> np.ndarray:
+        tokens = np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)
+        if tokens.ndim != 2 or not tokens.size or tokens.dtype.kind not in "iu":
+            raise UserError(
+                f"ids must be integers of shape (batch, length), not {tokens.dtype} {tokens.shape}."
+            )
+        if tokens.min() < 0 or tokens.max() >= below:
+            raise UserError(
+                f"ids must lie in 0 to {below - 1}, and these span {tokens.min()} to {tokens.max()}."
+            )
+        return tokens.astype(np.int64)
+
+
+def load(
+    checkpoint: str | Path,
+    device: str | torch.device = "auto",
+    trust_code: bool = False,
+    precision: Precision = "fp32",
+    tokenizer: str | None = None,
+) -> LanguageModel:
+    """Open a run folder, a checkpoint's folder, a model's folder or a Hub repo.
+
+    `trust_code` lets its config.json name classes from outside this package. `tokenizer` is for a model that
+    was trained on bare token shards.
+    """
+    if precision not in _DTYPES:
+        raise UserError(f"precision={precision} is not allowed: it must be fp32 or bf16.")
+    target, folder = usable_device(device), locate(checkpoint)
+    stored = load_model(folder, target, trust_code)
+    if tokenizer is not None:
+        named, size = load_tokenizer(tokenizer), stored.model.vocabulary.size
+        if named.vocab_size > size or (stored.tokenizer and not named.same_ids(stored.tokenizer)):
+            raise UserError(
+                f"tokenizer={tokenizer} is not the model's own: its {named.vocab_size:,} "
+                f"ids do not match the model's {size:,}. Name the right one, or leave the key out."
+            )
+        stored = dataclasses.replace(stored, tokenizer=named)
+    lm = LanguageModel(
+        stored.model, stored.factorization, stored.tokenizer, stored.context, _DTYPES[precision]
+    )
+    lm.origin = {"folder": str(folder.resolve()), "step": stored.step}
+    return lm
+
+
+def usable_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on how torch was built
+        cause = str(error).split(". ")[0].splitlines()[0]
+        raise UserError(f"device={name} cannot be used: {cause}. Set device=auto or device=cpu.") from None

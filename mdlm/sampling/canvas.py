@@ -1,0 +1,37 @@
+"""One row being generated. It lives on the host, and is filled in place."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+
+class Canvas:
+    def __init__(self, template: Sequence[int | None], index: int = 0) -> None:
+        """`template` has None for each token to generate. The seed and `index` decide the random draws."""
+        self.tokens = np.array([token or 0 for token in template], np.int64)  # meaningless where masked
+        self.given = np.array([token is not None for token in template], bool)
+        self.masked = ~self.given
+        self.index = index
+        self.passes = 0  # forward passes that the row has taken part in
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def prompt_length(self) -> int:
+        """Where the continuation starts: after the last given token."""
+        return int(np.flatnonzero(self.given).max(initial=-1)) + 1
+
+    @property
+    def has_gaps(self) -> bool:
+        return not self.given[: self.prompt_length].all()
+
+    def cut_at(self, stop_ids: Collection[int]) -> bool:
+        """Drop the continuation's first stop token and all after it. Says whether there was one."""
+        stops = np.isin(self.tokens, list(stop_ids)) & ~self.masked
+        stops[: self.prompt_length] = False
+        if not stops.any():
+            return False
+        end = stops.argmax()
+        self.tokens, self.given, self.masked = self.tokens[:end], self.given[:end], self.masked[:end]
+        return True

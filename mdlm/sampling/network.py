@@ -1,0 +1,82 @@
+"""A denoiser as samplers use it: rows of unequal length, fed the way that their objective trained it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mdlm.diffusion import Blocks, Factorization, NextToken, WholeRow
+from mdlm.errors import UserError
+from mdlm.models import Denoiser
+from mdlm.sampling.caches import KeyValues
+from mdlm.sampling.spans import Span, block_causal_spans, whole_row_spans
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One row's part in a forward pass. Positions count from the start of its window."""
+
+    row: int  # in the cache
+    tokens: np.ndarray  # the whole window
+    masked: np.ndarray
+    run: range  # the positions to run; the others' keys and values are in the cache
+    wanted: np.ndarray  # the positions whose hidden states are needed
+
+
+@dataclass(frozen=True)
+class Network:
+    model: Denoiser
+    factorization: Factorization
+    context: int
+    dtype: torch.dtype = torch.float32
+    stop_ids: tuple[int, ...] = ()
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.head().device
+
+    @property
+    def sees_ahead(self) -> bool:
+        if not isinstance(self.factorization, WholeRow | Blocks | NextToken):
+            raise UserError(
+                f"The samplers cannot feed a model trained with {type(self.factorization).__name__}. "
+                "Derive that class from WholeRow, Blocks or NextToken."
+            )
+        return isinstance(self.factorization, WholeRow)
+
+    def spans(self, masked: np.ndarray, size: int | None) -> Iterator[Span]:
+        if self.sees_ahead:
+            return whole_row_spans(masked, self.context, size)
+        return block_causal_spans(masked, self.context, size, self.factorization.block_length(self.context))
+
+    def hidden(self, feeds: Sequence[Feed], caches: Sequence[KeyValues] | None = None) -> Tensor:
+        """One forward pass. (n, dim): the wanted positions of all feeds, in order."""
+        width, keys = max(len(feed.run) for feed in feeds), max(len(feed.tokens) for feed in feeds)
+        tokens, positions = np.zeros((len(feeds), width), np.int64), np.full((len(feeds), width), -1)
+        for row, feed in enumerate(feeds):
+            tokens[row, : len(feed.run)] = self._input(feed)[feed.run.start : feed.run.stop]
+            positions[row, : len(feed.run)] = np.arange(feed.run.start, feed.run.stop)
+        wanted = np.concatenate([row * width + f.wanted - f.run.start for row, f in enumerate(feeds)])
+
+        # A query sees the keys up to the end of its block, and none of the padding after its row.
+        block = self.factorization.block_length(self.context)
+        lengths = np.array([len(feed.tokens) for feed in feeds])[:, None]
+        ends = lengths if self.sees_ahead else np.minimum(lengths, (positions.clip(0) // block + 1) * block)
+        mask = None
+        if ends.min() < keys:
+            mask = torch.arange(keys, device=self.device) < self._tensor(ends)[:, None, :, None]
+
+        rows, slots = self._tensor(np.array([feed.row for feed in feeds])), self._tensor(positions)
+        aimed = caches and [cache.at(rows, slots, keys) for cache in caches]
+        hidden = self.model(self._tensor(tokens), slots.clamp(min=0), mask, aimed)
+        return hidden.flatten(0, 1)[self._tensor(wanted)]
+
+    def _input(self, feed: Feed) -> np.ndarray:
+        mask_id = self.model.vocabulary.mask_id
+        tokens = np.where(feed.masked, mask_id, feed.tokens)
+        return np.append(mask_id, tokens[:-1]) if isinstance(self.factorization, NextToken) else tokens
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)

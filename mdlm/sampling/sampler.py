@@ -1,0 +1,172 @@
+"""The one sampling loop.
+
+Each row is a coroutine on the host with a random stream of its own, so it knows nothing of its neighbours.
+It yields a query whenever it needs the network, and the queries of a batch share a forward pass.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from mdlm import rng
+from mdlm.errors import Count, NonNegative, UserError
+from mdlm.loss.scorer import autocast
+from mdlm.sampling.caches import Caching, ExactCache, KeyValues
+from mdlm.sampling.canvas import Canvas
+from mdlm.sampling.network import Feed, Network
+from mdlm.sampling.orders import Order, Random
+from mdlm.sampling.paces import Even, Move, Pace, Share, Threshold
+from mdlm.sampling.spans import Span
+from mdlm.sampling.tokens import draw
+
+_CHUNK_LOGITS = 2**24
+
+
+@dataclass(frozen=True)
+class _Query:
+    feeds: list[Feed]  # the row and, under guidance, its twin with the given tokens masked
+    uniform: np.ndarray  # for each wanted position, the number that draws its candidate
+    cached: bool
+    opens_span: bool
+
+
+_Answer = tuple[np.ndarray, np.ndarray]  # a candidate and its score for each wanted position
+_Row = Generator[_Query, _Answer, None]
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """conf/sampler/base/keys.yaml explains the fields. Their defaults are those of `sampler=default`."""
+
+    pace: Pace = field(default_factory=Even)
+    order: Order = field(default_factory=Random)
+    cache: Caching = field(default_factory=ExactCache)
+    block_size: Count | None = None
+    temperature: NonNegative = 1.0
+    top_k: Count | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    guidance: NonNegative = 0.0
+    eos_last: bool = False
+    stop_at_eos: bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.pace, Threshold) and self.order.blind:
+            raise UserError(
+                "sampler: a threshold needs scores, which a random order lacks. Add sampler/order=confidence."
+            )
+
+    def check(self, network: Network, canvases: Sequence[Canvas] = ()) -> None:
+        """Refuse what the network's objective did not train it for."""
+        if network.sees_ahead:
+            return
+        if self.guidance:
+            raise UserError(
+                "sampler.guidance masks the prompt, and a block or autoregressive model has only seen clean "
+                "text before its block. Set sampler.guidance=0, or use a model trained with objective=mdlm."
+            )
+        if any(canvas.has_gaps for canvas in canvases):
+            raise UserError(
+                "A block or autoregressive model cannot fill a gap: it does not see the text after it. "
+                "Continue a prompt instead, or use a model trained with objective=mdlm."
+            )
+
+    @torch.no_grad()
+    def fill(
+        self,
+        network: Network,
+        canvases: Sequence[Canvas],
+        seed: int = 0,
+        watch: Callable[[], None] | None = None,
+    ) -> None:
+        """Fill the canvases in place, as one batch. `watch` is called after each forward pass."""
+        self.check(network, canvases)
+        slots = min(network.context, max(map(len, canvases), default=0))
+        caches = [KeyValues(len(canvases) * (2 if self.guidance else 1), slots) for _ in network.model.layers]
+        rows = [self._row(network, canvas, number, seed) for number, canvas in enumerate(canvases)]
+        waiting = {row: query for row in rows if (query := next(row, None))}
+        with autocast(network.device, network.dtype):  # entered once, so that the weights are cast once
+            while waiting:
+                # Opening a span takes a wide pass, so the rows wait to take it together.
+                ready = [row for row, query in waiting.items() if not query.opens_span] or list(waiting)
+                answers = self._answer(network, [waiting[row] for row in ready], caches)
+                for row, answer in zip(ready, answers, strict=True):
+                    try:
+                        waiting[row] = row.send(answer)
+                    except StopIteration:
+                        del waiting[row]
+                if watch:
+                    watch()
+
+    def _row(self, network: Network, canvas: Canvas, number: int, seed: int) -> _Row:
+        random = rng.generator(seed, "sample", canvas.index)
+        done, total, last = 0, int(canvas.masked.sum()), None
+        for span in network.spans(canvas.masked.copy(), self.block_size):
+            free = span.decoded.start + np.flatnonzero(canvas.masked[span.decoded.start : span.decoded.stop])
+            # The first pass also renews the last block's keys, which were made while it still held masks.
+            renew = last.block.start if last and last.window.start == span.window.start else span.window.start
+            opens_span = True
+            masks = lambda free=free: int(canvas.masked[free].sum())  # noqa: E731
+            for move in self.pace.moves(Share(done, len(free), total), masks, random):
+                wanted, shown = random.permutation(free[canvas.masked[free]]), free[~canvas.masked[free]]
+                if move.count:
+                    if self.order.blind and not self.eos_last:
+                        wanted = wanted[: move.count]
+                    run = self.cache.recomputed(span)
+                    cached = run != span.window
+                    if opens_span:
+                        run = range(min(renew, run.start), span.window.stop)
+                    feeds = self._feeds(canvas, number, span, run, wanted)
+                    answer = yield _Query(feeds, random.random(len(wanted)), cached, opens_span)
+                    self._reveal(canvas, move, wanted, answer, network.stop_ids)
+                    opens_span = False
+                if move.remask:
+                    canvas.masked[shown] = random.random(len(shown)) < move.remask
+            done, last = done + len(free), span
+            if self.stop_at_eos and canvas.cut_at(network.stop_ids):
+                return
+
+    def _feeds(self, canvas: Canvas, number: int, span: Span, run: range, wanted: np.ndarray) -> list[Feed]:
+        start, window = span.window.start, slice(span.window.start, span.window.stop)
+        run = range(run.start - start, run.stop - start)
+        feed = Feed(number, canvas.tokens[window], canvas.masked[window], run, wanted - start)
+        if not self.guidance:
+            return [feed]
+        unprompted = feed.masked | canvas.given[window]
+        return [replace(feed, row=2 * number), replace(feed, row=2 * number + 1, masked=unprompted)]
+
+    def _reveal(
+        self, canvas: Canvas, move: Move, wanted: np.ndarray, answer: _Answer, stop_ids: Sequence[int]
+    ) -> None:
+        candidates, scores = answer
+        if self.eos_last:
+            scores = scores - 2 * np.isin(candidates, stop_ids)
+        count = max(move.count, np.count_nonzero(scores >= move.threshold))
+        best = np.argsort(-scores, kind="stable")[:count]
+        canvas.tokens[wanted[best]], canvas.masked[wanted[best]] = candidates[best], False
+        canvas.passes += 1
+
+    def _answer(self, network: Network, queries: list[_Query], caches: list[KeyValues]) -> list[_Answer]:
+        feeds = [feed for query in queries for feed in query.feeds]
+        hidden = network.hidden(feeds, caches if any(query.cached for query in queries) else None)
+        if self.guidance:  # the head is linear, so this mixes the logits, without -inf turning into NaN
+            parts = hidden.split([len(feed.wanted) for feed in feeds])
+            hidden = torch.cat(parts[1::2]).lerp(torch.cat(parts[::2]), 1 + self.guidance)
+        device = "cpu" if network.device.type == "mps" else network.device  # MPS has no float64
+        uniform = torch.from_numpy(np.concatenate([query.uniform for query in queries])).to(device)
+        chunk = max(1, _CHUNK_LOGITS // network.model.vocabulary.size)
+        candidates, scores = [], []
+        for states, numbers in zip(hidden.split(chunk), uniform.split(chunk), strict=True):
+            logits = network.model.logits(states).to(device).double()
+            if not logits.amax(-1).isfinite().all():
+                raise UserError(
+                    "The model's logits are not finite: its training diverged. Use earlier weights."
+                )
+            candidates.append(draw(logits, numbers, self.temperature, self.top_k, self.top_p))
+            scores.append(self.order.scores(logits, candidates[-1]))
+        ends = np.cumsum([len(query.uniform) for query in queries])[:-1]
+        by_row = (np.split(torch.cat(values).cpu().numpy(), ends) for values in (candidates, scores))
+        return list(zip(*by_row, strict=True))
