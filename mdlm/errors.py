@@ -1,4 +1,4 @@
-"""The one exception for a user's mistake, and the value ranges that config keys are checked against."""
+"""The errors that commands print as they are, and the value ranges that config keys are checked against."""
 
 import difflib
 from collections.abc import Iterable
@@ -12,6 +12,10 @@ class UserError(ValueError):
 
     The message names the key or file, the cause and the fix.
     """
+
+
+class RankFailed(RuntimeError):
+    """A bug in another process. The message holds that process's traceback, so commands print no second one."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

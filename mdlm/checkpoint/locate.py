@@ -14,22 +14,25 @@ from mdlm.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def locate(name: str | Path, key: str = "checkpoint") -> Path:
-    """A run folder gives its newest weights. A model's folder, a checkpoint's or a Hub repo gives itself."""
+def locate(name: str | Path, key: str = "checkpoint", verify: bool = True) -> Path:
+    """A run folder gives its newest weights. A model's folder, a checkpoint's or a Hub repo gives itself.
+
+    Without `verify`, a checkpoint's weights are not read through to check them.
+    """
     path = Path(name).expanduser()
     if not str(name) or not path.exists():
         path = _download(str(name), key)
     if path.is_file():
         raise UserError(f"{key}={name} is a file. Name the folder that holds it.")
     if (path / CONFIG).is_file():
-        if (path / folders.MANIFEST).exists() and (damage := _damage(path)):
+        if (path / folders.MANIFEST).exists() and (damage := _damage(path, verify)):
             raise UserError(f"{key}={name} is damaged: {damage}. Name an earlier checkpoint.")
         return path
     final_step = ModelConfig.read(path / "model").step if (path / "model" / CONFIG).is_file() else -1
     for folder in folders.finished(checkpoints_of(path)):
         if folders.step_of(folder) <= final_step:
             break
-        if not (damage := _damage(folder)):
+        if not (damage := _damage(folder, verify)):
             return folder
         log.warning(f"Passing over {folder}, which is damaged: {damage}.")
     if final_step < 0:
@@ -51,14 +54,17 @@ def checkpoints_of(run: Path) -> Path:
         return run / "checkpoints"
 
 
-def _damage(folder: Path) -> str | None:
+def _damage(folder: Path, weights: bool) -> str | None:
     try:
         manifest = folders.Manifest.read(folder)
     except NewerFormat:
         raise
     except UserError:
         return f"{folders.MANIFEST} cannot be read"
-    return manifest.damage(folder, [name for name in manifest.files if "/" not in name])
+    names = [
+        name for name in manifest.files if "/" not in name and (weights or not name.endswith(".safetensors"))
+    ]
+    return manifest.damage(folder, names)
 
 
 def _download(name: str, key: str) -> Path:

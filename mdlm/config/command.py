@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mdlm import console
-from mdlm.errors import UserError, did_you_mean
+from mdlm.errors import RankFailed, UserError, did_you_mean
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
@@ -36,16 +36,16 @@ def run(name: str, main: Callable[[Config], Any], usage: str | None, literal: Co
         sys.path.append(str(Path.cwd()))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises instead of printing
 
-    def job(composed: Any) -> Any:
+    def task(composed: Any) -> Any:
         return main(_plain(composed))
 
-    job.__module__ = "__main__"  # makes Hydra read `config_path` as a folder
+    task.__module__ = "__main__"  # makes Hydra read `config_path` as a folder
     typed = sys.argv
     sys.argv = [typed[0], *_quoted(arguments, literal)]
     try:
         with _explained(name):
-            hydra.main(str(CONF), name, version_base="1.3")(job)()
-    except UserError as error:
+            hydra.main(str(CONF), name, version_base="1.3")(task)()
+    except (UserError, RankFailed) as error:
         console.error(str(error))
         raise SystemExit(1) from None
     except KeyboardInterrupt:
@@ -60,6 +60,17 @@ def compose(name: str, overrides: Collection[str] = (), literal: Collection[str]
 
     with _explained(name), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         return _plain(hydra.compose(name, _quoted(list(overrides), literal)))
+
+
+def job() -> tuple[list[str], Path | None]:
+    """The running job's overrides, and its folder if it is one of a multirun."""
+    from hydra.core.hydra_config import HydraConfig
+    from hydra.types import RunMode
+
+    hydra = HydraConfig.get()
+    return list(hydra.overrides.task), Path(
+        hydra.runtime.output_dir
+    ) if hydra.mode == RunMode.MULTIRUN else None
 
 
 def is_multirun(arguments: Collection[str]) -> bool:

@@ -1,6 +1,7 @@
 """Optimisers and learning-rate schedules. Any `torch.optim.Optimizer` can stand in for these."""
 
 from mdlm.optim.adamw import AdamW
+from mdlm.optim.average import WeightAverage
 from mdlm.optim.groups import WholeMatrices, parameter_groups
 from mdlm.optim.lr_schedules import WSD, Constant, Cosine, Linear, LRSchedule
 from mdlm.optim.muon import MuonAdamW
@@ -13,6 +14,7 @@ __all__ = [
     "LRSchedule",
     "Linear",
     "MuonAdamW",
+    "WeightAverage",
     "WholeMatrices",
     "parameter_groups",
 ]

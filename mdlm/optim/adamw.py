@@ -22,7 +22,8 @@ class AdamW(torch.optim.Optimizer):
         betas: tuple[BelowOne, BelowOne] = (0.9, 0.95),
         eps: Positive = 1e-8,
     ) -> None:
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps})
+        defaults = {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps, "fused": True}
+        super().__init__(params, defaults)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -47,7 +48,7 @@ class AdamW(torch.optim.Optimizer):
             [local(state["exp_avg_sq"]) for state in states],
             [],
             [state["step"] for state in states],
-            fused=True,
+            fused=group["fused"],
             found_inf=self.found_inf,
             amsgrad=False,
             maximize=False,

@@ -1,0 +1,7 @@
+defaults:
+  - train
+  - _self_
+
+warmup: 3  # steps that are not timed, since they compile
+timed: 10
+output: null  # a JSON file for the figures

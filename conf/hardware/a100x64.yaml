@@ -1,0 +1,5 @@
+defaults: [auto, _self_]
+device: cuda
+processes: 8
+accelerator: A100
+nodes: 8

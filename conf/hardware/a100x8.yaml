@@ -1,0 +1,4 @@
+defaults: [auto, _self_]
+device: cuda
+processes: 8
+accelerator: A100

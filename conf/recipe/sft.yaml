@@ -1,0 +1,17 @@
+# @package _global_
+# Fine-tuning on chat: mdlm train recipe=sft init_from=RUN data.path=CHAT
+defaults:
+  - override /lr_schedule: cosine
+
+data:
+  path: ???
+trainer:
+  epochs: 4
+  batch_size: 32
+  seq_len: 1024
+  eval_every: 100
+  prompts: []
+optimizer:
+  lr: 2.0e-4
+lr_schedule:
+  warmup_steps: 10

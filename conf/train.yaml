@@ -1,0 +1,48 @@
+defaults:
+  - command
+  - _self_
+  - model: tiny
+  - optimizer: muon_adamw
+  - lr_schedule: wsd
+  - objective: mdlm
+  - masking: linear
+  - time_sampling: stratified
+  - weighting: elbo
+  - data: files
+  - curriculum: constant
+  - hardware: auto
+  - sampler: default
+  - recipe: shakespeare
+
+seed: 0
+run_dir: null  # null: a fresh folder under runs/, or Hydra's job folder in a multirun
+init_from: null  # start at step 0 from these weights, with their architecture and tokenizer
+resume_from: null  # continue another run's whole state in this run's folder
+resume_optimizer: true  # false: resume_from leaves the optimiser's state out
+allow_changes: false  # true, or a list of keys and groups, that may differ from the checkpoint's
+dry_run: false  # check everything, print the plan, train nothing
+planned_mfu: 0.4  # what a dry run's hours assume
+
+trainer:
+  steps: null  # the length of the run, in optimiser steps
+  epochs: null  # or in passes over the data
+  batch_size: 32  # rows in a step, over all devices
+  seq_len: 512  # tokens in a row
+  grad_clip: 1.0  # of the global norm; null: none
+  ema_decay: null  # validate, sample and keep a moving average of the weights
+  max_skipped_steps: 20  # stop after this many non-finite steps in a row
+  max_hours: null  # save and stop after this long
+  log_every: 10
+  eval_every: 500  # null: only at the last step
+  eval_tokens: 131072  # at most this many validation tokens
+  eval_draws: 4  # maskings of each validation row
+  sample_every: null  # null: only at the last step
+  sample_length: 128  # tokens, as far as the context allows
+  prompts: [""]  # []: no samples
+
+save:
+  every: 1000  # null: only at the last step, at a new best and on a stop
+  keep: 2  # the newest checkpoints
+  best: true  # also save and keep the one with the lowest val/nelbo
+  dir: null  # null: checkpoints/ in run_dir
+  background: true  # false: training waits for each save

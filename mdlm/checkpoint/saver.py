@@ -1,0 +1,182 @@
+"""Saving checkpoints, in the background or not, and deleting the ones that are no longer kept."""
+
+import dataclasses
+import math
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+from mdlm.checkpoint import folders, tensors
+from mdlm.checkpoint.model import ModelConfig, write_weights
+from mdlm.checkpoint.state import TRAINING, State, capture
+from mdlm.data import Tokenizer
+from mdlm.errors import Count, Natural, UserError
+from mdlm.learner import Learner
+from mdlm.parallel.sharding import whole
+
+
+@dataclass(frozen=True)
+class SaveSettings:
+    """The `save` keys. conf/train.yaml says what each means."""
+
+    every: Natural | None
+    keep: Count
+    best: bool
+    dir: str | None
+    background: bool
+
+
+@dataclass(frozen=True)
+class Description:
+    """What every checkpoint of a run says about it."""
+
+    model: ModelConfig
+    tokenizer: Tokenizer | None
+    settings: dict[str, Any]
+    boundaries: list[int]
+
+
+class CheckpointSaver:
+    """All ranks call it alike. A checkpoint is built under a hidden name and renamed; where the file system
+    cannot rename, it is built in place. Either way it counts only once its manifest, written last, is there."""
+
+    def __init__(
+        self, root: Path, settings: SaveSettings, learner: Learner, description: Description
+    ) -> None:
+        self.root, self.settings, self.learner, self.description = root, settings, learner, description
+        self.world = learner.world.for_thread()
+        self.renames, self.bounds = self.world.on_main(lambda: (folders.can_rename(root), _bounds(root)))
+        self.best = min(self.bounds.values(), default=math.inf)
+        on_cuda = self.world.device.type == "cuda"
+        staging = StagingOptions(
+            use_pinned_memory=on_cuda,
+            use_non_blocking_copy=on_cuda,
+            use_shared_memory=False,
+            use_async_staging=False,
+        )
+        self.stager = DefaultStager(staging)
+        self.thread = ThreadPoolExecutor(1, "save")
+        self.pending: Future[None] | None = None
+
+    def after_step(self, step: int, nelbo: float | None, force: bool) -> None:
+        nelbo = nelbo if nelbo is not None and math.isfinite(nelbo) else None
+        is_best = self.settings.best and nelbo is not None and nelbo < self.best
+        due = force or is_best or bool(self.settings.every and step % self.settings.every == 0)
+        if due or (self.pending and self.pending.done()):
+            self.wait()
+        if not due:
+            return
+        self.best = min(self.best, math.inf if nelbo is None else nelbo)
+        state = capture(self.learner)
+        if force or not self.settings.background:
+            self._save(step, nelbo, state)
+        else:
+            copies: Any = self.stager.stage({"model": state.model, "training": state.training})
+            self.pending = self.thread.submit(self._save, step, nelbo, dataclasses.replace(state, **copies))
+
+    def wait(self) -> None:
+        """For the save in the background, whose error is raised here."""
+        pending, self.pending = self.pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        self.thread.shutdown()
+        self.stager.close()
+
+    def export(self, folder: Path, step: int) -> None:
+        """Write the final model as whole tensors, gathered one at a time."""
+        weights = ((name, whole(weight.detach())) for name, weight in self.learner.final_weights.items())
+        if not self.world.is_main:
+            for _ in weights:  # each gather needs every rank
+                pass
+            return
+        folders.sweep_up(folder.parent)
+        renames = folders.can_rename(folder.parent)
+        draft = folders.hidden(folder) if renames else folder
+        folders.remove(draft)
+        draft.mkdir()
+        write_weights(draft, weights)
+        self._describe_model(draft, step)
+        if renames:
+            folders.remove(folder)
+            draft.rename(folder)
+
+    def _save(self, step: int, nelbo: float | None, state: State) -> None:
+        final = folders.named(self.root, step)
+        draft = folders.hidden(final) if self.renames else final
+        try:
+            self.world.on_main(lambda: self._begin(final, draft, step))
+            tensors.write(draft, state.model, self.world.host_group)
+            tensors.write(draft / TRAINING, state.training, self.world.host_group)
+            manifest = folders.Manifest(
+                step=step,
+                settings=self.description.settings,
+                boundaries=self.description.boundaries,
+                nelbo=nelbo,
+                averaged=self.learner.average is not None,
+                optimizer=state.optimizer,
+                files=self._summaries(draft),
+            )
+            if self.world.is_main:
+                manifest.write(draft)
+                if self.renames:
+                    draft.rename(final)
+                folders.sync(self.root)
+        except OSError as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            good = folders.finished(self.root)
+            raise UserError(
+                f"Step {step} could not be saved in {self.root}: {error.strerror or error}. "
+                + (f"{good[0].name} is whole. " if good else "")
+                + "Make room, or move that folder and name it with save.dir; then run again with the same run_dir."
+            ) from None
+        if nelbo is not None:
+            self.bounds[step] = nelbo
+        self.world.on_main(self._prune)
+
+    def _begin(self, final: Path, draft: Path, step: int) -> None:
+        folders.remove(final)  # only ever the remains of an interrupted save
+        draft.mkdir()
+        self._describe_model(draft, step)
+
+    def _describe_model(self, folder: Path, step: int) -> None:
+        dataclasses.replace(self.description.model, step=step).write(folder, self.description.tokenizer)
+
+    def _summaries(self, folder: Path) -> dict[str, list[int]]:
+        """Each rank sums up the files that it wrote; torch numbers them from 1."""
+        mine = list(folder.rglob(f"shard-{self.world.rank + 1:05}-*"))
+        if self.world.is_main:
+            mine += [
+                file for file in folder.iterdir() if file.is_file() and not file.name.startswith("shard-")
+            ]
+        parts = self.world.gather(
+            {file.relative_to(folder).as_posix(): folders.summary(file) for file in mine}
+        )
+        files = {name: summary for part in parts for name, summary in part.items()}
+        if self.world.is_main and (unseen := [name for name in files if not (folder / name).exists()]):
+            raise UserError(
+                f"Rank 0 cannot see {folder / unseen[0]}. Give save.dir a folder that all nodes share."
+            )
+        return dict(sorted(files.items()))
+
+    def _prune(self) -> None:
+        best = min(self.bounds, key=self.bounds.__getitem__, default=None) if self.settings.best else None
+        for folder in folders.finished(self.root)[self.settings.keep :]:
+            if folders.step_of(folder) != best:
+                folders.remove(folder)
+
+
+def _bounds(root: Path) -> dict[int, float]:
+    """val/nelbo by step, of the checkpoints that are already there."""
+    bounds = {}
+    for folder in folders.finished(root):
+        with suppress(UserError):
+            if (nelbo := folders.Manifest.read(folder).nelbo) is not None:
+                bounds[folders.step_of(folder)] = nelbo
+    return bounds

@@ -1,0 +1,48 @@
+"""The yardstick of a run: the same rows and masks whatever the training knobs, the seed and the layout."""
+
+import dataclasses
+
+import numpy as np
+
+from mdlm.data import Source
+from mdlm.errors import UserError
+from mdlm.evals.bound import Bound, BoundEstimator
+from mdlm.parallel.world import World
+
+
+class Validation:
+    def __init__(
+        self,
+        estimator: BoundEstimator,
+        source: Source,
+        seq_len: int,
+        tokens: int,
+        batch_size: int,
+        world: World,
+    ) -> None:
+        """Takes rows evenly spread over `source`, up to `tokens` in all."""
+        self.estimator, self.batch_size, self.world = estimator, batch_size, world
+        available = source.count(seq_len)
+        count = min(available, max(1, tokens // seq_len))
+        # Every rank runs the same number of passes, so the last ones fill up with rows that count for nothing.
+        each = -(-count // world.size)
+        slots = np.arange(world.rank * each, (world.rank + 1) * each)
+        self.indices = np.minimum(slots, count - 1) * available // max(count, 1)
+        rows = source.ordered(self.indices, seq_len)
+        self.rows = dataclasses.replace(rows, maskable=rows.maskable & (slots < count)[:, None])
+        if not any(world.gather(bool(self.rows.maskable.any()))):
+            raise UserError(
+                f"The validation data has nothing to score in rows of trainer.seq_len={seq_len}. "
+                "Raise trainer.seq_len, or name other data with data.val_path."
+            )
+
+    def __call__(self) -> dict[str, float]:
+        tally = self.estimator.tally(self.rows, self.indices, self.batch_size)
+        bound = Bound.of(np.concatenate(self.world.gather(tally)), self.estimator.draws)
+        metrics = {
+            "val/nelbo": bound.nelbo,
+            "val/nelbo_stderr": bound.stderr,
+            "val/bits_per_byte": bound.bits_per_byte,
+            "val/nelbo_without_tail": bound.nelbo_without_tail,
+        }
+        return {name: value for name, value in metrics.items() if value is not None}

@@ -1,0 +1,105 @@
+"""One optimiser step. It never waits for the device: whether to clip or to skip is decided there."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from mdlm.batch import Batch
+from mdlm.loss import Scorer
+from mdlm.optim import WeightAverage
+from mdlm.parallel import sharding
+from mdlm.parallel.world import World
+
+
+class Learner:
+    def __init__(
+        self,
+        scorer: Scorer,
+        optimizer: torch.optim.Optimizer,
+        lr_share: Callable[[int], float],
+        world: World,
+        grad_clip: float | None = None,
+        ema_decay: float | None = None,
+    ) -> None:
+        self.scorer, self.optimizer, self.lr_share, self.world = scorer, optimizer, lr_share, world
+        self.grad_clip = grad_clip or math.inf
+        self.weights: dict[str, Tensor] = dict(scorer.model.named_parameters())
+        self.average = WeightAverage(self.weights, ema_decay) if ema_decay else None
+        self.peak_lrs = [group["lr"] for group in optimizer.param_groups]
+        self.skipped = torch.zeros(2, device=world.device)  # in all, and in a row
+        self._last = torch.zeros(5, device=world.device)
+
+    def update(self, step: int, batches: Sequence[Batch]) -> None:
+        finite = self.backward(batches)
+        for group, peak in zip(self.optimizer.param_groups, self.peak_lrs, strict=True):
+            group["lr"] = peak * self.lr_share(step)
+        skip = (~finite).float()
+        if getattr(self.optimizer, "_step_supports_amp_scaling", False):
+            self.optimizer.found_inf = skip  # type: ignore[attr-defined]
+            self.optimizer.step()
+        elif finite:  # an optimiser that cannot skip on the device costs a sync
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.skipped = torch.stack([self.skipped[0] + skip, (self.skipped[1] + 1) * skip])
+        if self.average:
+            self.average.update(step)
+
+    def backward(self, batches: Sequence[Batch]) -> Tensor:
+        """Leave the clipped gradient of the global batch's loss in `.grad`. Returns whether all is finite.
+
+        Losses are only summed until the one division by all ranks' maskable tokens, so micro-batches and
+        ranks of any size count for exactly what they hold.
+        """
+        world, sums = self.world, torch.zeros(4, device=self.world.device)
+        for batch in batches:
+            batch = batch.map(lambda tensor: tensor.to(world.device, non_blocking=True))
+            loss, shares = self.scorer(batch)
+            loss.backward()
+            sums += torch.cat([torch.stack([loss.detach(), (shares * batch.in_tail).sum()]), batch.counts])
+        with torch.no_grad():
+            gradients = [
+                sharding.local(weight.grad) for weight in self.weights.values() if weight.grad is not None
+            ]
+            squares = _sum_of_squares(gradients) / world.replicas
+            loss, tail_loss, tokens, tail_tokens, squares = world.sum(torch.cat([sums, squares[None]]))
+            scale = world.size / tokens.clamp_min(1)  # FSDP has averaged over the ranks
+            norm = squares.sqrt() * scale
+            torch._foreach_mul_(gradients, scale * (self.grad_clip / norm).clamp_max(1))
+            self._last = torch.stack([loss, tail_loss, tokens, tail_tokens, norm])
+            return loss.isfinite() & norm.isfinite()
+
+    def metrics(self) -> dict[str, float]:
+        """Of the last step. This waits for the device."""
+        loss, tail_loss, tokens, tail_tokens, norm = self._last.tolist()
+        metrics = {
+            "train/loss": loss / max(tokens, 1),
+            "train/grad_norm": norm,
+            "train/lr": float(self.optimizer.param_groups[0]["lr"]),
+            "train/skipped_steps": int(self.skipped[0]),
+        }
+        if tail_tokens:
+            metrics["train/loss_without_tail"] = (loss - tail_loss) / max(tokens - tail_tokens, 1)
+        return metrics
+
+    @property
+    def skipped_in_a_row(self) -> int:
+        return int(self.skipped[1])
+
+    @property
+    def final_weights(self) -> dict[str, Tensor]:
+        """What validation scores and the user gets."""
+        return self.average.averages if self.average else self.weights
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        with self.average.applied() if self.average else nullcontext(), sharding.inference(self.scorer):
+            yield
+
+
+def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    if tensors[0].is_cpu:  # there `norm` adds up in one long float32 chain, and reads low on large tensors
+        return torch.stack([torch.dot(tensor.flatten(), tensor.flatten()) for tensor in tensors]).sum()
+    return torch.stack(torch._foreach_norm(tensors)).square().sum()

@@ -1,0 +1,66 @@
+"""What torchrun or Slurm says about this process, read from the environment."""
+
+import os
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Place:
+    """One rank of a group that a launcher has already started."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    gpu: int  # index among those that this process sees
+
+    @property
+    def gpus_needed(self) -> int:
+        return self.gpu + 1
+
+
+def place(nodes: int = 1) -> Place | None:
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        local_rank = int(env.get("LOCAL_RANK", 0))
+        return Place(
+            int(env["RANK"]),
+            int(env["WORLD_SIZE"]),
+            local_rank,
+            int(env.get("LOCAL_WORLD_SIZE", 1)),
+            local_rank,
+        )
+    tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))  # set by srun alone, not in the batch script around it
+    if tasks == 1 or node(nodes):
+        return None
+    local_rank, local_size = int(env["SLURM_LOCALID"]), -(-tasks // int(env.get("SLURM_STEP_NUM_NODES", 1)))
+    has_own_gpu = "," not in env.get("CUDA_VISIBLE_DEVICES", ",") and "SLURM_GPUS_PER_TASK" in env
+    return Place(int(env["SLURM_PROCID"]), tasks, local_rank, local_size, 0 if has_own_gpu else local_rank)
+
+
+@dataclass(frozen=True)
+class Node:
+    """One of the nodes on which srun started a single task, which then starts that node's ranks."""
+
+    index: int
+    count: int
+
+
+def node(nodes: int) -> Node | None:
+    tasks, hosts = (int(os.environ.get(f"SLURM_STEP_NUM_{name}", 1)) for name in ("TASKS", "NODES"))
+    if "RANK" in os.environ or not 1 < tasks == hosts == nodes:
+        return None
+    return Node(int(os.environ["SLURM_PROCID"]), nodes)
+
+
+def meeting_point() -> tuple[str, int]:
+    """The host and port at which the ranks find each other."""
+    host = os.environ.get("MASTER_ADDR") or first_host(os.environ.get("SLURM_STEP_NODELIST", "localhost"))
+    job, step = (int(os.environ.get(f"SLURM_{name}_ID", 0)) for name in ("JOB", "STEP"))
+    return host, int(os.environ.get("MASTER_PORT") or 20_000 + (job * 16 + step) % 10_000)
+
+
+def first_host(host_list: str) -> str:
+    """`gpu[03-06,09],big1` starts with `gpu03`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", host_list).split(",")[0]

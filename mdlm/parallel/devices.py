@@ -1,0 +1,83 @@
+"""What a device can do: its memory, its arithmetic rate, and whether bf16 pays on it."""
+
+import ctypes
+import functools
+import resource
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    memory: float  # bytes
+    flops: float  # dense bf16, from the maker's data sheet
+
+
+# Matched against the device's name in this order.
+ACCELERATORS = {
+    "A100": Accelerator(80 * GIB, 312e12),
+    "A10G": Accelerator(22.5 * GIB, 70e12),
+    "H100 PCIe": Accelerator(80 * GIB, 756e12),
+    "H100 NVL": Accelerator(93 * GIB, 835e12),
+    "H100": Accelerator(80 * GIB, 989e12),
+    "H200 NVL": Accelerator(140 * GIB, 835e12),
+    "H200": Accelerator(140 * GIB, 989e12),
+    "L40S": Accelerator(45 * GIB, 362e12),
+    "RTX PRO 6000": Accelerator(95 * GIB, 504e12),
+}
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and (
+        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    )
+
+
+def total_memory(device: torch.device) -> float:
+    """Bytes in all, not bytes free: what is derived from it must come out the same when a run resumes."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.is_file() else ""
+    return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else float("inf"))
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most that tensors have held on a GPU; on a CPU, the process's peak resident size."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@functools.cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The denominator of MFU: a known GPU's bf16 rate, or else the best of a few large products here."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    if known := next((spec for part, spec in ACCELERATORS.items() if part in name), None):
+        return known.flops
+    size = 1024 if device.type == "cpu" else 4096
+    matrix = torch.ones(size, size, device=device, dtype=dtype)
+    best, deadline = float("inf"), time.perf_counter() + 0.15
+    while (start := time.perf_counter()) < deadline:
+        (matrix @ matrix)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. It would return each to the kernel, and fault it in again every step."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        trim_threshold, mmap_threshold = -1, -3
+        libc.mallopt(mmap_threshold, 2**28)
+        libc.mallopt(trim_threshold, 2**31 - 1)

@@ -1,0 +1,125 @@
+"""Settles every `auto` of the `hardware` group for one model and one run.
+
+Choices depend on totals (the run's whole length, the device's whole memory), never on a measurement or on
+what is free, so a resumed run makes the same ones and continues bit for bit.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from mdlm.loss import ChunkedCrossEntropy, CutCrossEntropy, Scorer
+from mdlm.models import Denoiser, Role
+from mdlm.models.attention import block_mask, dense_mask
+from mdlm.parallel import kernels
+from mdlm.parallel.hardware import Hardware, precision_name
+from mdlm.parallel.world import World
+
+_USABLE_MEMORY = 0.85  # the rest is for fragmentation, kernels' workspaces and communication
+# Past this many tokens a larger pass is no faster; on a CPU it falls out of the caches.
+_ENOUGH_TOKENS = {"cpu": 2**13, "mps": 2**14, "cuda": 2**17}
+# Compiling repays its time from about a minute of eager work, which is this much arithmetic on a device.
+_COMPILE_FROM_FLOPS = {"cpu": 1e13, "mps": math.inf, "cuda": 5e15}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a run asks of one rank."""
+
+    seq_len: int  # that `hardware.micro_batch_size` counts rows of
+    longest: int
+    expansion: float  # tokens through the network for each token of data
+    uses_masks: bool
+    flops: float
+
+
+@dataclass(frozen=True)
+class Execution:
+    dtype: torch.dtype
+    recompute: str | int
+    pass_tokens: int  # tokens of data in one forward pass, at most; never less than a row
+    compiled: bool = False
+    cut_loss: bool = False
+    flex: bool = False
+
+    @property
+    def precision(self) -> str:
+        return precision_name(self.dtype)
+
+    def scorer(self, model: Denoiser) -> Scorer:
+        loss = CutCrossEntropy() if self.cut_loss else ChunkedCrossEntropy(compiled=self.compiled)
+        return Scorer(model, loss, self.dtype, block_mask if self.flex else dense_mask)
+
+    def passes(self, rows: int, seq_len: int) -> int:
+        return -(-rows // max(1, self.pass_tokens // seq_len))
+
+
+def fit(
+    hardware: Hardware, model: Denoiser, work: Workload, device_type: str, dtype: torch.dtype, memory: float
+) -> Execution:
+    """Choose the micro-batch and the activation checkpointing for a device with `memory` bytes."""
+    free = _USABLE_MEMORY * memory - _fixed_bytes(model, hardware.mesh.shape(hardware.ranks)[1], dtype)
+
+    def tokens_that_fit(recompute: str | int) -> int:
+        return int(free / (_activation_bytes(model, dtype, recompute) * work.expansion))
+
+    asked = None if hardware.micro_batch_size == "auto" else hardware.micro_batch_size * work.seq_len
+    recompute = hardware.activation_checkpoint
+    if recompute == "auto":
+        recompute = "none" if tokens_that_fit("none") >= max(asked or 0, work.longest) else "full"
+    enough = int(_ENOUGH_TOKENS[device_type] / work.expansion)
+    return Execution(dtype, recompute, asked or max(1, min(tokens_that_fit(recompute), enough)))
+
+
+def with_hoped_kernels(how: Execution, hardware: Hardware, work: Workload, device_type: str) -> Execution:
+    """The fast kernels that were asked for or that suit the device, untried."""
+    on_cuda = device_type == "cuda"
+    # The cut kernel needs 16-bit inputs, and adds its gradients up in no fixed order.
+    suits_cut = on_cuda and how.dtype == torch.bfloat16 and not hardware.deterministic
+    return dataclasses.replace(
+        how,
+        cut_loss=suits_cut if hardware.loss == "auto" else hardware.loss == "cut",
+        flex=on_cuda and work.uses_masks if hardware.attention == "auto" else hardware.attention == "flex",
+        compiled=work.flops >= _COMPILE_FROM_FLOPS[device_type]
+        if hardware.compile == "auto"
+        else hardware.compile,
+    )
+
+
+def with_working_kernels(how: Execution, hardware: Hardware, world: World, head_dim: int) -> Execution:
+    """Try each hoped-for kernel, and keep those that work."""
+    device, dtype = world.device, how.dtype
+
+    def works(key: str, fast: str, portable: str, error: Callable[[], float]) -> bool:
+        required = getattr(hardware, key) != "auto"
+        return kernels.passes(f"hardware.{key}={fast}", required, error, world, f"hardware.{key}={portable}")
+
+    return dataclasses.replace(
+        how,
+        cut_loss=how.cut_loss
+        and works("loss", "cut", "chunked", lambda: kernels.cut_loss_error(device, dtype)),
+        flex=how.flex
+        and works("attention", "flex", "sdpa", lambda: kernels.flex_error(device, dtype, head_dim)),
+        compiled=how.compiled and works("compile", "true", "false", lambda: kernels.compile_error(device)),
+    )
+
+
+def _fixed_bytes(model: Denoiser, shards: int, dtype: torch.dtype) -> float:
+    """What a rank holds whatever the micro-batch. Like `_activation_bytes`, an estimate that errs high."""
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    in_layers = sum(parameter.numel() for parameter in model.layers.parameters())
+    state = 16 * parameters / shards  # weights, gradients and two optimiser moments
+    cast = dtype.itemsize * in_layers if shards == 1 else 16 * in_layers / len(model.layers)
+    return state + cast + 16 * (parameters - in_layers) + 12 * ChunkedCrossEntropy().chunk_logits
+
+
+def _activation_bytes(model: Denoiser, dtype: torch.dtype, recompute: str | int) -> float:
+    """For each token, in eager mode, from the widths of the hidden matrices."""
+    layers, stream = len(model.layers), 4 * model.head().shape[1]
+    widths = sum(sum(spec.shape) for spec in model.specs().values() if spec.role is Role.HIDDEN) / layers
+    layer = 1.4 * dtype.itemsize * widths + 8 * stream
+    share = 1 - 1 / recompute if isinstance(recompute, int) else {"none": 1, "ops": 0.5, "full": 0}[recompute]
+    return layers * (share * layer + stream) + 2 * layer

@@ -1,0 +1,110 @@
+"""The `hardware` group: where and how fast a run goes. Precision aside, never what it learns."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from mdlm.errors import Count, UserError, did_you_mean
+from mdlm.parallel import cluster, devices
+
+Auto = Literal["auto"]
+
+
+def precision_name(dtype: torch.dtype) -> str:
+    return "bf16" if dtype == torch.bfloat16 else "fp32"
+
+
+@dataclass(frozen=True)
+class Mesh:
+    replicate: Count = 1
+    shard: Count | Literal[-1] = -1
+
+    def shape(self, ranks: int) -> tuple[int, int]:
+        shard = max(1, ranks // self.replicate) if self.shard == -1 else self.shard
+        if self.replicate * shard != ranks:
+            raise UserError(
+                f"hardware.mesh.replicate={self.replicate} × hardware.mesh.shard={self.shard} does not make the "
+                f"{ranks} processes of this run. Change them, or hardware.processes."
+            )
+        return self.replicate, shard
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    processes: Count | Auto = "auto"
+    nodes: Count = 1
+    mesh: Mesh = field(default_factory=Mesh)
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    compile: bool | Auto = "auto"
+    micro_batch_size: Count | Auto = "auto"
+    activation_checkpoint: Literal["auto", "none", "full", "ops"] | Count = "auto"
+    loss: Literal["auto", "cut", "chunked"] = "auto"
+    attention: Literal["auto", "flex", "sdpa"] = "auto"
+    deterministic: bool = False
+    accelerator: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.accelerator and self.accelerator not in devices.ACCELERATORS:
+            hint = did_you_mean(self.accelerator, devices.ACCELERATORS)
+            raise UserError(f"hardware.accelerator={self.accelerator} is not known. {hint}")
+
+    @property
+    def device_type(self) -> str:
+        if self.device != "auto":
+            return self.device
+        if torch.cuda.is_available():
+            return "cuda"
+        return "mps" if torch.backends.mps.is_available() and self.processes in (1, "auto") else "cpu"
+
+    @property
+    def per_node(self) -> int:
+        if self.processes != "auto":
+            return self.processes
+        return max(1, torch.cuda.device_count()) if self.device_type == "cuda" else 1
+
+    @property
+    def ranks(self) -> int:
+        place = cluster.place(self.nodes)
+        if place and self.processes == "auto":
+            return place.size
+        return self.per_node * self.nodes
+
+    def dtype(self, device: torch.device) -> torch.dtype:
+        """Of matrix products. Weights, gradients and optimiser state are always float32."""
+        bf16 = devices.has_native_bf16(device) if self.precision == "auto" else self.precision == "bf16"
+        return torch.bfloat16 if bf16 else torch.float32
+
+    def check_available(self) -> None:
+        """Refuse a layout that this machine, or the launcher that started this process, does not offer."""
+        place = cluster.place(self.nodes)
+        rehearse = "Choose another preset, rehearse this layout with hardware.device=cpu, or plan it with dry_run=true."
+        if place and place.size != self.ranks:
+            raise UserError(
+                f"The launcher started {place.size} processes, but hardware.processes={self.processes} × "
+                f"hardware.nodes={self.nodes} makes {self.ranks}. Make them agree, or set hardware.processes=auto."
+            )
+        if self.device_type == "mps" and (not torch.backends.mps.is_available() or self.ranks > 1):
+            raise UserError(f"hardware.device=mps needs an Apple GPU and takes one process. {rehearse}")
+        if self.device_type == "cuda":
+            needed, found = place.gpus_needed if place else self.per_node, torch.cuda.device_count()
+            if needed > found:
+                raise UserError(
+                    f"This run needs {needed} CUDA GPU(s) here, and torch sees {found}. {rehearse}"
+                )
+        if place or cluster.node(self.nodes):
+            return
+        if self.nodes > 1 and self.device_type != "cpu":
+            raise UserError(
+                f"hardware.nodes={self.nodes} needs this command started on every node, by torchrun or srun. "
+                "See docs/scaling.md."
+            )
+        idle_process = 0.4 * devices.GIB
+        if self.device_type == "cpu" and self.ranks * idle_process > devices.total_memory(
+            torch.device("cpu")
+        ):
+            raise UserError(
+                f"{self.ranks} processes do not fit in this machine's memory. "
+                "Lower hardware.nodes or hardware.processes, or plan the run with dry_run=true."
+            )

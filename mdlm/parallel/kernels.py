@@ -1,0 +1,82 @@
+"""Chooses between each fast adapter and its portable twin, by running both on a small input.
+
+Under `auto` an adapter that fails or disagrees is dropped with a warning. Asked for by name, it is an error.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mdlm.batch import Visibility
+from mdlm.errors import UserError
+from mdlm.loss import ChunkedCrossEntropy, CutCrossEntropy
+from mdlm.models.attention import attend, block_mask, dense_mask
+from mdlm.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+# Relative error of a whole tensor. bf16 keeps 8 bits, so honest kernels differ by a few in a thousand.
+TOLERANCE = 0.02
+
+
+def passes(setting: str, required: bool, error: Callable[[], float], world: World, instead: str) -> bool:
+    """Whether `error()`, the adapter's distance from its twin, is small on every rank."""
+    try:
+        distance = error()
+        problem = None if distance <= TOLERANCE else f"it differs from the portable version by {distance:.1%}"
+    except Exception as failure:  # a kernel can fail in any way: import, compile or launch
+        problem = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+    problem = next(filter(None, world.gather(problem)), None)
+    if problem and required:
+        raise UserError(f"{setting} does not work here ({problem}). Mend that, or use {instead}.")
+    if problem:
+        log.warning(f"{setting} does not work here ({problem}), so this run uses {instead}.")
+    return problem is None
+
+
+def cut_loss_error(device: torch.device, dtype: torch.dtype, tokens: int = 512, classes: int = 5003) -> float:
+    hidden, matrix, weights = _normal(device, (tokens, 128), (classes, 128), (tokens,))
+    targets = torch.arange(tokens, device=device) * 7 % classes
+    results = []
+    for loss in (CutCrossEntropy(), ChunkedCrossEntropy()):
+        inputs = [hidden.to(dtype).requires_grad_(), (matrix * 0.05).requires_grad_()]
+        total, losses = loss(inputs[0], inputs[1], targets, weights.exp())
+        results.append([losses, *torch.autograd.grad(total, inputs)])
+    return _distance(*results)
+
+
+def flex_error(device: torch.device, dtype: torch.dtype, head_dim: int = 64) -> float:
+    """On block diffusion's pattern with grouped heads. Flex attention has a backward pass only on CUDA."""
+    noisy = (torch.arange(160, device=device, dtype=torch.int32) // 16 * 2).expand(2, -1)
+    visibility = Visibility(
+        torch.hstack([noisy, noisy + 1]), torch.hstack([noisy, torch.full_like(noisy, 99)])
+    )
+    *tensors, upstream = (
+        t.to(dtype) for t in _normal(device, *[(2, h, 320, head_dim) for h in (4, 2, 2, 4)])
+    )
+    results = []
+    for mask in (block_mask(visibility), dense_mask(visibility)):
+        q, k, v = (tensor.clone().requires_grad_() for tensor in tensors)
+        output = attend(q, k, v, mask)
+        results.append([output, *torch.autograd.grad(output, [q, k, v], upstream)])
+    return _distance(*results)
+
+
+def compile_error(device: torch.device) -> float:
+    def gated(x: Tensor) -> Tensor:
+        return x * x.sigmoid()
+
+    (x,) = _normal(device, (64,))
+    return _distance([torch.compile(gated)(x)], [gated(x)])
+
+
+def _normal(device: torch.device, *shapes: tuple[int, ...]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(device) for shape in shapes]
+
+
+def _distance(results: Sequence[Tensor], references: Sequence[Tensor]) -> float:
+    pairs = zip(results, references, strict=True)
+    return torch.stack([(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max().item()

@@ -1,0 +1,132 @@
+"""Gets a function running on every rank: here, in processes started here, or in a launcher's."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import tempfile
+import traceback
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mdlm import console
+from mdlm.errors import RankFailed, UserError
+from mdlm.parallel import cluster, worker, world
+from mdlm.parallel.hardware import Hardware
+from mdlm.parallel.signals import on_stop_signal
+
+
+def starts_processes(hardware: Hardware) -> bool:
+    return hardware.ranks > 1 and cluster.place(hardware.nodes) is None
+
+
+@contextmanager
+def under_launcher(nodes: int) -> Iterator[None]:
+    """If torchrun or srun started this process as one rank of several, behave as one: only rank 0 talks,
+    and only the first rank to fail shows its error."""
+    place = cluster.place(nodes)
+    if place is None or place.size == 1:
+        yield
+        return
+    host, port = cluster.meeting_point()
+    os.environ.update(
+        MASTER_ADDR=host, MASTER_PORT=str(port), RANK=str(place.rank), WORLD_SIZE=str(place.size)
+    )
+    os.environ.update(LOCAL_RANK=str(place.gpu), LOCAL_WORLD_SIZE=str(place.local_size))
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        worker.die_with_parent()
+    console.start_logging(quiet=place.rank != 0)
+    try:
+        yield
+    except Exception as error:
+        if world.is_first_to_fail():
+            console.error(
+                str(error) if isinstance(error, UserError) else _blame(place.rank, traceback.format_exc())
+            )
+        sys.stdout.flush()
+        os._exit(1)  # a normal exit would wait for collectives that can no longer finish
+
+
+def start(function: Callable[[Any], Any], argument: Any, hardware: Hardware) -> Any:
+    """Call `function(argument)` on every rank through torch's elastic launcher. Both ways, values are JSON."""
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import elastic_launch
+
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # it would report every echo
+    with tempfile.TemporaryDirectory(prefix="mdlm-") as folder:
+        mailbox = Path(folder)
+        job = {
+            "function": f"{function.__module__}:{function.__name__}",
+            "argument": argument,
+            "path": sys.path,
+        }
+        (mailbox / worker.JOB).write_text(json.dumps(job))
+        environment = dict(os.environ)
+        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "5")
+        config = _launch_config(hardware, mailbox)
+        threads = max(1, torch.get_num_threads() // config.nproc_per_node)
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # the ranks inherit the environment
+        try:
+            with on_stop_signal((mailbox / worker.STOP).touch):
+                elastic_launch(config, sys.executable)("-u", "-m", worker.__name__, folder, str(os.getpid()))
+        except ChildFailedError as failed:
+            if not (mailbox / worker.RESULT).exists():
+                exits = {rank: failure.exitcode for rank, failure in failed.failures.items()}
+                raise _first_failure(mailbox, exits) from None
+        finally:
+            os.environ.clear()
+            os.environ.update(environment)
+        return json.loads((mailbox / worker.RESULT).read_bytes())["result"]
+
+
+def _launch_config(hardware: Hardware, mailbox: Path) -> Any:
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+    from torch.distributed.launcher.api import LaunchConfig
+
+    common: dict[str, Any] = {
+        "max_restarts": 0,
+        "logs_specs": DefaultLogsSpecs(log_dir=str(mailbox / "logs")),
+        "signals_to_handle": "SIGQUIT",  # the others ask for a checkpoint, however long that takes
+    }
+    if node := cluster.node(hardware.nodes):
+        host, port = cluster.meeting_point()
+        meeting = {
+            "rdzv_backend": "static",
+            "rdzv_endpoint": f"{host}:{port}",
+            "rdzv_configs": {"rank": node.index},
+        }
+        return LaunchConfig(node.count, node.count, hardware.per_node, run_id="mdlm", **meeting, **common)  # type: ignore[arg-type]
+    meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": "localhost:0", "local_addr": "localhost"}
+    return LaunchConfig(1, 1, hardware.ranks, run_id=uuid.uuid4().hex, **meeting, **common)  # type: ignore[arg-type]
+
+
+def _first_failure(mailbox: Path, exits: dict[int, int]) -> BaseException:
+    # A rank that dies by a signal reports nothing itself, and the others then report a broken connection.
+    for rank, code in exits.items():
+        if code == -signal.SIGKILL:
+            return UserError(
+                f"Rank {rank} was killed (SIGKILL), most often because the machine ran out of memory. "
+                "Lower hardware.micro_batch_size or hardware.processes, and run again with the same run_dir."
+            )
+        if code in (-signal.SIGSEGV, -signal.SIGBUS):
+            return RankFailed(_blame(rank, signal.Signals(-code).name))
+    if (mailbox / worker.ERROR).exists():
+        error = json.loads((mailbox / worker.ERROR).read_bytes())
+        return (
+            UserError(error["text"])
+            if error["mendable"]
+            else RankFailed(_blame(error["rank"], error["text"]))
+        )
+    if (mailbox / worker.STOP).exists():  # asked to stop before there was anything to save
+        return SystemExit(0)
+    return RankFailed(f"Ranks ended without a message. Exit codes by rank: {exits}")
+
+
+def _blame(rank: int, text: str) -> str:
+    return f"Rank {rank} failed:\n{text}"

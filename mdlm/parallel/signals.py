@@ -1,0 +1,27 @@
+"""Requests to stop: SIGTERM, Slurm's warning signal and Ctrl-C."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@contextmanager
+def on_stop_signal(request_stop: Callable[[], object]) -> Iterator[None]:
+    """Call `request_stop` instead of dying. A second Ctrl-C still interrupts."""
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        request_stop()
+
+    can_handle = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handle) for number in STOP_SIGNALS if can_handle}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,141 @@
+"""The processes of a run, and the few things that they say to each other. One process is a world of one."""
+
+import datetime
+import functools
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from mdlm.parallel import cluster, devices
+from mdlm.parallel.hardware import Hardware
+
+T = TypeVar("T")
+
+# Long, since a rank may wait for another that is tokenising a corpus. A dead rank is noticed at once anyway.
+_PATIENCE = datetime.timedelta(hours=2)
+_uses_of_store = itertools.count()
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1  # ranks on this node
+    mesh: DeviceMesh | None = None  # (replicate, shard)
+    host_group: dist.ProcessGroup | None = None  # for values on the host: it never waits for a GPU
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def replicas(self) -> int:
+        return self.mesh.size(0) if self.mesh else 1
+
+    def share(self, count: int) -> range:
+        """This rank's part of `count` rows. The first ranks take the remainder."""
+        each, extra = divmod(count, self.size)
+        start = self.rank * each + min(self.rank, extra)
+        return range(start, start + each + (self.rank < extra))
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def max(self, number: int) -> int:
+        if self.size == 1:
+            return number
+        held = torch.tensor(number)
+        dist.all_reduce(held, dist.ReduceOp.MAX, group=self.host_group)
+        return int(held)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Do `work` once. The other ranks wait, and get its result."""
+        result: Any = work() if self.is_main else None
+        return self.gather(result)[0]
+
+    def for_thread(self) -> "World":
+        """The same ranks over a connection of their own, so that a background thread can talk too."""
+        group = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
+        return World(self.device, self.rank, self.size, self.local_size, self.mesh, group)
+
+
+@contextmanager
+def joined(hardware: Hardware) -> Iterator[World]:
+    """Take this process's device, and join the other ranks if there are any."""
+    place = cluster.place(hardware.nodes)
+    device = torch.device(hardware.device_type)
+    if device.type == "cuda":
+        device = torch.device("cuda", place.gpu if place else 0)
+        torch.cuda.set_device(device)
+    if device.type == "cpu":
+        devices.keep_freed_memory()
+    if hardware.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if hardware.deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(hardware.deterministic)
+    if place is None or place.size == 1:
+        yield World(device)
+        return
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=dist.PrefixStore(f"group {next(_uses_of_store)}", _store()),
+        rank=place.rank,
+        world_size=place.size,
+        timeout=None if device.type == "cuda" else _PATIENCE,
+        device_id=device if device.type == "cuda" else None,
+    )
+    host_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    mesh = device_mesh(device, hardware.mesh.shape(place.size))
+    world = World(device, place.rank, place.size, place.local_size, mesh, host_group)
+    yield world
+    # Not after a failure: the others are then in some other collective, and this would wait for them.
+    world.max(0)
+    dist.destroy_process_group()
+
+
+def device_mesh(device: torch.device, shape: tuple[int, int]) -> DeviceMesh:
+    return init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def agreed(value: T) -> T:
+    """Rank 0's value, such as a time stamp, on every rank. It needs no process group."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return value
+    key = f"agreed {next(_uses_of_store)}"
+    if os.environ["RANK"] == "0":
+        _store().set(key, json.dumps(value))
+    return json.loads(_store().get(key))
+
+
+def is_first_to_fail() -> bool:
+    """True on one of the ranks that ask, so that an error is shown once."""
+    try:
+        return _store.cache_info().currsize == 0 or _store().add("failures", 1) == 1
+    except RuntimeError:  # the store has gone with rank 0, which has shown its own error
+        return False
+
+
+@functools.cache
+def _store() -> dist.Store:
+    store, _, _ = next(dist.rendezvous("env://", timeout=_PATIENCE))
+    # torchrun keeps its store when it restarts the ranks.
+    return dist.PrefixStore(f"mdlm {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

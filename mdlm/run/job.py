@@ -1,0 +1,143 @@
+"""What every rank of a training run does, from joining the others to the final model."""
+
+import errno
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+
+from mdlm.checkpoint import resume
+from mdlm.checkpoint.saver import CheckpointSaver, Description
+from mdlm.data import RowStream
+from mdlm.errors import UserError
+from mdlm.evals.bound import BoundEstimator
+from mdlm.evals.validation import Validation
+from mdlm.learner import Learner
+from mdlm.lm import LanguageModel
+from mdlm.parallel.execution import Execution
+from mdlm.parallel.world import World, joined
+from mdlm.run import folder, plan, rank
+from mdlm.run.setup import Setup
+from mdlm.run.start import find_start
+from mdlm.tracking import LocalTracker, TerminalTracker, Tracker, Trackers, read_metrics
+from mdlm.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class Outcome(TypedDict):
+    nelbo: float | None  # the last one measured
+    stopped_by: str | None
+
+
+def train_rank(job: dict[str, Any]) -> Outcome:
+    """The entry point of a rank that `parallel.launch` started."""
+    return train(Setup(job["config"]), job["command"])
+
+
+def train(setup: Setup, command: list[str]) -> Outcome:
+    assert setup.run.run_dir is not None
+    started, run_dir = time.monotonic(), Path(setup.run.run_dir).expanduser()
+    root = folder.checkpoint_root(setup.run.run_dir, setup.save.dir)
+    with joined(setup.hardware) as world, explained(), ExitStack() as stack:
+        world.on_main(lambda: stack.enter_context(folder.claimed(run_dir, root)))
+        start = find_start(setup, root, world, setup.hardware.dtype(world.device))
+        stream = start.stream
+        how = rank.choose_execution(setup, stream, world)
+        plan.show(setup, stream, how, plan.describe_device(world.device), start)
+
+        learner = rank.make_learner(setup, stream, world, how, initialise=start.weights is None)
+        start.load(learner)
+        model_config = setup.model_config(stream)
+        validate, sample = _validation(setup, learner, how), _sampling(setup, learner, model_config.context)
+        world.on_main(lambda: folder.record(run_dir, setup.config, command, start.done_steps + 1))
+        world.on_main(lambda: resume.set_aside_after(root, start.done_steps))
+
+        settings = setup.learning_settings(stream.steps, how.dtype)
+        description = Description(model_config, setup.corpus.tokenizer, settings, stream.boundaries)
+        saver = CheckpointSaver(root, setup.save, learner, description)
+        if world.size == 1:  # after a failure among many, a save under way may be waiting for a dead rank
+            stack.callback(saver.close)
+        feed, speedometer = (
+            rank.make_feed(setup, stream, world, how),
+            rank.make_speedometer(setup, stream, world, how),
+        )
+        with closing(_tracker(run_dir, stream, start.done_steps, world)) as tracker:
+            trainer = Trainer(
+                setup.trainer, learner, feed, validate, sample, saver, tracker, speedometer, started
+            )
+            stopped_by = trainer.run(start.done_steps + 1)
+        if stopped_by:
+            log.info(f"To continue, run the same command with run_dir={run_dir}")
+        else:
+            saver.export(run_dir / "model", stream.steps)
+            log.info(
+                f"Done in {time.monotonic() - started:,.0f} s. The model and its curves are in {run_dir}"
+            )
+        saver.close()
+        bounds = [
+            start.nelbo,
+            *(record["val/nelbo"] for record in read_metrics(run_dir) if "val/nelbo" in record),
+        ]
+        return Outcome(nelbo=world.gather(bounds[-1])[0], stopped_by=stopped_by)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Running out of memory or disk is not a bug, and says which key to change."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        signs = ("out of memory", "can't allocate memory")
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not any(
+            s in str(error) for s in signs
+        ):
+            raise
+        raise UserError(
+            "The device ran out of memory. Lower hardware.micro_batch_size, or set "
+            "hardware.activation_checkpoint=full; neither changes what is learned. "
+            "dry_run=true shows what a setting needs."
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"{error.strerror}{f' at {error.filename}' if error.filename else ''}. "
+            "Make room, then run again with the same run_dir to continue from the last checkpoint."
+        ) from None
+
+
+def _validation(setup: Setup, learner: Learner, how: Execution) -> Validation:
+    trainer, corpus = setup.trainer, setup.corpus
+    byte_lengths = corpus.tokenizer.byte_lengths if corpus.tokenizer else None
+    estimator = BoundEstimator(
+        learner.scorer, setup.objective.factorization, trainer.eval_draws, byte_lengths=byte_lengths
+    )
+    rows = max(1, how.pass_tokens // trainer.seq_len)
+    return Validation(estimator, corpus.validation, trainer.seq_len, trainer.eval_tokens, rows, learner.world)
+
+
+def _sampling(setup: Setup, learner: Learner, context: int) -> Callable[[], list[tuple[str, str]]] | None:
+    """All ranks draw the same samples in step with each other, since each holds a part of the weights."""
+    tokenizer, prompts = setup.corpus.tokenizer, setup.trainer.prompts
+    if tokenizer is None or not prompts:
+        return None
+    room = context - max(len(tokenizer.encode(prompt)) for prompt in prompts)
+    if room < 1:
+        raise UserError(f"One of trainer.prompts fills the whole context of {context} tokens. Shorten it.")
+    scorer, length = learner.scorer, min(setup.trainer.sample_length, room)
+    lm = LanguageModel(scorer.model, setup.objective.factorization, tokenizer, context, scorer.dtype)
+    return lambda: list(
+        zip(prompts, lm.generate_all(prompts, length, setup.run.seed, setup.sampler), strict=True)
+    )
+
+
+def _tracker(run_dir: Path, stream: RowStream, done_steps: int, world: World) -> Tracker:
+    if not world.is_main:
+        return Trackers([])
+    terminal = TerminalTracker(done_steps, stream.steps, stream.tokens(stream.steps))
+    return Trackers([terminal, LocalTracker(run_dir, done_steps)])

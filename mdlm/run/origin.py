@@ -1,0 +1,63 @@
+"""What a run takes over from the model that `init_from` or `resume_from` names, beside its weights."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mdlm.checkpoint import folders
+from mdlm.checkpoint.locate import locate
+from mdlm.checkpoint.model import ModelConfig, read_tokenizer
+from mdlm.data import Corpus, Tokenizer
+from mdlm.errors import UserError
+from mdlm.run.folder import checkpoint_root
+
+
+def folder(config: Mapping[str, Any]) -> Path | None:
+    """Where that model's config and tokenizer are. Once the run has saved, the original may be deleted."""
+    key = next((key for key in ("init_from", "resume_from") if config[key] is not None), None)
+    if key is None:
+        return None
+    if config["run_dir"] is not None:
+        for own in folders.finished(checkpoint_root(config["run_dir"], config["save"]["dir"])):
+            with suppress(UserError):
+                read_tokenizer(own)
+                return own
+    return locate(str(config[key]), key, verify=False)
+
+
+def architecture(config: Mapping[str, Any], typed: set[str]) -> dict[str, Any]:
+    """The `model` group: that model's, under whatever was `typed` on the command line."""
+    source = folder(config)
+    if source is None or typed & {"model", "model._target_"}:
+        return config["model"]
+    stored = ModelConfig.read(source)
+    if stored.model.get("_target_") != config["model"]["_target_"] or "_target_" in str(
+        list(stored.model.values())
+    ):
+        raise UserError(
+            f"{source} holds a {stored.model.get('_target_')}, and a stored file may not choose the code that "
+            "runs. Name the architecture yourself, with model=NAME."
+        )
+    return stored.model | {key: value for key, value in config["model"].items() if f"model.{key}" in typed}
+
+
+def check_vocabulary(source: Path, corpus: Corpus) -> None:
+    stored, theirs, ours = ModelConfig.read(source), read_tokenizer(source), corpus.tokenizer
+    if theirs and ours and theirs.fingerprint != ours.fingerprint and not _same_ids(theirs, ours):
+        raise UserError(
+            f"{source} was trained with the tokenizer {theirs.name}, and the data uses {ours.name}. "
+            "Leave data.tokenizer unset, or prepare the shards with the model's tokenizer."
+        )
+    if stored.vocabulary != corpus.vocabulary:
+        raise UserError(
+            f"{source} has {stored.vocab_size} tokens and mask id {stored.mask_id}; the data has "
+            f"{corpus.vocabulary.size} and {corpus.vocabulary.mask_id}. "
+            f"Set data.vocab_size={stored.vocab_size} data.mask_id={stored.mask_id}."
+        )
+
+
+def _same_ids(one: Tokenizer, other: Tokenizer) -> bool:
+    """True for a base and an instruct tokenizer that differ only in their template and end token."""
+    ids = range(0, one.vocab_size, 7)
+    return one.vocab_size == other.vocab_size and all(one.decode([i]) == other.decode([i]) for i in ids)

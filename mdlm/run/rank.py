@@ -1,0 +1,50 @@
+"""One rank's share of the model, the optimiser and the data. Training, benchmarks and dry runs all use it."""
+
+from mdlm.data import RowStream
+from mdlm.feed import Feed
+from mdlm.learner import Learner
+from mdlm.parallel import devices, execution, sharding
+from mdlm.parallel.execution import Execution
+from mdlm.parallel.matrices import matrices_for
+from mdlm.parallel.world import World
+from mdlm.run.setup import Setup
+from mdlm.tracking import Speedometer
+
+
+def choose_execution(setup: Setup, stream: RowStream, world: World) -> Execution:
+    hardware, device, work = setup.hardware, world.device, setup.workload(stream)
+    memory = devices.total_memory(device) / (world.local_size if device.type == "cpu" else 1)
+    memory = min(world.gather(memory))  # ranks must agree on the number of passes
+    chosen = execution.fit(hardware, setup.blueprint, work, device.type, hardware.dtype(device), memory)
+    chosen = execution.with_hoped_kernels(chosen, hardware, work, device.type)
+    return execution.with_working_kernels(chosen, hardware, world, getattr(setup.blueprint, "head_dim", 64))
+
+
+def make_learner(
+    setup: Setup, stream: RowStream, world: World, how: Execution, initialise: bool = True
+) -> Learner:
+    """Without `initialise` the weights hold no values yet, for the caller to load."""
+    model = setup.make_model()
+    scorer = how.scorer(model)
+    sharding.parallelise(scorer, world, how.recompute, how.compiled)
+    if initialise:
+        sharding.initialise(model, setup.run.seed, world)
+    optimizer = setup.make_optimizer(model, matrices_for(world, how.dtype))
+    trainer = setup.trainer
+    return Learner(
+        scorer,
+        optimizer,
+        lambda step: setup.lr_schedule(step, stream.steps),
+        world,
+        trainer.grad_clip,
+        trainer.ema_decay,
+    )
+
+
+def make_feed(setup: Setup, stream: RowStream, world: World, how: Execution) -> Feed:
+    return Feed(stream, setup.objective, setup.run.seed, setup.corpus.vocabulary.mask_id, world, how.passes)
+
+
+def make_speedometer(setup: Setup, stream: RowStream, world: World, how: Execution) -> Speedometer:
+    world.max(0)  # ranks that share a processor measure their part of it at the same time
+    return Speedometer(setup.blueprint, stream, world, devices.peak_flops(world.device, how.dtype))

@@ -1,0 +1,162 @@
+"""Builds and checks all that a config describes, short of allocating weights or starting processes."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import torch
+from pydantic import Field
+
+from mdlm.checkpoint.model import ModelConfig, read_tokenizer, recipe_of
+from mdlm.checkpoint.resume import STEPS
+from mdlm.checkpoint.saver import SaveSettings
+from mdlm.config.instantiate import checked, instantiate
+from mdlm.data import Corpus, RowStream
+from mdlm.diffusion import Draw, Objective
+from mdlm.errors import Seed, UserError
+from mdlm.models import Denoiser
+from mdlm.optim import WholeMatrices, parameter_groups
+from mdlm.parallel.execution import Workload
+from mdlm.parallel.hardware import Hardware, precision_name
+from mdlm.run import origin
+from mdlm.trainer import TrainerSettings
+from mdlm.vocabulary import Vocabulary
+
+T = TypeVar("T")
+
+_OBJECTIVE_PARTS = ("masking", "time_sampling", "weighting")
+_LEARNING_GROUPS = ("model", "optimizer", "lr_schedule", "curriculum", "objective", *_OBJECTIVE_PARTS)
+_GROUPS = (*_LEARNING_GROUPS, "data", "hardware", "sampler", "trainer", "save")
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """The top-level keys. conf/train.yaml says what each means."""
+
+    seed: Seed
+    run_dir: str | None
+    init_from: str | None
+    resume_from: str | None
+    resume_optimizer: bool
+    allow_changes: bool | list[str]
+    dry_run: bool
+    planned_mfu: Annotated[float, Field(gt=0, le=1)]
+
+    def __post_init__(self) -> None:
+        if self.init_from is not None and self.resume_from is not None:
+            raise UserError("Set init_from (weights only) or resume_from (the whole state), not both.")
+
+
+class Setup:
+    def __init__(self, config: Mapping[str, Any], corpus: Corpus | None = None) -> None:
+        self.config = config
+        self.run = _settings(RunSettings, {key: config[key] for key in config if key not in _GROUPS}, "")
+        self.trainer = _settings(TrainerSettings, config["trainer"], "trainer")
+        self.save = _settings(SaveSettings, config["save"], "save")
+        self.hardware: Hardware = self._build("hardware")
+        self.mesh_shape = self.hardware.mesh.shape(self.hardware.ranks)
+        for part in _OBJECTIVE_PARTS:  # on their own first, so that an error names the key as it was typed
+            self._build(part)
+        self.objective: Objective = self._build("objective")
+        self.lr_schedule, self.curriculum = self._build("lr_schedule"), self._build("curriculum")
+        self.sampler, data = self._build("sampler"), self._build("data")
+        # With a stand-in vocabulary, so that a mistake here does not wait for a corpus to be tokenised.
+        self.make_optimizer(self.make_model(Vocabulary(2, 2)), WholeMatrices())
+        if not self.run.dry_run:
+            self.hardware.check_available()
+        self.origin = origin.folder(config)
+        inherited = read_tokenizer(self.origin) if self.origin else None
+        self.corpus: Corpus = corpus or data.open(inherited=inherited, download=not self.run.dry_run)
+        if self.origin:
+            origin.check_vocabulary(self.origin, self.corpus)
+        self.blueprint = self.make_model()  # stays on the meta device, for counting
+        self.make_stream()
+
+    def make_model(self, vocabulary: Vocabulary | None = None) -> Denoiser:
+        """On the meta device: it has shapes and no storage until it has been sharded."""
+        with torch.device("meta"):
+            model = self._build("model", vocabulary=vocabulary or self.corpus.vocabulary)
+        if not isinstance(model, Denoiser):
+            raise UserError(
+                f"model._target_={self.config['model']['_target_']} must subclass mdlm.models.Denoiser."
+            )
+        return model
+
+    def make_optimizer(self, model: Denoiser, matrices: WholeMatrices) -> torch.optim.Optimizer:
+        return self._build("optimizer")(parameter_groups(model, matrices))
+
+    def make_stream(self, boundaries: list[int] | None = None) -> RowStream:
+        trainer = self.trainer
+        shape: dict[str, Any] = {"batch_size": trainer.batch_size, "seq_len": trainer.seq_len}
+        length: dict[str, Any] = {"steps": trainer.steps, "epochs": trainer.epochs}
+        return RowStream(
+            self.corpus, self.curriculum, seed=self.run.seed, boundaries=boundaries, **shape, **length
+        )
+
+    def workload(self, stream: RowStream) -> Workload:
+        """Measured on the first and last step's rows, so it holds for any source and objective."""
+        steps, mask_id = (1, stream.steps), self.corpus.vocabulary.mask_id
+        probes = [
+            self.objective.noise(stream.rows(s, range(1)), Draw(0, s, range(1), 1), mask_id) for s in steps
+        ]
+        seq_len = stream.shape(1)[1]
+        expansion = probes[0].tokens.numel() / seq_len
+        scored_share = 1 if self.objective.factorization.block_length(2) == 1 else len(probes[0].tokens) / 2
+        head = 6 * self.corpus.vocabulary.outputs * self.blueprint.head().shape[1]
+        flops = expansion * self.blueprint.flops_per_token(probes[0].tokens.shape[1]) + scored_share * head
+        return Workload(
+            seq_len=self.trainer.seq_len,
+            longest=max(length for _, length in stream.shapes()),
+            expansion=expansion,
+            uses_masks=any(probe.visibility for probe in probes),
+            flops=flops * stream.tokens(stream.steps) / self.hardware.ranks,
+        )
+
+    def model_config(self, stream: RowStream) -> ModelConfig:
+        vocabulary = self.corpus.vocabulary
+        context = max(length for _, length in stream.shapes())
+        if self.origin:  # a fine-tune on short rows does not forget the long ones
+            context = max(context, ModelConfig.read(self.origin).context)
+        factorization, has_tokenizer = (
+            recipe_of(self.objective.factorization),
+            self.corpus.tokenizer is not None,
+        )
+        return ModelConfig(
+            self.config["model"], factorization, vocabulary.size, vocabulary.mask_id, context, has_tokenizer
+        )
+
+    def learning_settings(self, steps: int, dtype: torch.dtype) -> dict[str, Any]:
+        """All that decides what is learned, by dotted key. The data counts by content, not by path."""
+        parts = [self.config[part] for part in _OBJECTIVE_PARTS]
+        settings = {
+            f"{group}.{key}": value
+            for group in _LEARNING_GROUPS
+            for key, value in self.config[group].items()
+            if not any(value == part for part in parts)
+        }
+        for key in ("batch_size", "seq_len", "grad_clip", "ema_decay"):
+            settings[f"trainer.{key}"] = getattr(self.trainer, key)
+        settings |= {STEPS: steps, "seed": self.run.seed, "init_from": self.run.init_from}
+        settings["hardware.precision"] = precision_name(dtype)
+        settings["data"] = f"content {self.corpus.fingerprint[:16]}, weights {self.corpus.weights}"
+        return json.loads(json.dumps(settings))
+
+    def unused_groups(self) -> list[str]:
+        """Those that the objective does not take."""
+        taken = list(self.config["objective"].values())
+        return [part for part in _OBJECTIVE_PARTS if self.config[part] not in taken]
+
+    def _build(self, group: str, **given: Any) -> Any:
+        node = self.config.get(group)
+        if not isinstance(node, Mapping) or "_target_" not in node:
+            raise UserError(
+                f"{group} names no class. Choose an option with {group}=NAME, or set {group}._target_."
+            )
+        return instantiate(node, group, **given)
+
+
+def _settings(kind: type[T], values: Any, key: str) -> T:
+    if not isinstance(values, Mapping):
+        raise UserError(f"{key} is a group of keys, not a value. Set one of them, as in {key}.NAME=VALUE.")
+    return kind(**checked(kind, values, key))

@@ -1,0 +1,74 @@
+"""Where a run starts: at its own newest checkpoint, another run's, some weights, or nothing."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from mdlm.checkpoint import folders, resume, state
+from mdlm.checkpoint.locate import checkpoints_of, locate
+from mdlm.data import RowStream
+from mdlm.errors import UserError
+from mdlm.learner import Learner
+from mdlm.parallel.world import World
+from mdlm.run.setup import Setup
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    stream: RowStream
+    done_steps: int = 0
+    weights: Path | None = None
+    whole_state: bool = False
+    with_optimizer: bool = False
+    nelbo: float | None = None
+
+    def load(self, learner: Learner) -> None:
+        if self.weights and self.whole_state:
+            state.restore(learner, self.weights, self.with_optimizer)
+        elif self.weights:
+            state.load_weights(learner, self.weights)
+
+
+def find_start(setup: Setup, root: Path, world: World, dtype: torch.dtype) -> Start:
+    run = setup.run
+    own = resume.newest_whole(world.on_main(lambda: folders.finished(root)), world)
+    folder = own or (run.resume_from and resume.newest_whole(_checkpoints_in(run.resume_from), world))
+    if not folder:
+        weights = world.on_main(lambda: locate(run.init_from, "init_from")) if run.init_from else None
+        return Start(setup.make_stream(), weights=weights)
+
+    manifest = folders.Manifest.read(folder)
+    changed = resume.changes(manifest.settings, setup.learning_settings(setup.make_stream().steps, dtype))
+    same_curriculum = not any(key.startswith("curriculum.") for key in changed)
+    stream = setup.make_stream(manifest.boundaries if same_curriculum else None)
+    changed = resume.changes(manifest.settings, setup.learning_settings(stream.steps, dtype))
+    with_optimizer = bool(own or run.resume_optimizer)
+    if not own:
+        changed.pop("init_from", None)
+    if not with_optimizer:
+        changed = {key: change for key, change in changed.items() if not key.startswith("optimizer.")}
+    if manifest.step > stream.steps or (manifest.step == stream.steps and not own):
+        raise UserError(
+            f"{folder} is at step {manifest.step}, and this run ends at step {stream.steps}. "
+            "Raise trainer.steps, or start again from its weights with init_from and a new run_dir."
+        )
+    resume.refuse_changes(changed, run.allow_changes, folder)
+    if "optimizer._target_" in changed:
+        log.warning("The optimiser is another one, so its state starts afresh.")
+        with_optimizer = False
+    return Start(stream, manifest.step, folder, True, with_optimizer, manifest.nelbo)
+
+
+def _checkpoints_in(name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    found = [path] if (path / folders.MANIFEST).exists() else folders.finished(checkpoints_of(path))
+    if not found:
+        raise UserError(
+            f"resume_from={name} holds no checkpoint. Name a run folder or one checkpoint's folder; "
+            "for weights alone, use init_from."
+        )
+    return found

@@ -1,0 +1,20 @@
+"""Where what was typed on the command line overrules more than its own key."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from mdlm.run import origin
+
+
+def typed_keys(overrides: Iterable[str]) -> set[str]:
+    return {
+        override.partition("=")[0].lstrip("+") for override in overrides if not override.endswith("=null")
+    }
+
+
+def apply_typed(config: dict[str, Any], typed: set[str]) -> dict[str, Any]:
+    for one, other in (("steps", "epochs"), ("epochs", "steps")):
+        if f"trainer.{one}" in typed and f"trainer.{other}" not in typed:
+            config["trainer"][other] = None  # the recipe's length gives way
+    config["model"] = origin.architecture(config, typed)
+    return config

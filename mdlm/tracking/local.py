@@ -1,0 +1,65 @@
+"""The run folder's own record: metrics.jsonl, curves.png and samples/."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mdlm.tracking.tracker import Tracker
+
+_REDRAW_SECONDS = 300
+
+
+def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
+    """The records of a run, less a last line that a crash cut short."""
+    records = []
+    with suppress(FileNotFoundError, ValueError), (run_dir / "metrics.jsonl").open("rb") as lines:
+        for line in lines:
+            if line.endswith(b"\n") and line.strip():
+                records.append(json.loads(line))
+    return records
+
+
+class LocalTracker(Tracker):
+    def __init__(self, run_dir: Path, done_steps: int) -> None:
+        """Whatever was recorded after `done_steps` is dropped, since those steps will be run again."""
+        self.run_dir, self.path = run_dir, run_dir / "metrics.jsonl"
+        self.path.touch()
+        kept = sum(record["step"] <= done_steps for record in read_metrics(run_dir))
+        with self.path.open("rb") as lines:
+            while kept:
+                kept -= bool(lines.readline().strip())
+            os.truncate(self.path, lines.tell())
+        (run_dir / "samples").mkdir(exist_ok=True)
+        for file in (run_dir / "samples").glob(f"step_{'[0-9]' * 8}.txt"):
+            if int(file.stem.removeprefix("step_")) > done_steps:
+                file.unlink()
+        self.drawn = time.monotonic()
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        record = {"step": step} | {
+            name: value if math.isfinite(value) else None for name, value in metrics.items()
+        }
+        with self.path.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+        if time.monotonic() - self.drawn > _REDRAW_SECONDS:
+            self._draw()
+
+    def samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
+        text = f"\n{'-' * 40}\n".join(prompt + continuation for prompt, continuation in samples)
+        (self.run_dir / "samples" / f"step_{step:08}.txt").write_text(text + "\n", encoding="utf-8")
+
+    def close(self) -> None:
+        with suppress(OSError):  # on a full disk, the error that ended the run is the one to show
+            self._draw()
+
+    def _draw(self) -> None:
+        from mdlm.tracking.curves import draw_curves
+
+        if records := read_metrics(self.run_dir):
+            draw_curves(records, self.run_dir / "curves.png")
+        self.drawn = time.monotonic()
