@@ -3,6 +3,7 @@
 from mdlm.data.corpus import Corpus, random_corpus
 from mdlm.data.curriculum import Constant, Curriculum, Phase, Phased
 from mdlm.data.files import Files
+from mdlm.data.formats import open_shard
 from mdlm.data.source import Source
 from mdlm.data.stream import RowStream
 from mdlm.data.token_source import TokenSource
@@ -21,5 +22,6 @@ __all__ = [
     "TokenSource",
     "Tokenizer",
     "load_tokenizer",
+    "open_shard",
     "random_corpus",
 ]

@@ -24,7 +24,9 @@ class Corpus:
         tokenizer = f"tokenizer {self.tokenizer.name}, " if self.tokenizer else ""
         lines = [f"{self.origin}: {tokenizer}vocabulary {self.vocabulary.size:,}"]
         sources = {**self.sources, VALIDATION: self.validation}
-        if len(self.sources) == 1:
+        if not self.sources:
+            lines.append(self._size(VALIDATION, self.validation))
+        elif len(self.sources) == 1:
             (name,) = self.sources
             lines.append(
                 f"{self._size(name, sources[name])}; validation {self._size(VALIDATION, self.validation)}"
@@ -52,7 +54,3 @@ def random_corpus(vocab_size: int) -> Corpus:
         fingerprint=f"random-{vocab_size}",
         origin="random tokens",
     )
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -91,7 +91,8 @@ def _step(time: int | float | str, steps: int, key: str) -> int:
     if value is not None and value.denominator == 1:
         return int(value)
     raise UserError(
-        f"{key}={time} is not allowed: write a step such as 25000, or a fraction of the run such as 0.3 or 25/85."
+        f"{key}={time} is not allowed: write a step such as 25000, "
+        "or a fraction of the run such as 0.3 or 25/85."
     )
 
 

@@ -1,58 +1,246 @@
-"""The data that `data.path` names."""
+"""The data that `data.path` names, opened as a corpus."""
 
-import hashlib
-import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated, Literal
 
-import numpy as np
+from pydantic import Field
 
+from mdlm.data.assembly import Assembled, Assembly
+from mdlm.data.cache import digest
 from mdlm.data.corpus import Corpus
-from mdlm.data.names import GENERAL
-from mdlm.data.shard import MappedArray, Shard
-from mdlm.data.tape import Tape
-from mdlm.data.token_source import TokenSource
-from mdlm.data.tokenizer import Tokenizer
+from mdlm.data.discovery import Found, discover
+from mdlm.data.documents import Reader
+from mdlm.data.formats import open_shard
+from mdlm.data.hub import list_files, on_hub, parse_address
+from mdlm.data.names import GENERAL, IGNORE, VALIDATION, WELL_KNOWN
+from mdlm.data.prepared import Prepared
+from mdlm.data.source import Joined, RandomTokens, Source
+from mdlm.data.staging import stage
+from mdlm.data.tokenizer import ByteTokenizer, Tokenizer
 from mdlm.data.tokenizer_files import load_tokenizer
-from mdlm.errors import Count, Natural
+from mdlm.errors import Count, Natural, NonNegative, UserError, did_you_mean
 from mdlm.vocabulary import Vocabulary
 
+MOST_HELD_OUT = 2**22  # tokens
 
+
+@dataclass(frozen=True)
 class Files:
-    def __init__(
-        self,
-        path: str,
-        val_path: str | None = None,
-        tokenizer: str | None = None,
-        vocab_size: Count | None = None,
-        mask_id: Natural | None = None,
-    ) -> None:
-        self.path, self.val_path, self.tokenizer = path, val_path, tokenizer
-        self.vocab_size, self.mask_id = vocab_size, mask_id
+    """conf/data/files.yaml explains each key. Nothing is read before `open`."""
+
+    path: str
+    val_path: str | None = None
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    tokenizer: str | None = None
+    vocab_size: Count | None = None
+    mask_id: Natural | None = None
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    text_field: str | None = None
+    separator: str | None = None
+    sources: dict[str, str | list[str]] | None = None
+    weights: dict[str, NonNegative] | None = None
+    isolate_documents: bool = False
+    answer_tail: Natural = 64
+    stage_dir: str | None = None
 
     def open(self, inherited: Tokenizer | None = None, download: bool = True) -> Corpus:
-        return self._open(inherited, whole=False)
+        """`inherited` is the tokenizer of the model that the run starts from.
+
+        Without `download`, nothing is fetched or staged, and random tokens stand in for a Hub dataset.
+        """
+        if not download and (on_hub(self.path) or on_hub(self.val_path or "")):
+            return self._stand_in(inherited)
+        files, prepared, notes = self._find()
+        groups = _by_source(file for file in files if file.source != VALIDATION)
+        if not groups:
+            raise UserError(
+                f"data.path={self.path} has nothing to train on: its files are validation data, or left out. "
+                + "".join(f"{note}. " for note in notes)
+                + "Name a single file, or give the files a source: data.sources='{general: \"*\"}'."
+            )
+        self._check_weights(groups)
+        assembly = self._assembly(files, prepared, inherited, staged=download)
+        parts = {name: assembly.assemble(group) for name, group in groups.items()}
+        sources: dict[str, Source] = {name: part.source for name, part in parts.items()}
+        contents = {name: part.contents for name, part in parts.items()}
+        if given := _assembled(assembly, [file for file in files if file.source == VALIDATION]):
+            held_out: list[Source] = [part.source for part in given]
+            contents[VALIDATION] = ", ".join(part.contents for part in given)
+        else:
+            fraction = min(
+                self.val_fraction, MOST_HELD_OUT / sum(source.tokens for source in sources.values())
+            )
+            splits = {name: part.source.split(fraction) for name, part in parts.items()}
+            sources = {name: kept for name, (kept, _) in splits.items()}
+            held_out = [end for _, end in splits.values() if end.tokens]
+            contents[VALIDATION] = f"the last {100 * fraction:.3g}%" + " of each source" * (len(parts) > 1)
+            if not held_out:
+                raise UserError(
+                    f"data.path={self.path} is too small to hold any out. Add data, or data.val_path."
+                )
+        weights = {
+            name: float(self.weights[name] if self.weights else sources[name].tokens) for name in sources
+        }
+        identity = [(name, parts[name].identity, sources[name].tokens, weights[name]) for name in sources]
+        return Corpus(
+            assembly.vocabulary,
+            assembly.tokenizer,
+            sources,
+            weights,
+            _joined(held_out),
+            digest(identity, assembly.vocabulary),
+            self.path,
+            contents,
+            (*notes, *assembly.notes),
+        )
 
     def open_whole(self, inherited: Tokenizer | None = None) -> Corpus:
-        return self._open(inherited, whole=True)
-
-    def _open(self, inherited: Tokenizer | None, whole: bool) -> Corpus:
-        tokenizer = load_tokenizer(self.tokenizer) if self.tokenizer else inherited or load_tokenizer("bytes")
-        size = self.vocab_size or tokenizer.vocab_size
-        vocabulary = Vocabulary(size, size if self.mask_id is None else self.mask_id)
-
-        def read(name: str) -> tuple[TokenSource, str]:
-            bundled = Path(__file__).parents[1] / "assets" / "tinyshakespeare.txt"
-            text = (bundled if name == "bundled:tinyshakespeare" else Path(name)).read_text("utf-8")
-            ids = np.array([*tokenizer.encode(text), tokenizer.eos_id], np.uint32)
-            with tempfile.NamedTemporaryFile(suffix=".bin", delete=False) as file:
-                file.write(ids.tobytes())
-            shard = Shard(MappedArray(Path(file.name), ids.dtype, len(ids)), "text")
-            return TokenSource(Tape([shard], vocabulary), len(ids)), hashlib.sha256(ids.tobytes()).hexdigest()
-
-        source, fingerprint = read(self.path)
-        train, validation = (source, source) if whole else source.split(0.1)
-        if self.val_path and not whole:
-            train, validation = source, read(self.val_path)[0]
+        """Every token of `path` as the validation data, and no sources to train on."""
+        files, prepared, notes = replace(self, val_path=None)._find(everything=True)
+        if not files:
+            raise UserError(f"data.path={self.path} has nothing to read. {' '.join(notes)}")
+        assembly = self._assembly(files, prepared, inherited, staged=True)
+        parts = _assembled(assembly, files)
         return Corpus(
-            vocabulary, tokenizer, {GENERAL: train}, {GENERAL: 1.0}, validation, fingerprint, self.path
+            assembly.vocabulary,
+            assembly.tokenizer,
+            sources={},
+            weights={},
+            validation=_joined([part.source for part in parts]),
+            fingerprint=digest([part.identity for part in parts], assembly.vocabulary),
+            origin=self.path,
+            contents={VALIDATION: ", ".join(part.contents for part in parts)},
+            notes=(*notes, *assembly.notes),
         )
+
+    @property
+    def _reader(self) -> Reader:
+        return Reader(self.text_field, self.separator)
+
+    def _find(self, everything: bool = False) -> tuple[list[Found], Prepared, list[str]]:
+        listing = list_files(self.path, "data.path")
+        files, notes = discover(listing, self._reader, self.sources or {}, self.weights or (), everything)
+        listings = [listing]
+        if self.val_path is not None:
+            listings.append(list_files(self.val_path, "data.val_path"))
+            given, more = discover(listings[1], self._reader, {}, everything=True)
+            if not given:
+                raise UserError(f"data.val_path={self.val_path} has nothing to read. {' '.join(more)}")
+            files = [file for file in files if file.source != VALIDATION]
+            files += [replace(file, source=VALIDATION) for file in given]
+            notes += more
+        if not everything:  # the same file may also be reached through `path`, or through a link
+            held_out = {file.path.resolve() for file in files if file.source == VALIDATION}
+            files = [
+                file for file in files if file.source == VALIDATION or file.path.resolve() not in held_out
+            ]
+        return files, Prepared(listings), notes
+
+    def _assembly(
+        self, files: Sequence[Found], prepared: Prepared, inherited: Tokenizer | None, staged: bool
+    ) -> Assembly:
+        tokenizer = (
+            prepared.tokenizer(load_tokenizer(self.tokenizer) if self.tokenizer else None) or inherited
+        )
+        shards = [file.path for file in files if file.kind == "shard"]
+        if tokenizer is None and not shards:
+            tokenizer = ByteTokenizer()
+        if tokenizer is None and len(shards) < len(files):
+            text = next(file.path for file in files if file.kind != "shard")
+            raise UserError(f"{text} needs the tokenizer that {shards[0]} was made with. Set data.tokenizer.")
+        if tokenizer is None and self.vocab_size is None:
+            largest = open_shard(shards[0], dtype=self.dtype).ids.sample().max(initial=0)
+            raise UserError(
+                f"{shards[0]} holds token ids (up to {largest} in a sample) but not their vocabulary. "
+                "Set data.tokenizer, such as openai-community/gpt2, or data.vocab_size."
+            )
+        vocabulary = self._vocabulary(tokenizer)
+        copies = stage(shards, Path(self.stage_dir).expanduser()) if staged and self.stage_dir else shards
+        return Assembly(
+            tokenizer,
+            vocabulary,
+            self._reader,
+            prepared,
+            dict(zip(shards, copies, strict=True)),
+            self.dtype,
+            self.isolate_documents,
+            self.answer_tail,
+        )
+
+    def _vocabulary(self, tokenizer: Tokenizer | None) -> Vocabulary:
+        needed = tokenizer.vocab_size if tokenizer else 0
+        size = self.vocab_size or needed
+        if tokenizer and size < needed:
+            raise UserError(
+                f"data.vocab_size={size} is less than the {needed:,} ids of the tokenizer {tokenizer.name}. "
+                "Set it to null, or name the right data.tokenizer."
+            )
+        if self.mask_id is not None and self.mask_id > size:
+            raise UserError(
+                f"data.mask_id={self.mask_id} is past the vocabulary of {size:,}. "
+                "Set it to null, or to a token's id."
+            )
+        return Vocabulary(size, size if self.mask_id is None else self.mask_id)
+
+    def _check_weights(self, sources: Iterable[str]) -> None:
+        if not self.weights:
+            return
+        for name in sorted(self.weights.keys() - {*sources, *WELL_KNOWN}):
+            raise UserError(
+                f"data.weights names {name}, and no file belongs to it. {did_you_mean(name, sources)}"
+            )
+        for name in sorted(set(sources) - self.weights.keys()):
+            raise UserError(f"The source {name} has no weight. Add it to data.weights; 0 leaves it out.")
+
+    def _stand_in(self, inherited: Tokenizer | None) -> Corpus:
+        for key, path in ("data.path", self.path), ("data.val_path", self.val_path):
+            if path and on_hub(path):
+                parse_address(path, key)
+            elif path is not None:
+                list_files(path, key)
+        note = "Not downloaded: random tokens stand in for the data, so its sizes and epochs mean nothing."
+        tokenizer = inherited
+        if self.vocab_size is None and self.tokenizer:
+            tokenizer = load_tokenizer(self.tokenizer)
+        elif self.vocab_size is None and tokenizer is None:
+            tokenizer, note = (
+                ByteTokenizer(),
+                f"{note} The vocabulary is a guess until data.tokenizer is set.",
+            )
+        vocabulary = self._vocabulary(tokenizer)
+        names = sorted({*(self.weights or self.sources or ())} - {VALIDATION, IGNORE}) or [GENERAL]
+        return Corpus(
+            vocabulary,
+            tokenizer,
+            {name: RandomTokens(vocabulary.size, 2**40, seed) for seed, name in enumerate(names, start=1)},
+            {name: self.weights[name] if self.weights else 1.0 for name in names},
+            RandomTokens(vocabulary.size, 2**16, seed=0),
+            fingerprint="not downloaded",
+            origin=self.path,
+            notes=(note,),
+        )
+
+
+def _by_source(files: Iterable[Found]) -> dict[str, list[Found]]:
+    groups: dict[str, list[Found]] = {}
+    for file in sorted(files, key=lambda file: file.source):
+        group = groups.setdefault(file.source, [])
+        if group and group[0].holds_chat != file.holds_chat:
+            raise UserError(
+                f"The source {file.source} would hold chat and plain tokens ({group[0].name}, {file.name}). "
+                "Give one of them a source of its own with data.sources."
+            )
+        group.append(file)
+    return groups
+
+
+def _assembled(assembly: Assembly, files: Sequence[Found]) -> list[Assembled]:
+    """The plain tokens among `files`, and the chat."""
+    groups = ([file for file in files if file.holds_chat == chat] for chat in (False, True))
+    return [assembly.assemble(group) for group in groups if group]
+
+
+def _joined(sources: Sequence[Source]) -> Source:
+    return sources[0] if len(sources) == 1 else Joined(sources)

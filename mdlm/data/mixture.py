@@ -16,7 +16,7 @@ class Mixture:
     """Keeps each source's running count of rows within one row of its running quota.
 
     A source gets the whole rows that it is owed. The step's other rows go to those whose next row falls due
-    soonest, which is Balinski and Young's quota method. Serving the largest fraction instead can fall more than
+    soonest, as in Balinski and Young's quota method. Serving the largest fraction instead can fall more than
     a row behind. The counts are worked out a block of steps at a time, and kept.
     """
 

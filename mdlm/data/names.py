@@ -1,6 +1,7 @@
 """The names of sources that are known without being told."""
 
 VALIDATION = "validation"
+IGNORE = "ignore"
 SFT = "sft"
 GENERAL = "general"
 DOMAINS = ("fineweb-edu", "finemath", "python-edu", "cosmopedia", "dclm")

@@ -131,7 +131,7 @@ class RowStream:
         for name, seen in self.epochs().items():
             if seen > _MANY_EPOCHS:
                 found.append(
-                    f"The run goes through {name if len(self._orders) > 1 else 'the data'} {seen:,.0f} times, "
+                    f"The run sees {name if len(self._orders) > 1 else 'the data'} {seen:,.0f} times, "
                     "so the model may learn it by heart. Watch val/nelbo, or add data."
                 )
             elif seen == 0:
@@ -146,8 +146,8 @@ class RowStream:
         lengths = sorted({stage.seq_len for stage in self._stages})
         if math.lcm(*lengths) > 16 * lengths[-1]:
             found.append(
-                f"Rows of {lengths} tokens are shuffled in runs of {math.lcm(*lengths):,}, their least common "
-                "multiple. Lengths that divide the longest shuffle better."
+                f"Rows of {lengths} tokens are shuffled in runs of {math.lcm(*lengths):,}, their least "
+                "common multiple. Lengths that divide the longest shuffle better."
             )
         return found
 

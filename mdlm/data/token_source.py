@@ -88,7 +88,7 @@ class TokenSource(Source):
 class _ShuffledChunks(Shuffled):
     """Each epoch turns the ring by a new amount, cuts it into chunks and permutes them.
 
-    Every row length divides the chunk, so the order is the same at every length, and the cursor counts tokens.
+    Every row length divides the chunk, so the order is the same at every length. The cursor counts tokens.
     What remains after the last whole chunk comes last. A row that reaches past the end of the epoch, or back
     before a change of length, keeps those tokens as context that is not scored.
     """

@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from mdlm.data.hub import explained
 from mdlm.data.tokenizer import BYTES, ByteTokenizer, Tokenizer
 from mdlm.errors import UserError
 
@@ -25,16 +26,9 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     path = Path(name).expanduser()
     if not path.exists():
         return _load(str(name), _on_hub(str(name)))
-    folder = path if path.is_dir() else path.parent
     # A run keeps its tokenizer with its model, and prepared shards keep theirs in a folder of its own.
-    folder = next(
-        (
-            inner
-            for inner in (folder, folder / "model", folder / "tokenizer")
-            if path.is_dir() and (inner / "tokenizer.json").exists()
-        ),
-        folder,
-    )
+    places = [path, path / "model", path / "tokenizer"] if path.is_dir() else [path.parent]
+    folder = next((place for place in places if (place / "tokenizer.json").exists()), places[0])
     files = {file.name: file for file in folder.iterdir()}
     if path.name.endswith("vocab.json"):
         merges = files.get(path.name.replace("vocab.json", "merges.txt"))
@@ -49,8 +43,6 @@ def _on_hub(repo_id: str) -> Callable[[str], Path | None]:
         raise UserError(f"The tokenizer {repo_id} does not exist. {_CHOICES}")
     import huggingface_hub
     from huggingface_hub import errors
-
-    from mdlm.data.hub import explained
 
     def fetch(filename: str) -> Path | None:
         with explained(f"The tokenizer {repo_id} is not a local path, and", _CHOICES):

@@ -1,0 +1,67 @@
+"""What `prepare` records beside its shards."""
+
+import json
+from pathlib import Path
+
+import pydantic
+
+from mdlm.data.cache import write_whole
+from mdlm.errors import UserError
+
+MANIFEST = "manifest.json"
+TOKENIZER_FOLDER = "tokenizer"
+VERSION = 1
+_FORMAT = "mdlm-shards"
+
+
+class Written(pydantic.BaseModel):
+    """One shard."""
+
+    path: str
+    chat: bool
+    tokens: int
+    documents: int
+    skipped: int  # records that were empty or had no answer
+    digest: str  # of its ids
+    # Where the next shard starts: after this many items of this input file.
+    file: int
+    items: int
+    inputs: str  # a digest of the input files up to that one, as they were then
+
+
+class Manifest(pydantic.BaseModel):
+    format: str = _FORMAT
+    version: int = VERSION
+    tokenizer: str
+    vocab_size: int
+    dtype: str
+    settings: str  # a digest of everything but the input's content that decides the shards
+    complete: bool = False
+    tokens: int = 0
+    documents: int = 0
+    shards: list[Written] = []
+
+    def write(self, folder: Path) -> None:
+        self.tokens = sum(shard.tokens for shard in self.shards)
+        self.documents = sum(shard.documents for shard in self.shards)
+        write_whole(folder / MANIFEST, self.model_dump_json(indent=1).encode() + b"\n")
+
+    @staticmethod
+    def read(folder: Path) -> "Manifest | None":
+        """None if there is no manifest, or only another tool's."""
+        path = folder / MANIFEST
+        try:
+            content = path.read_bytes() if path.is_file() else b""
+            if _FORMAT.encode() not in content.replace(b"\0", b""):  # without them, UTF-16 reads as ASCII
+                return None
+            stored = json.loads(content)
+            if stored["version"] > VERSION:
+                raise UserError(
+                    f"{path} has version {stored['version']}, and this mdlm reads {VERSION}. Upgrade mdlm."
+                )
+            return Manifest.model_validate(stored)
+        except UserError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            cause = " ".join(str(error).splitlines()[:3])
+            raise UserError(f"{path} is damaged: {cause}. Restore it, or prepare the data again.") from None

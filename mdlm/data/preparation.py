@@ -1,0 +1,74 @@
+"""What `python -m mdlm.prepare` does."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from mdlm.data.cache import digest, writing_to
+from mdlm.data.discovery import discover
+from mdlm.data.documents import Reader
+from mdlm.data.hub import list_files
+from mdlm.data.manifest import Manifest
+from mdlm.data.tokenising import SHARD_TOKENS, Input, Tokenising
+from mdlm.data.tokenizer_files import load_tokenizer
+from mdlm.errors import Count, UserError
+
+log = logging.getLogger(__name__)
+
+
+def prepare(
+    input: str,
+    output: str,
+    tokenizer: str,
+    text_field: str | None = None,
+    separator: str | None = None,
+    sources: dict[str, str | list[str]] | None = None,
+    shard_tokens: Count = SHARD_TOKENS,
+) -> Manifest:
+    """Tokenise `input` into `output`, with a folder for each source. conf/prepare.yaml explains each key."""
+    folder, reader = Path(output).expanduser(), Reader(text_field, separator)
+    _check_ours(folder)
+    loaded = load_tokenizer(tokenizer)
+    listing = list_files(input, "input")
+    # Shards are never input, and the output may lie inside the input.
+    names = [
+        name for name in listing.names if not (listing.root / name).resolve().is_relative_to(folder.resolve())
+    ]
+    files, notes = discover(replace(listing, names=names), reader, sources or {}, text_only=True)
+    if not files:
+        raise UserError(
+            f"input={input} has no text or chat to tokenise. "
+            + "".join(f"{note}. " for note in notes)
+            + "Name other files; token shards are trained on as they are."
+        )
+    for note in notes:
+        log.info(note)
+    inputs = []
+    for file in sorted(files, key=lambda file: (file.source, file.kind)):
+        status = file.path.stat()
+        stamp = digest(status.st_size, status.st_mtime_ns)
+        inputs.append(Input(file.path, file.source, file.kind == "chat", file.name, stamp))
+    with writing_to(folder, "Set output to a folder that is writable and has room."):
+        return Tokenising(inputs, folder, loaded, reader, shard_tokens).run()
+
+
+def summary(manifest: Manifest) -> str:
+    lines = [f"{manifest.tokens:,} tokens of {manifest.tokenizer}, stored as {manifest.dtype}"]
+    for source in dict.fromkeys(Path(shard.path).parent for shard in manifest.shards):
+        shards = [shard for shard in manifest.shards if Path(shard.path).parent == source]
+        counts = {
+            field: sum(getattr(shard, field) for shard in shards)
+            for field in ("tokens", "documents", "skipped")
+        }
+        shown = ", ".join(f"{field} {count:,}" for field, count in counts.items() if count)
+        lines.append(f"  {source}: shards {len(shards):,}, {shown}")
+    return "\n".join(lines)
+
+
+def _check_ours(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"output={folder} is a file. Name a new or empty folder.")
+    if folder.is_dir() and not Manifest.read(folder) and any(folder.glob("[!.]*")):
+        raise UserError(
+            f"output={folder} holds other files, which are left as they are. Name a new or empty folder."
+        )

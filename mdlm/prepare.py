@@ -1,0 +1,33 @@
+"""Tokenise text or chat into shards, on all cores. Training then needs only data.path=OUTPUT.
+
+  mdlm prepare input=corpus/ output=shards/ tokenizer=bytes
+  mdlm prepare 'input=crawl/*.jsonl.zst' output=shards/ tokenizer=openai-community/gpt2 text_field=content
+  mdlm prepare input=chat.json output=sft/ tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct
+
+input         .txt, JSONL, JSON or Parquet: a file, a folder, a glob or hf://datasets/OWNER/NAME
+output        a new or empty folder; after an interruption, the same command continues
+tokenizer     bytes, a Hub id or a path
+text_field    the key of a record's text (default: a chat layout, or else text)
+separator     splits .txt files into documents, such as '<|endoftext|>' or '\\n\\n'
+sources       which files make which source, such as 'sources={code: "*.py.txt", ignore: "tmp/*"}'
+shard_tokens  tokens a shard (default: 100000000)
+"""
+
+import logging
+import shlex
+
+from mdlm.config.command import Config, run
+
+log = logging.getLogger("mdlm.prepare")
+
+
+def main(config: Config) -> None:
+    from mdlm.config.instantiate import checked
+    from mdlm.data.preparation import prepare, summary
+
+    log.info(summary(prepare(**checked(prepare, config))))
+    log.info("Train on them with: python -m mdlm.train " + shlex.quote(f"data.path={config['output']}"))
+
+
+if __name__ == "__main__":
+    run("prepare", main, __doc__, literal=["input", "output", "tokenizer", "text_field", "separator"])
