@@ -22,6 +22,5 @@ seed: 0
 batch_size: null  # null: about 8,192 tokens a pass
 
 output: null  # JSON lines; null only prints
-overwrite: false  # replace output and gif if they exist
 gif: null  # save the first sample's unmasking
 watch: true  # in a terminal, show the text as it is unmasked

@@ -14,7 +14,7 @@ from mdlm.checkpoint.model import load_model
 from mdlm.data import Tokenizer, load_tokenizer
 from mdlm.diffusion import Factorization
 from mdlm.errors import UserError
-from mdlm.evals.bound import NATS, BoundEstimator
+from mdlm.evals.bound import NATS, TOKENS, BoundEstimator
 from mdlm.loss import ChunkedCrossEntropy, Scorer
 from mdlm.loss.scorer import autocast
 from mdlm.models import Denoiser
@@ -47,7 +47,7 @@ class LanguageModel:
         self.network = Network(model, factorization, context, dtype, tokenizer.stop_ids if tokenizer else ())
         self.mask_id, self.vocab_size = model.vocabulary.mask_id, model.vocabulary.size
         self.batch_size = max(1, _TOKENS_A_PASS // context)
-        self.origin: dict[str, Any] = {}  # the folder and training step of loaded weights
+        self.origin: dict[str, Any] = {}  # the folder, training step and device of loaded weights
 
     @torch.no_grad()
     def logits(self, ids: Any, t: Tensor | None = None) -> Tensor:
@@ -70,12 +70,9 @@ class LanguageModel:
                 "Cut them, or score a whole file with mdlm evaluate."
             )
         rows = Rows(tokens, tokens != self.mask_id)
-        return torch.from_numpy(self.nats(rows, draws, seed) / rows.maskable.sum(axis=1)).float()
-
-    def nats(self, rows: Rows, draws: int, seed: int, batch_size: int | None = None) -> np.ndarray:
-        """(rows,) the bound on each row's maskable tokens given its others, whatever its neighbours."""
-        same_stream = np.zeros(len(rows), np.int64)
-        return self.estimator(draws, seed).tally(rows, same_stream, batch_size or self.batch_size)[:, NATS]
+        same_masks = np.zeros(len(rows), np.int64)  # so that a row's value does not depend on its place
+        tally = self.estimator(draws, seed).tally(rows, same_masks, self.batch_size)
+        return torch.from_numpy(tally[:, NATS] / tally[:, TOKENS]).float()
 
     def estimator(self, draws: int, seed: int) -> BoundEstimator:
         if draws < 1:
@@ -171,7 +168,7 @@ def load(
     lm = LanguageModel(
         stored.model, stored.factorization, stored.tokenizer, stored.context, _DTYPES[precision]
     )
-    lm.origin = {"folder": str(folder.resolve()), "step": stored.step}
+    lm.origin = {"folder": folder.resolve(), "step": stored.step, "device": str(target)}
     return lm
 
 

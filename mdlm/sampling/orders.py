@@ -3,16 +3,17 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 class Order(ABC):
-    blind = False  # all score alike, so only the positions to reveal need logits
+    blind = False  # positions are taken at random, so only those to reveal need logits
 
     @abstractmethod
     def scores(self, logits: Tensor, candidates: Tensor) -> Tensor:
-        """(n, vocabulary) before temperature, and (n,), to (n,) scores in [0, 1]. Ties fall at random."""
+        """(n, vocabulary) before temperature, and (n,), to (n,) scores in [0, 1]."""
 
 
 @dataclass(frozen=True)
@@ -46,3 +47,13 @@ class Entropy(Order):
 
     def scores(self, logits: Tensor, candidates: Tensor) -> Tensor:
         return torch.exp(-torch.special.entr(logits.softmax(-1)).sum(-1))
+
+
+def ranks(scores: np.ndarray) -> np.ndarray:
+    """0 for the best. Scores that differ only by rounding share a rank.
+
+    On an empty canvas all positions score alike, and rounding, which changes with the batch, must not decide.
+    """
+    falling = np.argsort(-scores)
+    drops = -np.diff(scores[falling], prepend=scores.max()) > 1e-5 * scores[falling] + 1e-8
+    return np.cumsum(drops)[np.argsort(falling)]

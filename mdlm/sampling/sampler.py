@@ -18,7 +18,7 @@ from mdlm.loss.scorer import autocast
 from mdlm.sampling.caches import Caching, ExactCache, KeyValues
 from mdlm.sampling.canvas import Canvas
 from mdlm.sampling.network import Feed, Network
-from mdlm.sampling.orders import Order, Random
+from mdlm.sampling.orders import Order, Random, ranks
 from mdlm.sampling.paces import Even, Move, Pace, Share, Threshold
 from mdlm.sampling.spans import Span
 from mdlm.sampling.tokens import draw
@@ -80,9 +80,9 @@ class Sampler:
         network: Network,
         canvases: Sequence[Canvas],
         seed: int = 0,
-        watch: Callable[[], None] | None = None,
+        watchers: Sequence[Callable[[], None]] = (),
     ) -> None:
-        """Fill the canvases in place, as one batch. `watch` is called after each forward pass."""
+        """Fill the canvases in place, as one batch. `watchers` are called after each forward pass."""
         self.check(network, canvases)
         slots = min(network.context, max(map(len, canvases), default=0))
         caches = [KeyValues(len(canvases) * (2 if self.guidance else 1), slots) for _ in network.model.layers]
@@ -98,7 +98,7 @@ class Sampler:
                         waiting[row] = row.send(answer)
                     except StopIteration:
                         del waiting[row]
-                if watch:
+                for watch in watchers:
                     watch()
 
     def _row(self, network: Network, canvas: Canvas, number: int, seed: int) -> _Row:
@@ -111,10 +111,10 @@ class Sampler:
             opens_span = True
             masks = lambda free=free: int(canvas.masked[free].sum())  # noqa: E731
             for move in self.pace.moves(Share(done, len(free), total), masks, random):
-                wanted, shown = random.permutation(free[canvas.masked[free]]), free[~canvas.masked[free]]
+                wanted, shown = free[canvas.masked[free]], free[~canvas.masked[free]]
                 if move.count:
-                    if self.order.blind and not self.eos_last:
-                        wanted = wanted[: move.count]
+                    if self.order.blind:
+                        wanted = random.permutation(wanted)[: None if self.eos_last else move.count]
                     run = self.cache.recomputed(span)
                     cached = run != span.window
                     if opens_span:
@@ -142,10 +142,9 @@ class Sampler:
         self, canvas: Canvas, move: Move, wanted: np.ndarray, answer: _Answer, stop_ids: Sequence[int]
     ) -> None:
         candidates, scores = answer
-        if self.eos_last:
-            scores = scores - 2 * np.isin(candidates, stop_ids)
-        count = max(move.count, np.count_nonzero(scores >= move.threshold))
-        best = np.argsort(-scores, kind="stable")[:count]
+        last = np.isin(candidates, stop_ids) if self.eos_last else np.zeros(len(candidates), bool)
+        count = max(move.count, np.count_nonzero((scores >= move.threshold) & ~last))
+        best = np.lexsort((ranks(scores), last))[:count]
         canvas.tokens[wanted[best]], canvas.masked[wanted[best]] = candidates[best], False
         canvas.passes += 1
 

@@ -1,0 +1,140 @@
+"""Measure a trained model: the bound over every token of a file and, if asked, the quality of its samples.
+
+  mdlm evaluate checkpoint=runs/demo data.path=held_out.txt output=result.json
+  mdlm evaluate checkpoint=runs/demo data.path=held_out.txt samples=64 sampler=ancestral sampler.pace.steps=32
+  mdlm evaluate checkpoint=runs/demo data.path=held_out.txt samples=64 judge=openai-community/gpt2-large
+
+For lm-evaluation-harness, see `python -m mdlm.harness --help`.
+Add `--cfg job` to list every key. docs/evaluation.md explains them.
+"""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from mdlm import console, outputs
+from mdlm.config.command import Config, run
+from mdlm.config.instantiate import checked, instantiate
+from mdlm.errors import Count, Natural, Seed, UserError
+
+if TYPE_CHECKING:
+    from mdlm.data import Corpus
+    from mdlm.lm import LanguageModel
+
+LITERAL = ("checkpoint", "data.path", "data.tokenizer", "judge", "output")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """conf/evaluate.yaml explains the fields."""
+
+    checkpoint: str
+    trust_code: bool
+    device: str
+    precision: Literal["fp32", "bf16"]
+    seed: Seed
+    batch_size: Count | None
+    output: str | None
+    draws: Count
+    seq_len: Count | None
+    samples: Natural
+    length: Count | None
+    judge: str
+    sampler: Any
+
+
+def main(config: Config) -> dict[str, Any]:
+    from mdlm.evals.generation import Judge, quality
+    from mdlm.evals.held_out import bound_of, passages
+    from mdlm.lm import load
+
+    s = Settings(**checked(Settings, {key: value for key, value in config.items() if key != "data"}))
+    output = outputs.claim(s.output, "output", mark=b'"nelbo_stderr": ')
+    lm = load(s.checkpoint, s.device, s.trust_code, s.precision, config["data"].get("tokenizer"))
+    seq_len, length, batch_size = (
+        s.seq_len or lm.context,
+        s.length or lm.context,
+        s.batch_size or lm.batch_size,
+    )
+    if seq_len > lm.context:
+        raise UserError(
+            f"seq_len={seq_len} is more than the model's context. Set it to {lm.context} or less."
+        )
+    corpus = _corpus(config["data"], lm)
+    lm.tokenizer = lm.tokenizer or corpus.tokenizer  # prepared shards bring their own
+    if s.samples:
+        if lm.tokenizer is None:
+            raise UserError(
+                "samples= are judged as text, and the model has no tokenizer. Add data.tokenizer=."
+            )
+        s.sampler.check(lm.network)
+        real = passages(corpus.validation, length, s.samples, lm.mask_id)
+        judge = Judge(s.judge, lm.network.device)
+
+    estimator = lm.estimator(s.draws, s.seed)
+    bound = bound_of(corpus.validation, estimator, seq_len, batch_size, lambda steps: _track(steps, "bound"))
+    if not math.isfinite(bound.nelbo):
+        raise UserError(f"checkpoint={s.checkpoint} scores {bound.nelbo}: it diverged. Use earlier weights.")
+    result: dict[str, Any] = {
+        "nelbo": bound.nelbo,
+        "nelbo_stderr": bound.stderr,
+        "perplexity": math.exp(min(bound.nelbo, 700)),  # a float ends at exp(709)
+        "bits_per_byte": bound.bits_per_byte,
+        "tokens": bound.tokens,
+    }
+    if bound.nelbo_without_tail is not None:
+        result["nelbo_without_tail"] = bound.nelbo_without_tail
+    for name, value in result.items():
+        console.out.print(f"{name:20}{_shown(value)}")
+
+    if s.samples:
+        canvases = [lm.canvas([], length, index) for index in range(s.samples)]
+        for start in _track(range(0, s.samples, batch_size), "samples"):
+            s.sampler.fill(lm.network, canvases[start : start + batch_size], s.seed)
+        for name, rows in (("generated", [canvas.tokens for canvas in canvases]), ("real", real)):
+            result[name] = quality(judge, [lm.decode(row) for row in rows], rows)
+            console.out.print(f"{name:20}" + "  ".join(f"{k} {_shown(v)}" for k, v in result[name].items()))
+        result["generated"]["passes"] = sum(canvas.passes for canvas in canvases) / s.samples
+        result["generated"]["texts"] = [lm.text(canvas) for canvas in canvases]
+
+    result |= outputs.provenance({**config, "seq_len": seq_len, "length": length}, **lm.origin)
+    if output:
+        output.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
+    return result
+
+
+def _corpus(node: Config, lm: "LanguageModel") -> "Corpus":
+    """The data in the model's own ids."""
+    known = {"vocab_size": lm.vocab_size, "mask_id": lm.mask_id}
+    data = instantiate(node | {key: known[key] for key in known if node.get(key, 0) is None}, "data")
+    corpus = data.open_whole(inherited=lm.tokenizer)
+    ours, theirs = lm.tokenizer, corpus.tokenizer
+    if corpus.vocabulary != lm.model.vocabulary or (ours and theirs and not ours.same_ids(theirs)):
+        raise UserError(
+            f"data.path={node.get('path')} is not in the model's tokens. Give it as text, or prepare it "
+            "with the model's tokenizer, and leave data.vocab_size and data.mask_id out."
+        )
+    if not ours and theirs and theirs.name == "bytes" and theirs.vocab_size != lm.vocab_size:
+        raise UserError(
+            "The model was trained on bare token shards, so it cannot read text. Name their tokenizer with "
+            "data.tokenizer=, or give token shards as data.path."
+        )
+    return corpus
+
+
+def _track(steps: range, description: str) -> Iterable[int]:
+    from rich.progress import track
+
+    return (
+        track(steps, description, console=console.out, transient=True) if console.out.is_terminal else steps
+    )
+
+
+def _shown(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:,.4f}"
+
+
+if __name__ == "__main__":
+    run("evaluate", main, __doc__, LITERAL)

@@ -1,0 +1,193 @@
+"""Generate text with a trained model.
+
+  mdlm sample checkpoint=runs/demo prompt=ROMEO: length=256 output=samples.jsonl
+  mdlm sample checkpoint=runs/demo prompt="To be or ___ to be" gap=_
+  mdlm sample checkpoint=runs/demo prompt_file=prompts.txt count=4 seed=1 sampler.temperature=0.8
+  mdlm sample checkpoint=runs/demo sampler=confidence sampler.pace.steps=64 gif=unmasking.gif
+  mdlm sample checkpoint=runs/sft chat=true interactive=true
+
+sampler= is default, ancestral, first_hitting, confidence, threshold or remdm.
+Add `--cfg job` to list every key. docs/sampling.md explains them.
+"""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
+
+from mdlm import console, outputs
+from mdlm.config.command import Config, run
+from mdlm.config.instantiate import checked
+from mdlm.errors import Count, Seed, UserError
+
+if TYPE_CHECKING:
+    from mdlm.sampling import Canvas
+
+log = logging.getLogger("mdlm.sample")
+
+LITERAL = ("checkpoint", "tokenizer", "prompt", "prompt_file", "system", "gap", "output", "gif")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """conf/sample.yaml explains the fields."""
+
+    checkpoint: str
+    trust_code: bool
+    tokenizer: str | None
+    device: str
+    precision: Literal["fp32", "bf16"]
+    sampler: Any
+    prompt: str | None
+    prompt_file: str | None
+    interactive: bool
+    chat: bool
+    system: str | None
+    gap: Annotated[str, Field(min_length=1)] | None
+    length: Count | None
+    count: Count
+    seed: Seed
+    batch_size: Count | None
+    output: str | None
+    gif: str | None
+    watch: bool
+
+    def __post_init__(self) -> None:
+        sources = {"prompt": self.prompt, "prompt_file": self.prompt_file, "interactive": self.interactive}
+        if len(named := [key for key, value in sources.items() if value]) > 1:
+            raise UserError(f"{named[0]}= and {named[1]}= both say where the prompts come from. Drop one.")
+        if self.system is not None and not self.chat:
+            raise UserError("system= is the first turn of a chat. Add chat=true.")
+        if self.chat and self.gap:
+            raise UserError("gap= fills in plain text, and chat=true answers it. Drop one.")
+        if not named and (self.chat or self.gap):
+            key = "chat=true" if self.chat else "gap="
+            raise UserError(f"{key} needs a prompt. Add prompt=, prompt_file= or interactive=true.")
+        others = [Path(name).resolve() for name in (self.prompt_file, self.gif) if name]
+        if self.output and Path(self.output).resolve() in others:
+            raise UserError(f"output={self.output} is also prompt_file= or gif=. Name another file.")
+
+
+class Session:
+    """Turns prompts into samples, and shows and saves each batch as it finishes."""
+
+    def __init__(self, settings: Settings, config: Config) -> None:
+        from mdlm.lm import load
+
+        self.settings = s = settings
+        self.output = outputs.claim(s.output, "output", mark=b'"prompt_file": ')
+        self.gif = outputs.claim(s.gif, "gif", mark=b"GIF89a")
+        self.lm = lm = load(s.checkpoint, s.device, s.trust_code, s.precision, s.tokenizer)
+        s.sampler.check(lm.network)
+        if s.chat and lm.tokenizer is None:
+            raise UserError("chat=true needs a tokenizer, and the model has none. Name one with tokenizer=.")
+        self.provenance = outputs.provenance(config, **lm.origin)
+        self.history = [{"role": "system", "content": s.system}] if s.system else []
+        self.done = 0
+
+    def respond(self, prompts: Sequence[str]) -> list[str]:
+        s, lm = self.settings, self.lm
+        templates = [self._template(prompt) for prompt in prompts]
+        length = s.length or (0 if s.gap else None)
+        canvases = [
+            lm.canvas(templates[number // s.count], length, index=self.done + number)
+            for number in range(len(prompts) * s.count)
+        ]
+        s.sampler.check(lm.network, canvases)
+        if any(next(lm.network.spans(canvas.masked, None)).window.start for canvas in canvases):
+            log.warning(f"The model sees {lm.context} tokens at a time, so the start of a prompt is cut off.")
+        texts, size = [], s.batch_size or lm.batch_size
+        for start in range(0, len(canvases), size):
+            batch = canvases[start : start + size]
+            self._fill(batch, f"{start} of {len(canvases)} done, " if len(canvases) > size else "")
+            for number, canvas in enumerate(batch, start):
+                texts.append(lm.decode(canvas.tokens) if s.gap else lm.text(canvas))
+                self._report(prompts[number // s.count], texts[-1], canvas)
+        return texts
+
+    def converse(self) -> None:
+        for prompt in _typed_lines():
+            try:
+                answer = self.respond([prompt])[0]
+            except UserError as error:
+                console.error(str(error))
+            except KeyboardInterrupt:
+                console.err.print("stopped", style="dim")
+            else:
+                self.history += [
+                    {"role": "user", "content": prompt},
+                    {"role": "assistant", "content": answer},
+                ]
+
+    def _template(self, prompt: str) -> Sequence[int | None]:
+        ids, gap = self.lm.encode(prompt), self.settings.gap
+        if self.settings.chat and self.lm.tokenizer:
+            return self.lm.tokenizer.chat_prompt([*self.history, {"role": "user", "content": prompt}])
+        if gap is None:
+            return ids
+        if gap not in prompt:
+            raise UserError(f"The prompt {prompt[:40]!r} has no {gap!r} to fill. Mark a gap, or drop gap=.")
+        return [token for part in prompt.split(gap) for token in (None, *self.lm.encode(part))][1:]
+
+    def _fill(self, batch: Sequence["Canvas"], caption: str) -> None:
+        from mdlm.sampling.display import Camera, live_view
+        from mdlm.sampling.gif import Film
+
+        film = Film(Camera(batch[0], self.lm.decode)) if self.gif and not self.done else None
+        watchers = [film.shoot] if film else []
+        with ExitStack() as stack:
+            if self.settings.watch and console.out.is_terminal:
+                watchers.append(stack.enter_context(live_view(Camera(batch[0], self.lm.decode), caption)))
+            self.settings.sampler.fill(self.lm.network, batch, self.settings.seed, watchers)
+        if film and self.gif:
+            film.save(self.gif)
+
+    def _report(self, prompt: str, text: str, canvas: "Canvas") -> None:
+        from rich.text import Text
+
+        from mdlm.evals.generation import entropy
+        from mdlm.sampling.display import printable
+
+        generated = canvas.tokens[~canvas.given]
+        facts = {"tokens": len(generated), "passes": canvas.passes, "entropy": entropy(generated)}
+        if self.output:  # an earlier result lasts until there is a sample to replace it
+            record = {"prompt": prompt, "text": text, "index": canvas.index, **facts, **self.provenance}
+            with self.output.open("a" if self.done else "w", encoding="utf-8") as file:
+                file.write(json.dumps(record) + "\n")
+        lead = "" if self.settings.chat or self.settings.gap else prompt + " " * (self.lm.tokenizer is None)
+        console.out.print(Text.assemble((printable(lead), "bold cyan"), printable(text)))
+        console.err.print(
+            "── {tokens} tokens, {passes} passes, entropy {entropy:.2f}".format(**facts), style="dim"
+        )
+        self.done += 1
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):  # gives `input` line editing and history; Windows lacks it
+        import readline  # noqa: F401
+    console.err.print("Type a prompt. Ctrl-C stops a sample, and Ctrl-D leaves.", style="dim")
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if console.out.is_terminal else ""):
+                yield line
+
+
+def main(config: Config) -> None:
+    from mdlm.sampling.prompts import read_prompts
+
+    settings = Settings(**checked(Settings, config))
+    prompts = read_prompts(settings.prompt_file) if settings.prompt_file else [settings.prompt or ""]
+    session = Session(settings, config)
+    if settings.interactive:
+        session.converse()
+    else:
+        session.respond(prompts)
+
+
+if __name__ == "__main__":
+    run("sample", main, __doc__, LITERAL)

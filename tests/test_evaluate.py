@@ -1,0 +1,100 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import mdlm
+from mdlm import evaluate
+from mdlm.config.command import compose
+from mdlm.diffusion import NextToken
+from mdlm.errors import UserError
+from tests.evals.judges import save_judge
+from tests.sampling.toys import FACTORIZATIONS, opinionated, save
+
+TEXT = "Now is the winter of our discontent, made glorious summer by this sun of York — naïvely.\n"
+IDS = [*TEXT.encode(), 256]
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "held, out.txt").write_text(TEXT, encoding="utf-8")
+
+    def run(model, *overrides):
+        output = tmp_path / "result.json"
+        defaults = [f"checkpoint={model}", f"data.path={tmp_path}/held, out.txt", f"output={output}"]
+        evaluate.main(compose("evaluate", [*defaults, *overrides], evaluate.LITERAL))
+        return json.loads(output.read_text())
+
+    return run
+
+
+@pytest.mark.parametrize("factorization", FACTORIZATIONS)
+def test_a_uniform_model_scores_ln_v_over_every_token(run, tmp_path, factorization):
+    model = opinionated(257)
+    torch.nn.init.zeros_(model.output.weight)
+    result = run(save(tmp_path / "model", factorization, model=model))
+    assert len(IDS) % 32
+    assert (result["tokens"], result["nelbo_stderr"]) == (len(IDS), pytest.approx(0, abs=1e-5))
+    assert (result["nelbo"], result["perplexity"]) == pytest.approx((math.log(257), 257), rel=1e-5)
+    assert result["bits_per_byte"] == pytest.approx(math.log2(257) * len(IDS) / len(TEXT.encode()))
+
+
+def test_an_autoregressive_model_gets_its_exact_likelihood_with_the_short_last_row(run, tmp_path):
+    folder = save(tmp_path / "model", NextToken())
+    lm, rows = mdlm.load(folder), torch.tensor(IDS).split(32)
+    nats = sum(
+        torch.nn.functional.cross_entropy(lm.logits(row[None])[0], row, reduction="sum") for row in rows
+    )
+    assert run(folder)["nelbo"] == pytest.approx(nats.item() / len(IDS), rel=1e-5)
+
+
+@pytest.mark.parametrize("factorization", FACTORIZATIONS)
+def test_the_result_is_the_same_whatever_the_batch_size(run, tmp_path, factorization):
+    folder = save(tmp_path / "model", factorization)
+    one, *others = (run(folder, f"batch_size={size}") for size in (1, 2, 50))
+    for key in ("nelbo", "nelbo_stderr"):
+        assert [other[key] for other in others] == pytest.approx([one[key]] * 2, rel=1e-4)
+
+
+def test_generative_perplexity_comes_with_entropy_real_text_and_all_that_repeats_it(run, tmp_path):
+    overrides = ["sampler=ancestral", "sampler.pace.steps=4", "sampler.top_p=0.9", "seed=4", "length=20"]
+    result = run(save(tmp_path / "model"), "samples=6", f"judge={save_judge(tmp_path / 'judge')}", *overrides)
+    counts = [np.unique(IDS[start : start + 20], return_counts=True)[1] / 20 for start in range(0, 80, 20)]
+    assert result["real"]["entropy"] == pytest.approx(np.mean([-(f * np.log(f)).sum() for f in counts]))
+    assert (result["real"]["count"], result["generated"]["count"]) == (4, 6)
+    assert result["generated"]["passes"] <= 4
+    assert result["generated"]["perplexity"] != result["real"]["perplexity"]
+    assert evaluate.main(result["settings"]) == result
+
+
+def test_token_shards_are_scored_by_a_model_that_has_no_tokenizer(run, tmp_path):
+    folder = save(tmp_path / "model", NextToken(), tokenizer=None)
+    np.save(tmp_path / "ids.npy", ids := np.arange(30, dtype=np.uint16) % 11)
+    result = run(folder, f"data.path={tmp_path}/ids.npy")
+    assert result["nelbo"] == pytest.approx(mdlm.load(folder).nelbo(ids[None]).item())
+    assert (result["tokens"], result["bits_per_byte"]) == (30, None)
+
+
+def test_text_is_not_read_as_bytes_for_a_model_from_bare_shards(run, tmp_path):
+    with pytest.raises(UserError, match=r"data\.tokenizer"):
+        run(save(tmp_path / "model", tokenizer=None, model=opinionated(300)))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["seq_len=33"], "32 or less"),
+        (["draws=0"], "draws=0"),
+        (["data.mask_id=3"], "not in the model's tokens"),
+        (["samples=2", "length=500"], "Lower length"),
+        (["samples=2", "judge={tmp}/model"], "judge=.* cannot be loaded"),
+        (["output={tmp}/held, out.txt"], "not an earlier result"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(run, tmp_path, overrides, message, capsys):
+    with pytest.raises(UserError, match=message):
+        run(save(tmp_path / "model"), *(override.format(tmp=tmp_path) for override in overrides))
+    assert "nelbo" not in capsys.readouterr().out
+    assert (tmp_path / "held, out.txt").read_text("utf-8") == TEXT

@@ -1,0 +1,94 @@
+import itertools
+import math
+
+import pytest
+import torch
+
+import mdlm
+from mdlm.diffusion import Blocks, NextToken
+from mdlm.errors import UserError
+from mdlm.lm import LanguageModel
+from mdlm.sampling import Sampler
+from tests.sampling.toys import FACTORIZATIONS, opinionated, save
+
+IDS = torch.tensor([[3, 1, 4, 1, 5, 9], [2, 6, 5, 3, 5, 8]])
+
+
+def enumerated(lm, row):
+    """The negative ELBO from every mask of every block, through `logits`."""
+    total, size = 0.0, lm.factorization.block_length(len(row))
+    for start in range(0, len(row), size):
+        block = range(start, min(start + size, len(row)))
+        for count in range(1, len(block) + 1):
+            for masked in map(list, itertools.combinations(block, count)):
+                noisy = row.index_fill(0, torch.tensor(masked), lm.mask_id)
+                nats = -lm.logits(noisy[None])[0].log_softmax(-1)[masked, row[masked]].sum().item()
+                total += nats / (count * math.comb(len(block), count))
+    return total / len(row)
+
+
+@pytest.mark.parametrize("factorization", FACTORIZATIONS)
+def test_a_loaded_model_knows_its_objective_and_its_nelbo_agrees_with_enumeration(tmp_path, factorization):
+    lm = mdlm.load(save(tmp_path / "model", factorization, tokenizer=None))
+    assert (lm.factorization, lm.mask_id, lm.vocab_size) == (factorization, 11, 11)
+    tolerance = 1e-5 if factorization == NextToken() else 0.02
+    assert lm.nelbo(IDS, draws=2000).tolist() == pytest.approx(
+        [enumerated(lm, row) for row in IDS], rel=tolerance
+    )
+
+
+def test_logits_are_the_stored_models_in_float32_whatever_the_time(tmp_path):
+    folder, model = save(tmp_path / "model", tokenizer=None), opinionated()
+    noisy = IDS.masked_fill(IDS == 5, 11)
+    torch.testing.assert_close(mdlm.load(folder).logits(noisy, t=torch.rand(2)), model.logits(model(noisy)))
+    rounded = mdlm.load(folder, precision="bf16").logits(noisy.tolist())
+    assert rounded.dtype == torch.float32
+    assert 0 < (rounded - model.logits(model(noisy))).abs().max() < 0.2
+
+
+def test_a_rows_nelbo_depends_on_the_seed_and_not_on_its_neighbours():
+    lm = LanguageModel(opinionated(), Blocks(4), None, 8)
+    torch.testing.assert_close(lm.nelbo(IDS, 4)[1:], lm.nelbo(IDS[1:], 4))
+    assert lm.nelbo(IDS, 4, seed=1).tolist() != lm.nelbo(IDS, 4).tolist()
+
+
+@pytest.mark.parametrize("factorization", FACTORIZATIONS)
+def test_generate_gives_the_continuation_alone_at_any_length(factorization):
+    lm = LanguageModel(opinionated(), factorization, None, 8)
+    assert [len(lm.generate("1 2 3", length).split()) for length in (0, 2, None, 30)] == [0, 2, 5, 30]
+    assert lm.generate_all(["1 2 3", "4"], 9, seed=2)[0] == lm.generate("1 2 3", 9, seed=2)
+
+
+def test_generate_leaves_a_model_in_training_as_it_is():
+    lm, state = (
+        LanguageModel(opinionated().train(), Blocks(4), None, 8, torch.bfloat16),
+        torch.get_rng_state(),
+    )
+    assert len(lm.generate("", 8, sampler=Sampler(temperature=0.5)).split()) == 8
+    assert (lm.model.training, lm.model.head().dtype) == (True, torch.float32)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_model_from_bare_shards_takes_a_tokenizer_that_fits(tmp_path):
+    folder = save(tmp_path / "fits", tokenizer=None, model=opinionated(257))
+    with pytest.raises(UserError, match="no tokenizer"):
+        mdlm.load(folder).generate("Hi")
+    expected = mdlm.load(save(tmp_path / "own")).generate("Hi", 9)
+    assert mdlm.load(folder, tokenizer="bytes").generate("Hi", 9) == expected
+    with pytest.raises(UserError, match="tokenizer=bytes"):
+        mdlm.load(save(tmp_path / "small", tokenizer=None), tokenizer="bytes")
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        ([1, 2], "shape"),
+        ([[0.5]], "integers"),
+        ([[11]], "0 to 10"),
+        ([[-1]], "0 to 10"),
+        ([[1] * 9], "context of 8"),
+    ],
+)
+def test_nelbo_refuses_ids_that_it_cannot_score(ids, message):
+    with pytest.raises(UserError, match=message):
+        LanguageModel(opinionated(), NextToken(), None, 8).nelbo(ids)
