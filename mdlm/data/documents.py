@@ -1,5 +1,6 @@
 """What is to be tokenised in a file of text or chat."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -49,8 +50,12 @@ class Reader:
             return False
         if content_suffix(path) in PARQUET_SUFFIXES:
             return chat.is_chat(chat.plain_keys(dict.fromkeys(parquet_columns(path))))
-        first = next((record for _, record in json_records(path) if record), None)
-        return isinstance(first, dict) and chat.is_chat(chat.plain_keys(first))
+        # The first record that is either decides, so that an empty or broken one is reported as what it is.
+        for _, record in itertools.islice(json_records(path), 100):
+            keys = chat.plain_keys(record) if isinstance(record, dict) else {}
+            if chat.is_chat(keys) or "text" in keys:
+                return chat.is_chat(keys)
+        return False
 
     def pieces(self, path: Path, advance: Advance | None = None) -> Iterator[Piece | None]:
         """The file's text. None stands for an empty record."""
@@ -118,7 +123,7 @@ def _conversations(record: Any) -> list[chat.Conversation]:
     if record in (None, {}, [], ""):
         return []
     if not isinstance(record, dict) or not chat.is_chat(fields := chat.plain_keys(record)):
-        raise UserError(f"the file began as chat, and {record!r:.60} has no chat layout")
+        raise UserError(f"the file holds chat, and {record!r:.60} has no chat layout")
     return chat.conversations(fields)
 
 

@@ -129,6 +129,11 @@ class Files:
             if not given:
                 raise UserError(f"data.val_path={self.val_path} has nothing to read. {' '.join(more)}")
             files = [file for file in files if file.source != VALIDATION]
+            if files and {file.path.resolve() for file in files} <= {file.path.resolve() for file in given}:
+                raise UserError(
+                    f"data.val_path={self.val_path} holds all of data.path, and validation data is never "
+                    "trained on. Name other files, or set it to null to hold out a split."
+                )
             files += [replace(file, source=VALIDATION) for file in given]
             notes += more
         if not everything:  # the same file may also be reached through `path`, or through a link

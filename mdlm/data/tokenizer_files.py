@@ -46,12 +46,14 @@ def _on_hub(repo_id: str) -> Callable[[str], Path | None]:
 
     def fetch(filename: str) -> Path | None:
         with explained(f"The tokenizer {repo_id} is not a local path, and", _CHOICES):
+            if not isinstance(huggingface_hub.try_to_load_from_cache(repo_id, filename), str | None):
+                return None  # known to be absent, so a machine without a network need not wait to learn it
             try:
                 return Path(huggingface_hub.hf_hub_download(repo_id, filename))
             except errors.RemoteEntryNotFoundError:
                 return None
             except errors.LocalEntryNotFoundError:
-                if filename == "tokenizer.json":
+                if filename in ("tokenizer.json", "tokenizer_config.json"):
                     raise
                 return None
 

@@ -1,0 +1,104 @@
+import json
+
+import pytest
+import tokenizers
+
+from mdlm.data import Files, Tokenizer, load_tokenizer
+from mdlm.errors import UserError
+
+TEXT = "Grüße,  世界 🎉\n\tnaïve <|endoftext|> café\x00"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def sentencepiece():
+    """Built as Llama 2's is: a space goes before the text, and unknown characters fall back to bytes."""
+    pieces = ["</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "é", "▁a", "▁b", "▁aé"]
+    merges = [("▁", "a"), ("▁", "b"), ("▁a", "é")]
+    vocabulary = {piece: id for id, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    backend.normalizer = tokenizers.normalizers.Sequence(steps)
+    return Tokenizer("pieces", backend, {"eos_token": "</s>"})
+
+
+def test_bytes():
+    tokenizer = load_tokenizer("bytes")
+    assert (tokenizer.vocab_size, tokenizer.eos_id, tokenizer.stop_ids) == (257, 256, (256,))
+    assert tokenizer.encode(TEXT) == list(TEXT.encode())
+    assert tokenizer.decode(TEXT.encode()) == TEXT
+    assert tokenizer.decode([104, 0xC3]) == "h\ufffd"
+    assert tokenizer.byte_lengths.tolist() == [1] * 256 + [0]
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", SMOLLM])
+def test_byte_level_tokenizers_keep_text_as_text_and_know_its_bytes(hub_tokenizer, name):
+    tokenizer = hub_tokenizer(name)
+    ids = tokenizer.encode(TEXT)
+    assert tokenizer.decode(ids) == TEXT
+    assert tokenizer.byte_lengths[ids].sum() == len(TEXT.encode())
+    assert tokenizer.byte_lengths[tokenizer.eos_id] == 0
+
+
+def test_sentencepiece_byte_lengths(sentencepiece):
+    ids = sentencepiece.encode("aé 世 b")
+    assert sentencepiece.byte_lengths[ids].tolist() == [4, 1, 1, 1, 1, 2]
+
+
+def test_pieces_of_a_long_text_gain_no_spaces(sentencepiece, write, ids_of):
+    text = "aé b ab " * 30_000
+    corpus = Files(str(write("long.txt", text))).open_whole(sentencepiece)
+    assert ids_of(corpus.validation) == [*sentencepiece.encode(text), 0]
+
+
+@pytest.mark.parametrize("name", ["bytes", SMOLLM])
+def test_a_saved_tokenizer_is_the_same(hub_tokenizer, tmp_path, name):
+    tokenizer = hub_tokenizer(name)
+    tokenizer.save(tmp_path)
+    for loaded in load_tokenizer(tmp_path), load_tokenizer(tmp_path / "tokenizer.json"):
+        assert (loaded.name, loaded.fingerprint) == (name, tokenizer.fingerprint)
+        assert (loaded.encode(TEXT), loaded.stop_ids) == (tokenizer.encode(TEXT), tokenizer.stop_ids)
+
+
+def test_megatrons_vocabulary_and_merges(shared_data):
+    tokenizer = load_tokenizer(shared_data / "shards_megatron/gpt2-tiny-vocab.json")
+    ids = [32, 2153, 4994, 802, 1732, 351, 281, 2939]
+    assert (tokenizer.vocab_size, tokenizer.eos_id) == (5000, 4999)
+    assert tokenizer.encode(tokenizer.decode(ids)) == ids
+
+
+def test_stored_truncation_is_ignored(sentencepiece, tmp_path):
+    sentencepiece.save(tmp_path)
+    backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    backend.enable_truncation(2)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert len(load_tokenizer(tmp_path).encode("a b a b")) == 4
+
+
+def test_the_end_of_a_turn_is_a_stop(sentencepiece, tmp_path):
+    sentencepiece.save(tmp_path)
+    template = (
+        "{% for m in messages %}{% generation %}{{ m.content | trim }}{% endgeneration %}<end>{% endfor %}"
+    )
+    (tmp_path / "chat_template.jinja").write_text(template)
+    backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    backend.add_special_tokens(["<end>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(tmp_path).stop_ids == (0, backend.token_to_id("<end>"))
+
+
+def test_a_template_cannot_reach_python(tmp_path):
+    load_tokenizer("bytes").save(tmp_path)
+    config = {"chat_template": "{{ messages.__class__.__mro__ }}"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="unsafe"):
+        load_tokenizer(tmp_path).chat_prompt([{"role": "user", "content": "Hi"}])
+
+
+def test_what_is_no_tokenizer_is_refused(write, tmp_path):
+    with pytest.raises(UserError, match="does not exist"):
+        load_tokenizer(tmp_path / "typo")
+    with pytest.raises(UserError, match=r"has no tokenizer\.json"):
+        load_tokenizer(tmp_path)
+    with pytest.raises(UserError, match=r"tokenizer\.json cannot be read"):
+        load_tokenizer(write("tokenizer.json", "{"))
