@@ -11,7 +11,7 @@ class ChunkedCrossEntropy:
 
     name = "chunked"
 
-    def __init__(self, chunk_logits: int = 2**25, compiled: bool = False) -> None:
+    def __init__(self, chunk_logits: int = 2**24, compiled: bool = False) -> None:
         self.chunk_logits = chunk_logits
         self.softmax = torch.compile(_softmax_loss, dynamic=True) if compiled else _softmax_loss
 
@@ -31,11 +31,18 @@ class ChunkedCrossEntropy:
 
 
 def _softmax_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and the gradient of their weighted sum with respect to the logits."""
+    """Each row's loss, and its weighted probabilities: the logits' gradient everywhere but at the target."""
     log_probs = logits.log_softmax(-1, dtype=torch.float32)
     losses = -log_probs.gather(1, targets[:, None])[:, 0]
     gradient = log_probs.exp_().mul_(weights[:, None]).to(logits.dtype)
     return losses, gradient
+
+
+def _add(total: Tensor, term: Tensor) -> None:
+    """On a CPU, adding bf16 to float32 first converts all of it; piece by piece, that stays in the cache."""
+    piece = 2**18 if total.is_cpu else total.numel()
+    for target, source in zip(total.view(-1).split(piece), term.view(-1).split(piece), strict=True):
+        target += source
 
 
 class _WithGradient(torch.autograd.Function):
@@ -52,9 +59,11 @@ class _WithGradient(torch.autograd.Function):
             losses[chunk], logits_grad = softmax(hidden[chunk] @ cast.T, targets[chunk], weights[chunk])
             # At the target the gradient is p - 1, formed in float32: bf16 would round it to 0 as p nears 1.
             at_target = weights[chunk] * torch.expm1(-losses[chunk])
-            logits_grad.scatter_(1, targets[chunk, None], at_target[:, None].to(logits_grad.dtype))
+            each_row = torch.arange(len(at_target), device=hidden.device)
+            logits_grad[each_row, targets[chunk]] = at_target.to(logits_grad.dtype)
             torch.mm(logits_grad, cast, out=hidden_grad[chunk])
-            matrix_grad += logits_grad.T @ hidden[chunk]
+            _add(matrix_grad, logits_grad.T @ hidden[chunk])
+            del logits_grad
         ctx.gradients = hidden_grad, matrix_grad
         ctx.mark_non_differentiable(losses)
         return (losses * weights).sum(), losses

@@ -37,9 +37,11 @@ ACCELERATORS = {
 def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and (
-        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    )
+    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or has_amx())
+
+
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
 
 
 def total_memory(device: torch.device) -> float:
@@ -79,5 +81,5 @@ def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. It would return each to the kernel, and fault it in again every step."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(mmap_threshold, 2**28)
+        libc.mallopt(mmap_threshold, 2**26)
         libc.mallopt(trim_threshold, 2**31 - 1)

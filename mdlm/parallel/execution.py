@@ -14,7 +14,7 @@ import torch
 from mdlm.loss import ChunkedCrossEntropy, CutCrossEntropy, Scorer
 from mdlm.models import Denoiser, Role
 from mdlm.models.attention import block_mask, dense_mask
-from mdlm.parallel import kernels
+from mdlm.parallel import devices, kernels
 from mdlm.parallel.hardware import Hardware, precision_name
 from mdlm.parallel.world import World
 
@@ -23,6 +23,9 @@ _USABLE_MEMORY = 0.85  # the rest is for fragmentation, kernels' workspaces and 
 _ENOUGH_TOKENS = {"cpu": 2**13, "mps": 2**14, "cuda": 2**17}
 # Compiling repays its time from about a minute of eager work, which is this much arithmetic on a device.
 _COMPILE_FROM_FLOPS = {"cpu": 1e13, "mps": math.inf, "cuda": 5e15}
+# Without AMX, SDPA's fused CPU kernel is 2 to 4 times slower in bf16 than its plain products. Those keep
+# length × length scores, so they are used only up to this length.
+_UNFUSED_ATTENTION_UP_TO = 512
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Execution:
     dtype: torch.dtype
     recompute: str | int
     pass_tokens: int  # tokens of data in one forward pass, at most; never less than a row
+    unfused_attention: bool = False
     compiled: bool = False
     cut_loss: bool = False
     flex: bool = False
@@ -62,16 +66,19 @@ def fit(
 ) -> Execution:
     """Choose the micro-batch and the activation checkpointing for a device with `memory` bytes."""
     free = _USABLE_MEMORY * memory - _fixed_bytes(model, hardware.mesh.shape(hardware.ranks)[1], dtype)
+    short = work.longest * work.expansion <= _UNFUSED_ATTENTION_UP_TO
+    unfused = short and device_type == "cpu" and dtype == torch.bfloat16 and not devices.has_amx()
 
     def tokens_that_fit(recompute: str | int) -> int:
-        return int(free / (_activation_bytes(model, dtype, recompute) * work.expansion))
+        scores = 2 if unfused else 1  # at most as much again as the rest of a layer
+        return int(free / (scores * _activation_bytes(model, dtype, recompute) * work.expansion))
 
     asked = None if hardware.micro_batch_size == "auto" else hardware.micro_batch_size * work.seq_len
     recompute = hardware.activation_checkpoint
     if recompute == "auto":
         recompute = "none" if tokens_that_fit("none") >= max(asked or 0, work.longest) else "full"
     enough = int(_ENOUGH_TOKENS[device_type] / work.expansion)
-    return Execution(dtype, recompute, asked or max(1, min(tokens_that_fit(recompute), enough)))
+    return Execution(dtype, recompute, asked or max(1, min(tokens_that_fit(recompute), enough)), unfused)
 
 
 def with_hoped_kernels(how: Execution, hardware: Hardware, work: Workload, device_type: str) -> Execution:

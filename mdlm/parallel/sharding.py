@@ -14,20 +14,32 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from mdlm.loss import Scorer
 from mdlm.models import Denoiser
+from mdlm.parallel.execution import Execution
 from mdlm.parallel.world import World
 
 
-def parallelise(scorer: Scorer, world: World, recompute: str | int, compiled: bool) -> None:
+def parallelise(scorer: Scorer, world: World, how: Execution) -> None:
     layers = scorer.model.layers
+    plain = _forward_with_unfused_attention if how.unfused_attention else _forward
+    if how.unfused_attention:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, for the CPU too
+
+    def recomputed(layer: nn.Module, *inputs: Any) -> Tensor:
+        policy = _keep_products if how.recompute == "ops" else noop_context_fn
+        return checkpoint(plain, layer, *inputs, use_reentrant=False, context_fn=policy)
+
+    # Inductor's patterns would fuse the attention again.
+    options: Any = {"pattern_matcher": False} if how.unfused_attention else None
+    every = how.recompute if isinstance(how.recompute, int) else 1
     for index, layer in enumerate(layers):
-        every_nth = isinstance(recompute, int) and index % recompute == 0
-        forward = _FORWARDS["full" if every_nth else "none" if isinstance(recompute, int) else recompute]
-        _train_with(layer, torch.compile(forward) if compiled else forward)
-    if compiled:  # the layers share their compiled code, but each curriculum phase adds a shape or two
+        training = recomputed if how.recompute != "none" and index % every == 0 else plain
+        _replace_forward(layer, torch.compile(training, options=options) if how.compiled else training, plain)
+    if how.compiled:  # the layers share their compiled code, but each curriculum phase adds a shape or two
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
     if world.mesh:
         mesh = world.mesh if world.replicas > 1 else world.mesh["shard"]
@@ -75,12 +87,13 @@ def inference(scorer: Scorer) -> Iterator[None]:
         scorer.reshard()
 
 
-def _plain(layer: nn.Module, *inputs: Any) -> Tensor:
+def _forward(layer: nn.Module, *inputs: Any) -> Tensor:
     return type(layer).forward(layer, *inputs)
 
 
-def _recomputed(layer: nn.Module, *inputs: Any) -> Tensor:
-    return checkpoint(_plain, layer, *inputs, use_reentrant=False)
+def _forward_with_unfused_attention(layer: nn.Module, *inputs: Any) -> Tensor:
+    with sdpa_kernel(SDPBackend.MATH):
+        return type(layer).forward(layer, *inputs)
 
 
 _aten = torch.ops.aten
@@ -96,21 +109,10 @@ _keep_products = functools.partial(
 )
 
 
-def _recomputed_by_operation(layer: nn.Module, *inputs: Any) -> Tensor:
-    return checkpoint(_plain, layer, *inputs, use_reentrant=False, context_fn=_keep_products)
-
-
-_FORWARDS: dict[str, Callable[..., Tensor]] = {
-    "none": _plain,
-    "full": _recomputed,
-    "ops": _recomputed_by_operation,
-}
-
-
-def _train_with(layer: nn.Module, training_forward: Callable[..., Tensor]) -> None:
+def _replace_forward(layer: nn.Module, training: Callable[..., Tensor], inference: Callable[..., Tensor]) -> None:
     """Validation and sampling stay eager: they bring many shapes, and too little work to repay compiling."""
 
     def forward(self: nn.Module, *inputs: Any) -> Tensor:
-        return (training_forward if torch.is_grad_enabled() else _plain)(self, *inputs)
+        return (training if torch.is_grad_enabled() else inference)(self, *inputs)
 
     layer.forward = MethodType(forward, layer)

@@ -26,7 +26,7 @@ def make_learner(
     """Without `initialise` the weights hold no values yet, for the caller to load."""
     model = setup.make_model()
     scorer = how.scorer(model)
-    sharding.parallelise(scorer, world, how.recompute, how.compiled)
+    sharding.parallelise(scorer, world, how)
     if initialise:
         sharding.initialise(model, setup.run.seed, world)
     optimizer = setup.make_optimizer(model, matrices_for(world, how.dtype))

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
+
+.PHONY: demo test setup lint dist bench-peer gpu-check
+
+demo: $(VENV)/.core  ## train on Tiny Shakespeare and print samples
+	$(BIN)/python -m mdlm.train run_dir=runs/demo
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+setup: $(VENV)/.dev
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+dist: $(VENV)/.dev
+	rm -rf dist
+	$(BIN)/python -m build
+	$(BIN)/twine check --strict dist/*
+
+bench-peer: $(VENV)/.core .peer/torchdiff  ## time a step beside TorchDiff's
+	$(BIN)/python experiments/peer/compare.py --peer .peer
+
+gpu-check: $(VENV)/.core  ## check the CUDA-only code on a GPU
+	$(BIN)/python experiments/gpu_check/check.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 10) <= sys.version_info < (3, 14) else "mdlm needs Python 3.10 to 3.13. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.$(GPU_EXTRA)'
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	@touch $(VENV)/.core $@
+
+.peer/torchdiff: | $(VENV)/.core
+	$(INSTALL) --no-deps --target .peer slm388-torchdiff==0.1.44

@@ -1,0 +1,121 @@
+"""Checks all that runs only on CUDA, with no network: make gpu-check
+
+Each adapter is compared with its portable twin, then short runs train, resume and print their MFU.
+`--rehearse` runs the same script at a toy size on the CPU, which shows only that the script itself works.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from mdlm.parallel import kernels
+from mdlm.tracking import read_metrics
+
+
+class Checks:
+    def __init__(self, device: torch.device, folder: Path) -> None:
+        self.device, self.folder, self.on_gpu = device, folder, device.type == "cuda"
+
+    def all(self) -> dict[str, Callable[[], str]]:
+        checks = {
+            "cut-cross-entropy against the chunked loss": self.cut_loss,
+            "flex attention against SDPA": self.flex_attention,
+            "training with the fast kernels and with their twins": self.training,
+            "a resume from a background save": self.resume,
+            "speed": self.speed,
+        }
+        if not self.on_gpu:
+            del checks["flex attention against SDPA"]  # it has no backward pass there
+        if not self.on_gpu or torch.cuda.device_count() > 1:
+            checks["two ranks against one"] = self.two_ranks
+        return checks
+
+    def cut_loss(self) -> str:
+        size = (8192, 49_152) if self.on_gpu else (64, 300)
+        return _close(kernels.cut_loss_error(self.device, torch.bfloat16, *size), kernels.TOLERANCE)
+
+    def flex_attention(self) -> str:
+        return _close(kernels.flex_error(self.device, torch.bfloat16), kernels.TOLERANCE)
+
+    def training(self) -> str:
+        fast = "hardware.loss=cut hardware.attention=flex hardware.compile=true" if self.on_gpu else ""
+        twins = "hardware.loss=chunked hardware.attention=sdpa"
+        bounds = [
+            read_metrics(self._train(name, f"objective=block {keys}"))[-1]["val/nelbo"]
+            for name, keys in (("fast", fast), ("twins", twins))
+        ]
+        return f"val/nelbo {bounds[0]:.4f} and {bounds[1]:.4f}; " + _close(abs(bounds[0] / bounds[1] - 1), 0.03)
+
+    def resume(self) -> str:
+        keys = "hardware.deterministic=true save.every=10 save.keep=9"
+        first = self._train("unbroken", keys)
+        second = self._train("resumed", f"{keys} resume_from={first}/checkpoints/step_00000010")
+        if len({(run / "model/model.safetensors").read_bytes() for run in (first, second)}) > 1:
+            raise AssertionError("the final weights differ")
+        return "the same bytes"
+
+    def two_ranks(self) -> str:
+        runs = [self._train(f"ranks{n}", f"hardware.precision=fp32 hardware.processes={n}") for n in (1, 2)]
+        one, two = (read_metrics(run)[0]["train/grad_norm"] for run in runs)
+        return "gradient norm: " + _close(abs(one / two - 1), 1e-3)
+
+    def speed(self) -> str:
+        size = "model=base trainer.seq_len=2048 trainer.batch_size=32 data.vocab_size=49152"
+        output = self.folder / "bench.json"
+        self._mdlm("bench", f"{size if self.on_gpu else 'hardware.compile=false timed=1'} output={output}")
+        result = json.loads(output.read_text())
+        return (
+            f"{result['tokens_per_s']:,.0f} tokens/s, MFU {result['mfu']:.1%}, "
+            f"{result['peak_memory_bytes'] / 2**30:.1f} GiB, {result['loss']} loss, compiled: {result['compiled']}"
+        )
+
+    def _train(self, name: str, keys: str) -> Path:
+        size = "trainer.steps=60" if self.on_gpu else "trainer.steps=12 trainer.batch_size=2"
+        short = "trainer.log_every=1 trainer.eval_tokens=4096 trainer.sample_length=8 lr_schedule.warmup_steps=5"
+        self._mdlm("train", f"{size} {short} {keys} run_dir={self.folder / name}")
+        return self.folder / name
+
+    def _mdlm(self, command: str, keys: str) -> None:
+        hardware = ["hardware=gpu" if self.on_gpu else "hardware=cpu"]
+        line = [sys.executable, "-m", f"mdlm.{command}", *hardware, *keys.split()]
+        done = subprocess.run(line, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
+        if done.returncode:
+            raise AssertionError(f"{' '.join(line)}\n{done.stderr[-3000:]}")
+
+
+def _close(error: float, tolerance: float) -> str:
+    if not error <= tolerance:
+        raise AssertionError(f"relative difference {error:.2g}, over {tolerance}")
+    return f"relative difference {error:.2g}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true")
+    rehearse = parser.parse_args().rehearse
+    if not rehearse and not torch.cuda.is_available():
+        print("There is no CUDA GPU here, so nothing was checked.")
+        return 0
+    print("A rehearsal on the CPU: it says nothing about a GPU." if rehearse else torch.cuda.get_device_name())
+    failures = 0
+    with tempfile.TemporaryDirectory() as folder:
+        for name, check in Checks(torch.device("cpu" if rehearse else "cuda"), Path(folder)).all().items():
+            start = time.monotonic()
+            try:
+                verdict = f"ok      {name}: {check()}"
+            except Exception as error:  # go on, so that one run on a rented GPU shows every fault
+                verdict, failures = f"FAILED  {name}: {type(error).__name__}: {error}", failures + 1
+            print(f"{verdict} ({time.monotonic() - start:.0f} s)", flush=True)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

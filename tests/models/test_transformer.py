@@ -1,0 +1,75 @@
+import pytest
+import torch
+from torch import nn
+
+from mdlm import diffusion as d
+from mdlm.errors import UserError
+from mdlm.models import ParameterSpec, Role
+from mdlm.models.attention import block_mask
+from tests.toys import rows_of, toy_model
+
+
+@torch.no_grad()
+def test_the_network_is_qwen3_without_the_causal_mask():
+    transformers = pytest.importorskip("transformers")
+    model = toy_model(size=11, dim=32, heads=4, kv_heads=2, rope_theta=500.0)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.uniform_(0.5, 1.5, generator=torch.Generator().manual_seed(len(name)))
+    shape = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    reference = transformers.Qwen3Model(transformers.Qwen3Config(vocab_size=12, rope_theta=500.0, **shape, **heads))
+    pairs = [([reference.embed_tokens], model.embedding), ([reference.norm], model.norm)]
+    for theirs, ours in zip(reference.layers, model.layers, strict=True):
+        attention, mlp = theirs.self_attn, theirs.mlp
+        pairs += [
+            ([attention.q_proj, attention.k_proj, attention.v_proj], ours.attention.qkv),
+            ([attention.o_proj], ours.attention.out),
+            ([attention.q_norm], ours.attention.query_norm),
+            ([attention.k_norm], ours.attention.key_norm),
+            ([mlp.gate_proj, mlp.up_proj], ours.mlp.gate_up),
+            ([mlp.down_proj], ours.mlp.down),
+            ([theirs.input_layernorm], ours.attention_norm),
+            ([theirs.post_attention_layernorm], ours.mlp_norm),
+        ]
+    for modules, fused in pairs:
+        for module, part in zip(modules, fused.weight.split([len(m.weight) for m in modules]), strict=True):
+            module.weight.copy_(part)
+    tokens = torch.arange(24).view(2, 12) * 7 % 12
+    expected = reference(tokens, attention_mask=torch.zeros(2, 1, 12, 12)).last_hidden_state
+    torch.testing.assert_close(model(tokens), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.no_grad()
+def test_flex_attention_agrees_with_sdpa():
+    model, tokens = toy_model(kv_heads=1), torch.arange(40).view(2, 20).numpy() % 5
+    rows = rows_of(tokens, segments=tokens.cumsum(axis=1) // 17)
+    batch = d.Blocks(3).batch(rows, tokens % 2 == 0, tokens, mask_id=5)
+    flex = model(batch.tokens, batch.positions, block_mask(batch.visibility))
+    torch.testing.assert_close(flex, model(batch.tokens, batch.positions, batch.visibility.dense()))
+
+
+def test_initial_weights_depend_on_seed_and_name_alone():
+    spec = ParameterSpec(Role.HIDDEN, (700, 30), std=0.5)
+    whole = spec.initial(3, "a", range(700))
+    assert torch.equal(whole, torch.cat([spec.initial(3, "a", rows) for rows in (range(300), range(300, 700))]))
+    assert whole.std().item() == pytest.approx(0.5, rel=0.02)
+    assert len(whole.unique(dim=0)) == 700
+    assert not torch.equal(whole, spec.initial(4, "a", range(700)))
+    assert not torch.equal(whole, spec.initial(3, "b", range(700)))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda model: model.register_parameter("table", nn.Parameter(torch.ones(2, 2))), "table has no role"),
+        (lambda model: model.register_buffer("table", torch.ones(2)), "buffer table"),
+        (lambda model: setattr(model.norm, "weight", model.layers[0].mlp_norm.weight), "share a parameter"),
+    ],
+)
+def test_what_sharding_would_lose_is_refused(spoil, message):
+    model = toy_model()
+    spoil(model)
+    with pytest.raises(UserError, match=message):
+        model.specs()
