@@ -59,7 +59,7 @@ class LanguageModel:
         length = tokens.shape[1]
         feeds = [Feed(0, row, row == self.mask_id, range(length), np.arange(length)) for row in tokens]
         with autocast(self.network.device, self.network.dtype):
-            return self.model.logits(self.network.hidden(feeds)).unflatten(0, tokens.shape)
+            return self.network.logits(self.network.hidden(feeds)).unflatten(0, tokens.shape)
 
     def nelbo(self, ids: Any, draws: int = 64, seed: int = 0) -> Tensor:
         """(batch,) nats a token: in expectation, an upper bound on each row's negative log-likelihood."""

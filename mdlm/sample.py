@@ -10,8 +10,10 @@ sampler= is default, ancestral, first_hitting, confidence, threshold or remdm.
 Add `--cfg job` to list every key. docs/sampling.md explains them.
 """
 
+import io
 import json
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -190,4 +192,6 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a sample may hold characters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     run("sample", main, __doc__, LITERAL)

@@ -57,7 +57,7 @@ def is_greedy(network: Network, pairs: Sequence[Pair]) -> np.ndarray:
         with autocast(network.device, network.dtype):
             hidden = network.hidden(feeds).split([len(feed.wanted) for feed in feeds])
             for row, feed, states in zip(rows, feeds, hidden, strict=True):
-                confidence, tokens = network.model.logits(states).softmax(-1).max(-1)
+                confidence, tokens = network.logits(states).softmax(-1).max(-1)
                 best = int(confidence.argmax())
                 masks[row][feed.wanted[best]] = False
                 right[row] = int(tokens[best]) == truths[row][feed.wanted[best]]

@@ -1,4 +1,4 @@
-"""The quality of samples. Repetition improves perplexity under a judge, so entropy always stands beside it."""
+"""The quality of samples. Repetition improves perplexity under a judge, so entropy stands beside it."""
 
 import math
 from collections.abc import Sequence

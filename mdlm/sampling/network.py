@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mdlm.diffusion import Blocks, Factorization, NextToken, WholeRow
 from mdlm.errors import UserError
+from mdlm.loss.scorer import autocast
 from mdlm.models import Denoiser
 from mdlm.sampling.caches import KeyValues
 from mdlm.sampling.spans import Span, block_causal_spans, whole_row_spans
@@ -72,6 +73,11 @@ class Network:
         aimed = caches and [cache.at(rows, slots, keys) for cache in caches]
         hidden = self.model(self._tensor(tokens), slots.clamp(min=0), mask, aimed)
         return hidden.flatten(0, 1)[self._tensor(wanted)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In the head's own precision. Autocast would round them, and copy the whole head at each step."""
+        with autocast(self.device, torch.float32):
+            return self.model.logits(hidden.to(self.model.head().dtype))
 
     def _input(self, feed: Feed) -> np.ndarray:
         mask_id = self.model.vocabulary.mask_id

@@ -159,7 +159,7 @@ class Sampler:
         chunk = max(1, _CHUNK_LOGITS // network.model.vocabulary.size)
         candidates, scores = [], []
         for states, numbers in zip(hidden.split(chunk), uniform.split(chunk), strict=True):
-            logits = network.model.logits(states).to(device).double()
+            logits = network.logits(states).to(device).double()
             if not logits.amax(-1).isfinite().all():
                 raise UserError(
                     "The model's logits are not finite: its training diverged. Use earlier weights."
