@@ -40,6 +40,8 @@ class Corpus:
         return "\n".join([*lines, *self.notes])
 
     def _size(self, name: str, source: Source) -> str:
+        if isinstance(source, RandomTokens):
+            return "random tokens"
         return f"{source.tokens:,} tokens" + (f" ({self.contents[name]})" if name in self.contents else "")
 
 

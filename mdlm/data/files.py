@@ -205,7 +205,9 @@ class Files:
                 parse_address(path, key)
             elif path is not None:
                 list_files(path, key)
-        note = "Not downloaded: random tokens stand in for the data, so its sizes and epochs mean nothing."
+        note = (
+            "Not downloaded: random tokens stand in for the data, so its sources and epochs are only a guess."
+        )
         tokenizer = inherited
         if self.vocab_size is None and self.tokenizer:
             tokenizer = load_tokenizer(self.tokenizer)
