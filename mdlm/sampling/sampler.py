@@ -105,29 +105,38 @@ class Sampler:
         random = rng.generator(seed, "sample", canvas.index)
         done, total, last = 0, int(canvas.masked.sum()), None
         for span in network.spans(canvas.masked.copy(), self.block_size):
-            free = span.decoded.start + np.flatnonzero(canvas.masked[span.decoded.start : span.decoded.stop])
-            # The first pass also renews the last block's keys, which were made while it still held masks.
-            renew = last.block.start if last and last.window.start == span.window.start else span.window.start
-            opens_span = True
-            masks = lambda free=free: int(canvas.masked[free].sum())  # noqa: E731
-            for move in self.pace.moves(Share(done, len(free), total), masks, random):
-                wanted, shown = free[canvas.masked[free]], free[~canvas.masked[free]]
-                if move.count:
-                    if self.order.blind:
-                        wanted = random.permutation(wanted)[: None if self.eos_last else move.count]
-                    run = self.cache.recomputed(span)
-                    cached = run != span.window
-                    if opens_span:
-                        run = range(min(renew, run.start), span.window.stop)
-                    feeds = self._feeds(canvas, number, span, run, wanted)
-                    answer = yield _Query(feeds, random.random(len(wanted)), cached, opens_span)
-                    self._reveal(canvas, move, wanted, answer, network.stop_ids)
-                    opens_span = False
-                if move.remask:
-                    canvas.masked[shown] = random.random(len(shown)) < move.remask
-            done, last = done + len(free), span
+            share = Share(done, int(canvas.masked[span.decoded].sum()), total)
+            # The last block's keys are stale too: they were made while it still held masks.
+            stale = last.block.start if last and last.window.start == span.window.start else span.window.start
+            yield from self._span(network, canvas, number, span, stale, share, random)
+            done, last = done + share.tokens, span
             if self.stop_at_eos and canvas.cut_at(network.stop_ids):
                 return
+
+    def _span(
+        self,
+        network: Network,
+        canvas: Canvas,
+        number: int,
+        span: Span,
+        stale: int,
+        share: Share,
+        random: np.random.Generator,
+    ) -> _Row:
+        free = np.array(span.decoded)[canvas.masked[span.decoded]]
+        again, opens = self.cache.recomputed(span), True
+        for move in self.pace.moves(share, lambda: int(canvas.masked[free].sum()), random):
+            wanted, shown = free[canvas.masked[free]], free[~canvas.masked[free]]
+            if move.count:
+                if self.order.blind:
+                    wanted = random.permutation(wanted)[: None if self.eos_last else move.count]
+                run = range(min(stale, again.start), span.window.stop) if opens else again
+                feeds = self._feeds(canvas, number, span, run, wanted)
+                answer = yield _Query(feeds, random.random(len(wanted)), again != span.window, opens)
+                self._reveal(canvas, move, wanted, answer, network.stop_ids)
+                opens = False
+            if move.remask:
+                canvas.masked[shown] = random.random(len(shown)) < move.remask
 
     def _feeds(self, canvas: Canvas, number: int, span: Span, run: range, wanted: np.ndarray) -> list[Feed]:
         start, window = span.window.start, slice(span.window.start, span.window.stop)
