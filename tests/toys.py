@@ -71,9 +71,12 @@ def arguments(*overrides):
     return [default for default in TINY if default.partition("=")[0] not in typed] + overrides
 
 
+def config_of(*overrides):
+    return compose("train", arguments(*overrides), PATHS)
+
+
 def setup_of(*overrides):
-    line = arguments(*overrides)
-    return Setup(apply_typed(compose("train", line, PATHS), typed_keys(line)))
+    return Setup(apply_typed(config_of(*overrides), typed_keys(arguments(*overrides))))
 
 
 def train(run_dir, *overrides):

@@ -1,11 +1,16 @@
 # @package _global_
 # The demo: a few minutes on two cores. It suits any text of a few hundred KB or more.
+defaults:
+  - override /lr_schedule: linear
+
 trainer:
   steps: 3000
-  batch_size: 32
+  batch_size: 16
   seq_len: 128
-  log_every: 50
-  eval_every: 500
-  prompts: ["", "", ""]
+  log_every: 20
+  eval_draws: 2
+  prompts: ["", ""]
 optimizer:
-  lr: 5.0e-3
+  lr: 7.0e-3
+lr_schedule:
+  warmup_steps: 30

@@ -1,0 +1,171 @@
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from mdlm.config import command
+from mdlm.errors import UserError
+from mdlm.run import folder
+from mdlm.run.setup import Setup
+from mdlm.tracking import read_metrics
+from tests.toys import ROOT, config_of, environment, run_command, setup_of, train, weights_of
+
+
+def options(group):
+    return sorted(path.stem for path in (command.CONF / group).glob("*.yaml"))
+
+
+LEARNING_GROUPS = [
+    "optimizer",
+    "lr_schedule",
+    "objective",
+    "masking",
+    "time_sampling",
+    "weighting",
+    "curriculum",
+]
+LEARNING_KEYS = """seed=1 model.kv_heads=1 model.tied_head=false model.rope_theta=50 model.norm_eps=0.1
+    optimizer.lr=0.1 optimizer.weight_decay=0.5 optimizer.betas=[0.5,0.5] optimizer.eps=0.1 optimizer.momentum=0.5
+    optimizer.nesterov=false optimizer.ns_steps=2 optimizer.coefficients=[1.5,-0.5,0] optimizer.scaling=original
+    lr_schedule.warmup_steps=3 lr_schedule.floor=0.5 objective.complementary=true
+    objective.min_rate=0.4 trainer.grad_clip=0.001 trainer.ema_decay=0.5 hardware.precision=bf16"""
+
+
+@pytest.fixture(scope="module")
+def default_weights(tmp_path_factory):
+    run = tmp_path_factory.mktemp("default")
+    train(run)
+    return weights_of(run)
+
+
+def other_options():
+    defaults = yaml.safe_load((command.CONF / "train.yaml").read_text())["defaults"]
+    chosen = {
+        group: option for entry in defaults if isinstance(entry, dict) for group, option in entry.items()
+    }
+    return [
+        f"{group}={option}"
+        for group in LEARNING_GROUPS
+        for option in options(group)
+        if option != chosen[group]
+    ]
+
+
+@pytest.mark.parametrize("override", [*other_options(), *LEARNING_KEYS.split()])
+def test_every_option_and_key_trains_and_changes_the_result(default_weights, tmp_path, override):
+    train(tmp_path, override, *(["objective.block_size=4"] if override == "objective=block" else []))
+    assert weights_of(tmp_path) != default_weights
+    assert read_metrics(tmp_path)[-1]["train/skipped_steps"] == 0
+
+
+@pytest.mark.parametrize(("size", "millions"), [("tiny", 0.8), ("small", 19), ("base", 85), ("large", 308)])
+def test_model_sizes(size, millions):
+    model = Setup(command.compose("train", [f"model={size}"])).blueprint
+    assert sum(p.numel() for p in model.layers.parameters()) / 1e6 == pytest.approx(millions, rel=0.02)
+
+
+@pytest.mark.parametrize("preset", options("hardware"))
+def test_every_hardware_preset_builds(preset):
+    count = re.search(r"(?:x|cpu)(\d+)$", preset.removeprefix("rtx"))
+    hardware = setup_of(f"hardware={preset}", "dry_run=true").hardware
+    assert hardware.ranks == (int(count[1]) if count else 1) or preset == "auto"
+
+
+@pytest.mark.parametrize("recipe", options("recipe"))
+def test_a_recipe_sets_only_keys_that_survive_a_change_of_option(recipe):
+    sets = yaml.safe_load((command.CONF / "recipe" / f"{recipe}.yaml").read_text())
+    assert "model" not in sets
+    for group in set(sets) & set(LEARNING_GROUPS):
+        for option in options(group):
+            bare = command.compose("train", ["~recipe", f"{group}={option}"])[group]
+            assert set(sets[group]) <= set(bare)
+
+
+def test_the_command_line_replaces_the_recipes_option_whole():
+    config = command.compose("train", ["recipe=slm388", "model=base", "optimizer=adamw", "data=files"])
+    assert config["model"] == command.compose("train", ["model=base"])["model"]
+    assert config["data"] == command.compose("train")["data"]
+    assert "momentum" not in config["optimizer"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("trainer.step=3", "Unknown key trainer.step. Did you mean trainer.steps"),
+        ("optimiser=adamw", "Did you mean optimizer"),
+        ("optimiser.lr=1", "Did you mean optimizer"),
+        ("optimizer=adamw optimizer.momentum=0.9", "Unknown key optimizer.momentum"),
+        ("optimizer=muon", "optimizer=muon is not an option"),
+        ("+model.depth=3", "Unknown key model.depth"),
+        ("+steps=3", "Unknown key steps"),
+        ("trainer.steps=0", "trainer.steps=0 .* greater than 0"),
+        ("trainer.batch_size=many", "trainer.batch_size=many .* integer"),
+        ("trainer.steps=5 trainer.epochs=1", "one of them"),
+        ("optimizer.lr=-1", "optimizer.lr=-1"),
+        ("optimizer.lr=nan", "optimizer.lr=nan"),
+        ("optimizer.scaling=big", "match_adamw"),
+        ("model.dim=30", "multiple of 4"),
+        ("model.kv_heads=3", "must divide"),
+        ("masking=clipped masking.low=0.9", "masking.low=0.9 must be below"),
+        ("masking=polynomial masking.power=0", "masking.power=0"),
+        ("masking._target_=nowhere.Schedule", "masking._target_=nowhere.Schedule cannot be imported"),
+        ("hardware.precision=fp16", "'fp32' or 'bf16'"),
+        ("hardware=cpu4 hardware.mesh.replicate=3", "does not make the 4 processes"),
+        ("hardware=a100x8 hardware.processes=999", "needs 999 CUDA GPU.*hardware.device=cpu"),
+        ("data.path=missing.txt", "missing.txt"),
+        ("init_from=/missing/run", "init_from=/missing/run does not exist"),
+        ("recipe=sft", "data.path= is required"),
+        ("trainer=3", "trainer is a group of keys"),
+        ("--steps", "Cannot read the argument"),
+    ],
+)
+def test_a_mistake_is_named_before_any_work(mistake, message):
+    with pytest.raises(UserError, match=message):
+        setup_of(*mistake.split())
+
+
+@pytest.mark.parametrize("path", ["a,b=c [1].txt", 'it\'s "${HOME}" é', "ends in \\", "\\${x}\\'", "1e3"])
+def test_a_path_arrives_as_typed(path):
+    assert config_of(f"data.path={path}")["data"]["path"] == path
+
+
+def test_a_users_own_classes_work_from_the_command_line(tmp_path):
+    (tmp_path / "conf" / "masking").mkdir(parents=True)
+    (tmp_path / "conf" / "masking" / "mine.yaml").write_text("_target_: mine.Scaled\ntop: 0.5\n")
+    (tmp_path / "mine.py").write_text(
+        "from mdlm.diffusion import Schedule\n"
+        "class Scaled(Schedule):\n"
+        "    def __init__(self, top): self.top = top\n"
+        "    def rate(self, t): return self.top * t\n"
+        "    def slope(self, t): return self.top + 0 * t\n"
+    )
+    optimizer = ["optimizer=adamw", "optimizer._target_=torch.optim.RAdam"]
+    done = run_command("--config-dir=conf", "masking=mine", *optimizer, "run_dir=mine", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    train(tmp_path / "ours", "masking=clipped", "masking.low=0", "masking.high=0.5", *optimizer)
+    assert weights_of(tmp_path / "mine") == weights_of(tmp_path / "ours")
+
+
+def test_an_error_is_one_line_and_leaves_nothing_behind(tmp_path):
+    done = run_command("trainer.stpes=3", cwd=tmp_path)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["train", "sample", "evaluate", "prepare", "bench"])
+def test_help_shows_examples_without_loading_torch(name):
+    line = [sys.executable, "-X", "importtime", "-m", "mdlm", name, "--help"]
+    done = subprocess.run(line, cwd=ROOT, env=environment(), capture_output=True, text=True, check=True)
+    assert name in done.stdout
+    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+
+
+def test_a_users_secret_stays_out_of_the_run_folder(tmp_path):
+    folder.record(
+        tmp_path, {"data": {"hf_token": "s3cret", "tokenizer": "bytes"}}, ["+data.api_key=s3cret"], 1
+    )
+    written = "".join(file.read_text() for file in tmp_path.iterdir())
+    assert "s3cret" not in written
+    assert "tokenizer: bytes" in written

@@ -1,0 +1,78 @@
+"""What the ranks of the multi-process tests run. One launch serves many checks."""
+
+import os
+import signal
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+
+from mdlm import diffusion
+from mdlm.optim import muon
+from mdlm.parallel import sharding
+from mdlm.parallel.world import joined
+from mdlm.run import job, rank
+from mdlm.run.setup import Setup
+
+
+def trace(config, file):
+    """Writes each step's loss, gradient norm and whole gradients, then the weights and the validation bound."""
+    setup, found, counts = Setup(config), {}, {}
+    with joined(setup.hardware) as world:
+        stream = setup.make_stream()
+        how = rank.choose_execution(setup, stream, world)
+        learner, feed = (
+            rank.make_learner(setup, stream, world, how),
+            rank.make_feed(setup, stream, world, how),
+        )
+
+        def keep_gradients(*_):
+            found.update(
+                {f"{step}/grad/{name}": sharding.whole(w.grad).clone() for name, w in learner.weights.items()}
+            )
+
+        learner.optimizer.register_step_pre_hook(keep_gradients)
+        for step in range(1, stream.steps + 1):
+            with (
+                mock.patch.object(muon, "orthogonalise", wraps=muon.orthogonalise) as orthogonalise,
+                mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange,
+            ):
+                learner.update(step, feed.batches(step))
+            found |= {f"{step}/{name}": torch.tensor(value) for name, value in learner.metrics().items()}
+        with learner.inference():
+            found["val/nelbo"] = torch.tensor(job._validation(setup, learner, how)()["val/nelbo"])
+        found |= {f"weight/{name}": sharding.whole(w.detach()) for name, w in learner.final_weights.items()}
+        counts["matrices"] = sum(len(call.args[0]) for call in orthogonalise.call_args_list)
+        counts["exchanges"] = exchange.call_count
+        counts["held"] = sum(sharding.local(weight).numel() for weight in learner.weights.values())
+        found |= {f"count/{name}": torch.tensor(world.gather(count)) for name, count in counts.items()}
+        if world.is_main:
+            save_file(found, file)
+
+
+def work(tasks):
+    for task in tasks:
+        if "trace" in task:
+            trace(task["config"], task["trace"])
+        else:
+            job.train(Setup(task["config"]), ["test"])
+
+
+class Hazard(diffusion.Stratified):
+    """Stands in for the time sampler, and misbehaves at one step as $HAZARD says: `what rank step`."""
+
+    def times(self, draw, blocks):
+        what, who, step = os.environ.get("HAZARD", "none 0 0").split()
+        me = os.environ.get("RANK", "0")
+        if "PIDS" in os.environ:
+            Path(os.environ["PIDS"], str(os.getpid())).touch()
+        if draw.step == int(step) and me == who and draw.batch_size > 1:
+            if what == "raise":
+                raise ArithmeticError("the planted bug")
+            if what == "hang":
+                time.sleep(600)
+            os.kill(os.getpid(), getattr(signal, what))
+        return super().times(draw, blocks)

@@ -1,0 +1,151 @@
+"""Real processes: starting, joining, failing and being killed."""
+
+import json
+import socket
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from experiments.kills.kill import compare
+from mdlm.checkpoint import folders
+from mdlm.parallel import cluster
+from mdlm.tracking import read_metrics
+from tests.toys import command_line, environment, train, weights_of
+
+HAZARD = ["time_sampling._target_=tests.parallel.ranks.Hazard", "trainer.steps=12"]
+
+
+def start(*overrides, cwd, launcher=(), **variables):
+    line, pipes = (
+        command_line(*overrides, launcher=launcher),
+        {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT},
+    )
+    return subprocess.Popen(line, cwd=cwd, env=environment(**variables), text=True, **pipes)
+
+
+def finish(*processes, code=0):
+    output = "".join(process.communicate(timeout=240)[0] for process in processes)
+    assert [process.returncode for process in processes] == [code] * len(processes), output
+    return output
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def losses(run):
+    return [record["train/loss"] for record in read_metrics(run)]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    run = tmp_path_factory.mktemp("alone")
+    train(run, *HAZARD)
+    return run
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, processes):
+    compare(tmp_path, processes, kills=2)  # raises on any difference, or on a rank that outlives its parent
+    assert len(json.loads((tmp_path / "killed" / "run.json").read_text())["starts"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("hazard", "message"),
+    [("raise 1 4", "ArithmeticError: the planted bug"), ("SIGKILL 1 4", "Rank 1 was killed")],
+)
+def test_a_failing_rank_stops_all_and_is_shown_once(tmp_path, hazard, message):
+    (tmp_path / "pids").mkdir()
+    output = finish(
+        start(*HAZARD, "hardware=cpu2", cwd=tmp_path, HAZARD=hazard, PIDS=str(tmp_path / "pids")), code=1
+    )
+    assert output.count(message) == 1
+    assert output.count("Traceback") <= 1, output
+    pids = [int(file.name) for file in (tmp_path / "pids").iterdir()]
+    assert len(pids) == 2
+    assert not any(map(psutil.pid_exists, pids))
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
+def test_a_signal_saves_and_the_run_goes_on_from_there(alone, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HAZARD", f"{name} 0 7")
+    assert train(tmp_path, *HAZARD)["stopped_by"] == "a signal"
+    assert folders.step_of(folders.finished(tmp_path / "checkpoints")[0]) == len(losses(tmp_path)) < 12
+    monkeypatch.delenv("HAZARD")
+    train(tmp_path, *HAZARD)
+    assert weights_of(tmp_path) == weights_of(alone)
+
+
+def test_a_multirun_starts_ranks_for_each_arm_and_a_signal_ends_it_cleanly(alone, tmp_path):
+    sweep = start(
+        "-m",
+        "trainer.steps=12,100000,5",
+        "hardware=a100x4",
+        "hardware.device=cpu",
+        "hardware.processes=2",
+        cwd=tmp_path,
+    )
+    while not any(read_metrics(run) for run in tmp_path.glob("multirun/*/*/1")):
+        assert sweep.poll() is None, sweep.stdout.read()
+        time.sleep(0.1)
+    sweep.terminate()
+    assert finish(sweep).count("stopped on a signal") == 1
+    first, second = sorted(path.parent for path in tmp_path.rglob("config.yaml"))
+    assert losses(first) == pytest.approx(losses(alone), rel=1e-5)
+    assert folders.step_of(folders.finished(second / "checkpoints")[0]) == len(losses(second))
+
+
+def test_two_nodes_train_together_under_torchrun(alone, tmp_path):
+    torchrun = (
+        f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}".split()
+    )
+    nodes = []
+    for node in "01":
+        nodes.append(
+            start(
+                "-m", "trainer.steps=12", "seed=0,1", cwd=tmp_path, launcher=[*torchrun, "--node-rank", node]
+            )
+        )
+        time.sleep(1.1)  # their clocks name different folders
+    output = finish(*nodes)
+    assert len(list(tmp_path.glob("multirun/*/*"))) == 1
+    first, _ = sorted(path.parent for path in tmp_path.rglob("config.yaml"))
+    assert losses(first) == pytest.approx(losses(alone), rel=1e-5)
+    assert output.count("2 × cpu") == output.count("step 12/12  loss") == 2
+
+
+@pytest.mark.parametrize(("nodes", "keys"), [(1, ""), (2, "hardware.nodes=2 hardware.processes=1")])
+def test_tasks_of_srun_join_in_one_folder(alone, tmp_path, nodes, keys):
+    """With one task a node, each starts that node's ranks; otherwise each task is a rank."""
+    slurm = {
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_NUM_NODES": str(nodes),
+        "SLURM_STEP_NODELIST": "localhost",
+    }
+    slurm["MASTER_PORT"] = free_port()
+    tasks = [
+        start("trainer.steps=12", *keys.split(), cwd=tmp_path, SLURM_PROCID=task, SLURM_LOCALID=task, **slurm)
+        for task in "01"
+    ]
+    assert finish(*tasks).count("2 × cpu") == 1
+    (run,) = (tmp_path / "runs").iterdir()
+    assert losses(run) == pytest.approx(losses(alone), rel=1e-5)
+
+
+def test_a_mistake_under_a_launcher_is_shown_once(tmp_path):
+    group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    ranks = [start("hardware=cpu4", cwd=tmp_path, RANK=rank, LOCAL_RANK=rank, **group) for rank in "01"]
+    output = finish(*ranks, code=1)
+    assert output.count("The launcher started 2 processes") == 1
+    assert "Traceback" not in output
+
+
+@pytest.mark.parametrize(
+    ("hosts", "first"), [("gpu[03-06,09],big1", "gpu03"), ("a1,b[1-2]", "a1"), ("r[1-2]n[07,9]", "r1n07")]
+)
+def test_the_first_host_of_a_slurm_list(hosts, first):
+    assert cluster.first_host(hosts) == first

@@ -1,0 +1,143 @@
+"""Any layout of ranks learns what one process learns. Gradients are compared, since optimisers hide scale."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import mdlm
+from mdlm.errors import UserError
+from mdlm.parallel import launch
+from mdlm.parallel.hardware import Hardware
+from mdlm.tracking import read_metrics
+from tests.parallel import ranks
+from tests.toys import config_of, train, weights_of
+
+CHAT = "data.path={chat} trainer.seq_len=96 data.answer_tail=3"
+LONGER = "curriculum=slm388 trainer.steps=9"
+# What is learned, and how the ranks run it. One process always runs it plainly.
+CASES = {
+    "muon": ("", ""),
+    "adamw, untied": ("optimizer=adamw model.tied_head=false", ""),
+    "uneven accumulation": ("trainer.batch_size=11 model.kv_heads=1", "hardware.micro_batch_size=2"),
+    "fewer rows than ranks": ("trainer.batch_size=1 model.heads=8 trainer.grad_clip=null", ""),
+    "sft": (CHAT, "hardware.micro_batch_size=1 hardware.activation_checkpoint=full"),
+    "longer rows, averaged": (f"{LONGER} trainer.ema_decay=0.5", "hardware.activation_checkpoint=2"),
+    "blocks": (
+        "objective=block objective.block_size=5 data.mask_id=101",
+        "hardware.activation_checkpoint=ops",
+    ),
+    "bf16": ("hardware.precision=bf16", ""),
+    "bf16, untied": ("hardware.precision=bf16 model.tied_head=false", "hardware.activation_checkpoint=full"),
+}
+LAYOUTS = {"2 shards": (2, 1), "2 replicas": (2, 2), "3 shards": (3, 1), "4 shards": (4, 1), "2 x 2": (4, 2)}
+RESUMED = ["save.every=3", "save.keep=5", "trainer.ema_decay=0.5", "model.heads=8", "trainer.eval_every=2"]
+SAMPLED = ["trainer.prompts=[to]", "trainer.sample_every=2", "trainer.sample_length=4"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parity")
+    records = [{"instruction": f"Say {n}", "output": "ab" * (1 + n % 2 * 24)} for n in range(40)]
+    (folder / "chat.json").write_text(json.dumps(records))
+    return folder
+
+
+def config(folder, case, *layout):
+    learned = CASES[case][0].format(chat=folder / "chat.json").split()
+    steps = [] if "trainer.steps" in CASES[case][0] else ["trainer.steps=2"]
+    # A larger eps keeps AdamW from blowing rounding errors up where a gradient is next to nothing.
+    return config_of(*learned, *steps, "optimizer.eps=1e-4", *layout)
+
+
+@pytest.fixture(scope="module")
+def launched(folder):
+    def run(name, count, *overrides):
+        return {"config": config_of(f"run_dir={folder / name}", f"hardware.processes={count}", *overrides)}
+
+    halfway = f"resume_from={folder}/two/checkpoints/step_00000003"
+    runs = {
+        2: [
+            run("two", 2, *RESUMED, *SAMPLED),
+            run("two again", 2, *RESUMED, halfway),
+            run("two, undisturbed", 2, "trainer.ema_decay=0.5", "model.heads=8", "save.background=false"),
+        ],
+        3: [run("three", 3, *RESUMED, halfway)],
+        4: [run("four", 4, *RESUMED, halfway, "hardware.mesh.replicate=2")],
+    }
+    for count, tasks in runs.items():
+        for layout, (size, replicas) in LAYOUTS.items():
+            for case in CASES if size == count else ():
+                keys = (
+                    f"hardware.processes={count} hardware.mesh.replicate={replicas} {CASES[case][1]}".split()
+                )
+                tasks.append(
+                    {"config": config(folder, case, *keys), "trace": str(folder / f"{layout} {case}")}
+                )
+        launch.start(ranks.work, tasks, Hardware(device="cpu", processes=count))
+    for case in CASES:
+        ranks.trace(config(folder, case), folder / f"one {case}")
+    train(folder / "one", *RESUMED, halfway)
+    return folder
+
+
+def assert_close(found, expected, tolerance, name):
+    assert (found - expected).float().norm() <= tolerance * expected.float().norm(), name
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_loss_gradients_and_weights_agree_with_one_process(launched, layout, case):
+    one, many = load_file(launched / f"one {case}"), load_file(launched / f"{layout} {case}")
+    assert one.keys() == many.keys()
+    for name in one:
+        if "bf16" in case:  # later steps would compare two roundings' different trajectories
+            if name.startswith("1/"):
+                assert_close(many[name], one[name], 0.02, name)
+        elif not name.startswith("count/"):
+            assert_close(many[name], one[name], 1e-5, name)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_matrix_has_one_owner_and_each_rank_its_share(launched, layout):
+    one, many = load_file(launched / "one muon"), load_file(launched / f"{layout} muon")
+    (size, replicas), matrices = LAYOUTS[layout], many["count/matrices"]
+    assert matrices.sum() == 2 * 7
+    assert matrices.max() - matrices.min() <= 1
+    assert many["count/exchanges"].tolist() == [2] * size
+    assert many["count/held"].sum() == replicas * one["count/held"].item()
+
+
+def test_two_ranks_resume_bit_for_bit(launched):
+    assert weights_of(launched / "two again") == weights_of(launched / "two")
+
+
+def test_saving_validating_and_sampling_change_nothing(launched):
+    assert weights_of(launched / "two, undisturbed") == weights_of(launched / "two")
+    assert len(list((launched / "two" / "samples").iterdir())) == 3
+
+
+@pytest.mark.parametrize("other", ["one", "three", "four"])
+def test_a_checkpoint_of_two_ranks_continues_on_any_number(launched, other):
+    expected, found = (load_file(launched / run / "model" / "model.safetensors") for run in ("two", other))
+    for name in expected:
+        assert_close(found[name], expected[name], 1e-5, name)
+    losses = [[record["train/loss"] for record in read_metrics(launched / run)] for run in ("two", other)]
+    assert losses[1] == pytest.approx(losses[0][3:], rel=1e-5)
+
+
+@pytest.mark.parametrize("run", ["two", "three", "four"])
+def test_a_sharded_checkpoint_loads_as_a_model(launched, run):
+    ids = torch.arange(12)[None]
+    sharded = mdlm.load(launched / run / "checkpoints" / "step_00000006")
+    assert torch.equal(sharded.logits(ids), mdlm.load(launched / run / "model").logits(ids))
+
+
+def test_a_missing_shard_is_never_taken_for_initial_weights(launched, tmp_path):
+    copy = shutil.copytree(launched / "three" / "checkpoints" / "step_00000006", tmp_path / "copy")
+    (copy / "checkpoint.json").unlink()
+    next(copy.glob("shard-00002-*")).unlink()
+    with pytest.raises(UserError, match="missing: embedding.weight"):
+        mdlm.load(copy)
