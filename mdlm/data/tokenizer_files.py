@@ -66,10 +66,8 @@ def _load(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
     if "eos_token" not in config:
         config = _json(find("special_tokens_map.json")) | config
     named = {key: _content(config[key]) for key in _NAMED_TOKENS if config.get(key)}
-    if "eos_token" not in named and (
-        ends := [end for end in _USUAL_ENDS if backend.token_to_id(end) is not None]
-    ):
-        named["eos_token"] = ends[0]
+    if "eos_token" not in named and (end := _usual_end(backend)):
+        named["eos_token"] = end
     template = config.get("chat_template")
     if isinstance(template, list):
         template = {option["name"]: option["template"] for option in template}.get("default")
@@ -97,6 +95,13 @@ def _backend(name: str, find: Callable[[str], Path | None]) -> tokenizers.Tokeni
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return backend
+
+
+def _usual_end(backend: tokenizers.Tokenizer) -> str | None:
+    """One that is marked as special comes first: RoBERTa has both <|endoftext|> and </s>, and uses </s>."""
+    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    ends = [end for end in _USUAL_ENDS if backend.token_to_id(end) is not None]
+    return min(ends, key=lambda end: end not in special, default=None)
 
 
 def _json(path: Path | None) -> dict[str, Any]:

@@ -124,6 +124,19 @@ def test_running_shares_stay_within_a_row_of_the_weights(stream_of, weights, bat
     assert np.abs(counts - quotas).max() < 1
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_running_shares_follow_ramps_between_very_uneven_weights(stream_of, seed):
+    knots = [0, 700, 2100, 5000, 5001, 7000]
+    shares = np.random.default_rng(seed).dirichlet([0.15] * 7, size=len(knots))
+    named = [dict(zip("abcdefg", row, strict=True)) for row in shares.tolist()]
+    ramps = zip(itertools.pairwise(knots), named[1:], strict=True)
+    phases = [{"after": after, "ramp_until": until, "weights": weights} for (after, until), weights in ramps]
+    stream = stream_of(weighted(**named[0]), Phased(phases), steps=8000, batch_size=1)
+    given = np.array([list(stream.shares(step).values()) for step in range(1, 8001)])
+    wanted = np.column_stack([np.interp(np.arange(1, 8001), knots, column) for column in shares.T])
+    assert given.min() >= 0 and np.abs(np.cumsum(given - wanted, axis=0)).max() < 1
+
+
 @pytest.mark.parametrize("batch_size", [1, 2, 8, 512])
 def test_slm388_follows_torchdiffs_table(stream_of, slm388, batch_size):
     domains = {"fineweb-edu": 0.465, "dclm": 0.35, "finemath": 0.095, "cosmopedia": 0.06, "python-edu": 0.03}

@@ -67,6 +67,13 @@ def test_megatrons_vocabulary_and_merges(shared_data):
     assert tokenizer.encode(tokenizer.decode(ids)) == ids
 
 
+def test_an_unnamed_end_token_is_the_one_marked_as_special(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "<|endoftext|>": 1, "</s>": 2}, []))
+    backend.add_special_tokens(["</s>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(tmp_path).eos_id == 2
+
+
 def test_stored_truncation_is_ignored(sentencepiece, tmp_path):
     sentencepiece.save(tmp_path)
     backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
