@@ -13,7 +13,7 @@ from pathlib import Path
 
 from mdlm.config import command
 from mdlm.errors import UserError
-from mdlm.train import PATHS
+from mdlm.train import LITERAL
 
 log = logging.getLogger("mdlm.bench")
 
@@ -43,4 +43,4 @@ def bench(config: command.Config) -> None:
 
 
 if __name__ == "__main__":
-    command.run("bench", bench, __doc__, (*PATHS, "output"))
+    command.run("bench", bench, __doc__, (*LITERAL, "output"))

@@ -17,6 +17,7 @@ Common keys:
 """
 
 import logging
+import os
 import re
 import sys
 
@@ -24,7 +25,8 @@ from mdlm.config import command
 
 log = logging.getLogger("mdlm.train")
 
-PATHS = ("run_dir", "init_from", "resume_from", "save.dir", "data.path", "data.val_path", "data.tokenizer")
+_DATA_TEXT = ("path", "val_path", "tokenizer", "stage_dir", "separator", "text_field")
+LITERAL = ("run_dir", "init_from", "resume_from", "save.dir", *(f"data.{key}" for key in _DATA_TEXT))
 
 
 def train(config: command.Config) -> float | None:
@@ -73,9 +75,9 @@ def _agree_on_sweep_folder() -> None:
 
 
 def main() -> None:
-    if command.is_multirun(sys.argv):
+    if command.is_multirun(sys.argv) and "RANK" in os.environ:
         _agree_on_sweep_folder()
-    command.run("train", train, __doc__, PATHS)
+    command.run("train", train, __doc__, LITERAL)
 
 
 if __name__ == "__main__":

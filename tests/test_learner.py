@@ -105,7 +105,7 @@ def test_a_non_finite_step_changes_nothing_and_is_counted(optimizer, poison):
 def test_many_non_finite_steps_stop_the_run(tmp_path):
     with pytest.raises(UserError, match=r"diverged.* 3 steps in a row.*optimizer\.lr"):
         train(tmp_path, "optimizer.lr=1e30", "trainer.max_skipped_steps=3", "trainer.steps=30")
-    assert read_metrics(tmp_path)[-1]["train/loss"] is None
+    assert read_metrics(tmp_path)[-1]["train/grad_norm"] is None
 
 
 def test_a_step_reads_no_value_back_from_the_device():

@@ -17,7 +17,7 @@ from mdlm.rows import Rows
 from mdlm.run import job
 from mdlm.run.setup import Setup
 from mdlm.run.typed import apply_typed, typed_keys
-from mdlm.train import PATHS
+from mdlm.train import LITERAL
 from mdlm.vocabulary import Vocabulary
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -72,7 +72,7 @@ def arguments(*overrides):
 
 
 def config_of(*overrides):
-    return compose("train", arguments(*overrides), PATHS)
+    return compose("train", arguments(*overrides), LITERAL)
 
 
 def setup_of(*overrides):

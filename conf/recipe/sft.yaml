@@ -4,7 +4,7 @@ defaults:
   - override /lr_schedule: cosine
 
 data:
-  path: ???
+  path: null  # required
 trainer:
   epochs: 4
   batch_size: 32

@@ -35,6 +35,21 @@ def on_ranks(function: Any, keys: list[str]) -> Any:
     return launch.start(function, keys, hardware) if hardware.ranks > 1 else function(keys)
 
 
+def allocator_peak(events: list[dict[str, Any]]) -> int:
+    """From the profiler's record of every allocation. It does not see gloo's threads free their scratch
+    buffers, so those count only at the moment when they are made."""
+    collectives = [(e["ts"], e["ts"] + e["dur"]) for e in events if e.get("name", "").startswith("c10d::")]
+    live: dict[int, int] = {}
+    peak = 0
+    for event in sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"]):
+        address, size = event["args"]["Addr"], event["args"]["Bytes"]
+        live[address] = max(size, 0)
+        peak = max(peak, sum(live.values()))
+        if size < 0 or any(start <= event["ts"] <= end for start, end in collectives):
+            del live[address]
+    return peak
+
+
 def memory(keys: list[str]) -> dict[str, Any]:
     """Rank 0's bytes of state, and the peak of its allocator over building the model and two steps."""
     setup = setup_of(keys)
@@ -49,8 +64,7 @@ def memory(keys: list[str]) -> dict[str, Any]:
             for step in (1, 1):
                 learner.update(step, feed.batches(step))
         profile.export_chrome_trace(trace.name)
-        events = json.loads(Path(trace.name).read_text())["traceEvents"]
-        peak = max(event["args"]["Total Allocated"] for event in events if event.get("name") == "[memory]")
+        peak = allocator_peak(json.loads(Path(trace.name).read_text())["traceEvents"])
         slots = [value for slots in learner.optimizer.state.values() for value in slots.values()]
         state = sum(sharding.local(tensor).nbytes for tensor in [*learner.weights.values(), *slots])
         return {"state": max(world.gather(state)), "peak": peak}

@@ -36,22 +36,35 @@ def run(name: str, main: Callable[[Config], Any], usage: str | None, literal: Co
         sys.path.append(str(Path.cwd()))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises instead of printing
 
+    failures = []
+
+    @contextmanager
+    def reported() -> Iterator[None]:
+        try:
+            with _explained(name):
+                yield
+        except (UserError, RankFailed) as error:
+            console.error(str(error))
+            failures.append(error)
+
     def task(composed: Any) -> Any:
-        return main(_plain(composed))
+        with reported():  # here, since Hydra would add a line of its own
+            return main(_plain(composed))
 
     task.__module__ = "__main__"  # makes Hydra read `config_path` as a folder
     typed = sys.argv
-    sys.argv = [typed[0], *_quoted(arguments, literal)]
+    # Hydra wants its flags on one side of the overrides.
+    flags_first = sorted(_quoted(arguments, literal), key=lambda word: bool(re.match(r"~|[^-].*=", word)))
+    sys.argv = [typed[0], *flags_first]
     try:
-        with _explained(name):
+        with reported():
             hydra.main(str(CONF), name, version_base="1.3")(task)()
-    except (UserError, RankFailed) as error:
-        console.error(str(error))
-        raise SystemExit(1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     finally:
         sys.argv = typed
+    if failures:
+        raise SystemExit(1)
 
 
 def compose(name: str, overrides: Collection[str] = (), literal: Collection[str] = ()) -> Config:
@@ -90,7 +103,7 @@ def _quoted(arguments: list[str], literal: Collection[str]) -> list[str]:
         key, equals, text = argument.partition("=")
         if not equals or key.lstrip("+") not in literal or text == "null":
             return argument
-        if is_multirun(arguments) and "," in text:  # there a comma lists the arms of a sweep
+        if is_multirun(arguments) and ("," in text or "${" in text):  # how a sweep lists and names its arms
             return argument
         text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # OmegaConf's escape
         text = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)  # Hydra's escape

@@ -41,7 +41,7 @@ def instantiate(node: Any, key: str, **given: Any) -> Any:
 
 
 def checked(target: Callable[..., Any], values: Mapping[str, Any], key: str = "") -> dict[str, Any]:
-    """`values` as keyword arguments of `target`: known by name, built, and of the annotated type and range."""
+    """`values` as keyword arguments of `target`: known by name, built, and of the annotated type."""
     parameters = inspect.signature(target).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     hints = _hints(target)
@@ -54,6 +54,13 @@ def checked(target: Callable[..., Any], values: Mapping[str, Any], key: str = ""
         if name in hints and not (isinstance(value, Mapping) and "_target_" in value):
             arguments[name] = _validate(arguments[name], hints[name], path)
     return arguments
+
+
+def with_defaults(node: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """`node`, with the plain values that its target takes for the keys that it leaves out."""
+    parameters = inspect.signature(_locate(node["_target_"], key)).parameters.values()
+    plain = int | float | str | None
+    return {each.name: each.default for each in parameters if isinstance(each.default, plain)} | dict(node)
 
 
 def _locate(name: str, key: str) -> Callable[..., Any]:
@@ -86,7 +93,8 @@ def _validate(value: Any, hint: Any, path: str) -> Any:
         problems = dict.fromkeys(
             problem["msg"].removeprefix("Input should be ").split(", unable")[0] for problem in error.errors()
         )
-        shown = "null" if value is None else value
-        raise UserError(f"{path}={shown} is not allowed: it must be {' or '.join(problems)}.") from None
+        if value is None:
+            raise UserError(f"{path}= is required, and cannot be null. Give it a value.") from None
+        raise UserError(f"{path}={value} is not allowed: it must be {' or '.join(problems)}.") from None
     except (pydantic.PydanticUserError, pydantic.errors.PydanticSchemaGenerationError, TypeError):
         return value  # a type that cannot be checked at run time, such as a protocol

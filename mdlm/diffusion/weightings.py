@@ -33,7 +33,7 @@ class Weighting(ABC):
 
 
 class Elbo(Weighting):
-    """m'/m, divided by the range of m: a clipped schedule then averages over its rates, as a full one does."""
+    """m'/m over the range of m, so that a clipped schedule averages over its rates as a full one does."""
 
     def weights(self, masking: Masking) -> np.ndarray:
         low, high = masking.schedule.rate(np.array([0.0, 1.0]))

@@ -109,6 +109,8 @@ def _launch_config(hardware: Hardware, mailbox: Path) -> Any:
 def _first_failure(mailbox: Path, exits: dict[int, int]) -> BaseException:
     # A rank that dies by a signal reports nothing itself, and the others then report a broken connection.
     for rank, code in exits.items():
+        if code == -signal.SIGUSR1:  # asked to stop when there was nothing to save
+            return SystemExit(0)
         if code == -signal.SIGKILL:
             return UserError(
                 f"Rank {rank} was killed (SIGKILL), most often because the machine ran out of memory. "
@@ -123,7 +125,7 @@ def _first_failure(mailbox: Path, exits: dict[int, int]) -> BaseException:
             if error["mendable"]
             else RankFailed(_blame(error["rank"], error["text"]))
         )
-    if (mailbox / worker.STOP).exists():  # asked to stop before there was anything to save
+    if (mailbox / worker.STOP).exists():  # and the ranks got the signal directly too
         return SystemExit(0)
     return RankFailed(f"Ranks ended without a message. Exit codes by rank: {exits}")
 

@@ -49,7 +49,10 @@ def parallelise(scorer: Scorer, world: World, how: Execution) -> None:
             fully_shard(layer, mesh=mesh, mp_policy=policy)
         # The embedding and the head are gathered in float32, where the mask's row can sum its many gradients.
         fully_shard(scorer, mesh=mesh)
-    scorer.to_empty(device=world.device)
+        scorer.to_empty(device=world.device)
+    else:  # `to_empty` cannot swap the fake tensors of a dry run in, unless they are sharded
+        empty = {name: torch.empty_like(p, device=world.device) for name, p in scorer.named_parameters()}
+        scorer.load_state_dict(empty, assign=True)
 
 
 def initialise(model: Denoiser, seed: int, world: World) -> None:
@@ -109,7 +112,9 @@ _keep_products = functools.partial(
 )
 
 
-def _replace_forward(layer: nn.Module, training: Callable[..., Tensor], inference: Callable[..., Tensor]) -> None:
+def _replace_forward(
+    layer: nn.Module, training: Callable[..., Tensor], inference: Callable[..., Tensor]
+) -> None:
     """Validation and sampling stay eager: they bring many shapes, and too little work to repay compiling."""
 
     def forward(self: nn.Module, *inputs: Any) -> Tensor:

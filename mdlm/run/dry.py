@@ -52,7 +52,10 @@ def peak_bytes(setup: Setup, stream: RowStream, how: Execution) -> int:
     # Two passes show all that more would: the second is the first to run beside stored gradients.
     candidates = [real.batches(step, limit=2) for step in dict.fromkeys((1, stream.steps))]
     batches = max(reversed(candidates), key=lambda batches: batches[0].tokens.numel())
-    with simulation.simulated(setup.mesh_shape) as (world, fake):
-        learner = rank.make_learner(setup, stream, world, how, initialise=False)
-        fakes = [batch.map(fake) for batch in batches]
-        return simulation.peak_bytes(lambda: learner.update(1, fakes), learner.scorer, learner.optimizer)
+    with simulation.simulated(setup.mesh_shape) as run:
+        learner = rank.make_learner(setup, stream, run.world, how, initialise=False)
+        fakes = [batch.map(run.fake) for batch in batches]
+        learner.update(1, fakes[:1])  # gives the optimiser its state
+        run.memory.peak = 0
+        learner.update(1, fakes)
+        return run.memory.peak

@@ -67,14 +67,14 @@ def record(run_dir: Path, config: Mapping[str, Any], command: list[str], first_s
     start = {
         "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
         "first_step": first_step,
-        "command": _without_secrets(command),
+        "command": without_secrets(command),
         "git_commit": _git_commit(),
         "versions": {"mdlm": mdlm.__version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _PACKAGES},
     }
     write_versioned(path, _FORMAT, _VERSION, {"starts": [*starts, start]})
     write_whole(
-        run_dir / "config.yaml", yaml.safe_dump(_without_secrets(config), sort_keys=False, allow_unicode=True)
+        run_dir / "config.yaml", yaml.safe_dump(without_secrets(config), sort_keys=False, allow_unicode=True)
     )
 
 
@@ -105,12 +105,12 @@ def _lock(folder: Path, key: str) -> Iterator[None]:
         yield
 
 
-def _without_secrets(value: Any) -> Any:
+def without_secrets(value: Any) -> Any:
     """No key of ours takes one, but a user's own class may."""
     if isinstance(value, Mapping):
-        return {key: "***" if _is_secret(str(key)) else _without_secrets(item) for key, item in value.items()}
+        return {key: "***" if _is_secret(str(key)) else without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
+        return [without_secrets(item) for item in value]
     if isinstance(value, str) and "=" in value and _is_secret(key := value.partition("=")[0]):
         return f"{key}=***"
     return value

@@ -19,7 +19,7 @@ from mdlm.evals.validation import Validation
 from mdlm.learner import Learner
 from mdlm.lm import LanguageModel
 from mdlm.parallel.execution import Execution
-from mdlm.parallel.world import World, joined
+from mdlm.parallel.world import World, agreed, joined
 from mdlm.run import folder, plan, rank
 from mdlm.run.setup import Setup
 from mdlm.run.start import find_start
@@ -35,8 +35,8 @@ class Outcome(TypedDict):
 
 
 def train_rank(job: dict[str, Any]) -> Outcome:
-    """The entry point of a rank that `parallel.launch` started."""
-    return train(Setup(job["config"]), job["command"])
+    """Where a rank that `parallel.launch` started begins. Each node named the folder by its own clock."""
+    return train(Setup(agreed(job["config"])), job["command"])
 
 
 def train(setup: Setup, command: list[str]) -> Outcome:
@@ -49,6 +49,10 @@ def train(setup: Setup, command: list[str]) -> Outcome:
         stream = start.stream
         how = rank.choose_execution(setup, stream, world)
         plan.show(setup, stream, how, plan.describe_device(world.device), start)
+        if start.done_steps == stream.steps:
+            log.info(
+                "This run has reached its last step. Raise trainer.steps to go on, or name a new run_dir."
+            )
 
         learner = rank.make_learner(setup, stream, world, how, initialise=start.weights is None)
         start.load(learner)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -11,7 +11,7 @@ from pydantic import Field
 from mdlm.checkpoint.model import ModelConfig, read_tokenizer, recipe_of
 from mdlm.checkpoint.resume import STEPS
 from mdlm.checkpoint.saver import SaveSettings
-from mdlm.config.instantiate import checked, instantiate
+from mdlm.config.instantiate import checked, instantiate, with_defaults
 from mdlm.data import Corpus, RowStream
 from mdlm.diffusion import Draw, Objective
 from mdlm.errors import Seed, UserError
@@ -20,10 +20,10 @@ from mdlm.optim import WholeMatrices, parameter_groups
 from mdlm.parallel.execution import Workload
 from mdlm.parallel.hardware import Hardware, precision_name
 from mdlm.run import origin
+from mdlm.run.folder import without_secrets
 from mdlm.trainer import TrainerSettings
 from mdlm.vocabulary import Vocabulary
 
-T = TypeVar("T")
 
 _OBJECTIVE_PARTS = ("masking", "time_sampling", "weighting")
 _LEARNING_GROUPS = ("model", "optimizer", "lr_schedule", "curriculum", "objective", *_OBJECTIVE_PARTS)
@@ -51,9 +51,11 @@ class RunSettings:
 class Setup:
     def __init__(self, config: Mapping[str, Any], corpus: Corpus | None = None) -> None:
         self.config = config
-        self.run = _settings(RunSettings, {key: config[key] for key in config if key not in _GROUPS}, "")
-        self.trainer = _settings(TrainerSettings, config["trainer"], "trainer")
-        self.save = _settings(SaveSettings, config["save"], "save")
+        self.run = RunSettings(
+            **checked(RunSettings, {key: config[key] for key in config if key not in _GROUPS})
+        )
+        self.trainer = TrainerSettings(**checked(TrainerSettings, config["trainer"], "trainer"))
+        self.save = SaveSettings(**checked(SaveSettings, config["save"], "save"))
         self.hardware: Hardware = self._build("hardware")
         self.mesh_shape = self.hardware.mesh.shape(self.hardware.ranks)
         for part in _OBJECTIVE_PARTS:  # on their own first, so that an error names the key as it was typed
@@ -123,7 +125,12 @@ class Setup:
             self.corpus.tokenizer is not None,
         )
         return ModelConfig(
-            self.config["model"], factorization, vocabulary.size, vocabulary.mask_id, context, has_tokenizer
+            without_secrets(self.config["model"]),
+            factorization,
+            vocabulary.size,
+            vocabulary.mask_id,
+            context,
+            has_tokenizer,
         )
 
     def learning_settings(self, steps: int, dtype: torch.dtype) -> dict[str, Any]:
@@ -132,7 +139,7 @@ class Setup:
         settings = {
             f"{group}.{key}": value
             for group in _LEARNING_GROUPS
-            for key, value in self.config[group].items()
+            for key, value in with_defaults(self.config[group], group).items()
             if not any(value == part for part in parts)
         }
         for key in ("batch_size", "seq_len", "grad_clip", "ema_decay"):
@@ -140,7 +147,7 @@ class Setup:
         settings |= {STEPS: steps, "seed": self.run.seed, "init_from": self.run.init_from}
         settings["hardware.precision"] = precision_name(dtype)
         settings["data"] = f"content {self.corpus.fingerprint[:16]}, weights {self.corpus.weights}"
-        return json.loads(json.dumps(settings))
+        return json.loads(json.dumps(without_secrets(settings)))
 
     def unused_groups(self) -> list[str]:
         """Those that the objective does not take."""
@@ -154,9 +161,3 @@ class Setup:
                 f"{group} names no class. Choose an option with {group}=NAME, or set {group}._target_."
             )
         return instantiate(node, group, **given)
-
-
-def _settings(kind: type[T], values: Any, key: str) -> T:
-    if not isinstance(values, Mapping):
-        raise UserError(f"{key} is a group of keys, not a value. Set one of them, as in {key}.NAME=VALUE.")
-    return kind(**checked(kind, values, key))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from mdlm.errors import UserError
 from mdlm.run import origin
 
 
@@ -13,6 +14,11 @@ def typed_keys(overrides: Iterable[str]) -> set[str]:
 
 
 def apply_typed(config: dict[str, Any], typed: set[str]) -> dict[str, Any]:
+    for group in ("trainer", "save"):
+        if not isinstance(config[group], dict):
+            raise UserError(
+                f"{group} is a group of keys, not a value. Set one of them, as in {group}.NAME=VALUE."
+            )
     for one, other in (("steps", "epochs"), ("epochs", "steps")):
         if f"trainer.{one}" in typed and f"trainer.{other}" not in typed:
             config["trainer"][other] = None  # the recipe's length gives way

@@ -93,7 +93,7 @@ def test_nothing_is_pickled(whole):
         ("hardware.precision=bf16", "hardware.precision"),
         ("seed=1", "seed"),
         ("masking=cosine", "masking"),
-        ("objective=block", "objective.block_size"),
+        ("objective=block objective.block_size=4", "objective.block_size"),
         ("trainer.steps=5", "trainer.steps"),
         ("trainer.batch_size=4", "trainer.batch_size"),
         (f"data.path={ROOT / 'LICENSE'}", "data"),
@@ -103,9 +103,9 @@ def test_a_change_to_what_is_learned_is_refused_by_name(whole, tmp_path, change,
     run = crashed(whole, tmp_path / "run", 3)
     before = {file: file.read_bytes() for file in run.rglob("*") if file.is_file()}
     with pytest.raises(UserError, match=rf"'allow_changes=\[{named}\]'"):
-        train(run, change)
+        train(run, *change.split())
     assert {file: file.read_bytes() for file in before} == before
-    train(run, change, f"allow_changes=[{named}]")
+    train(run, *change.split(), f"allow_changes=[{named}]")
     assert weights_of(run) != weights_of(whole)
 
 

@@ -45,6 +45,7 @@ def other_options():
     chosen = {
         group: option for entry in defaults if isinstance(entry, dict) for group, option in entry.items()
     }
+    chosen["lr_schedule"] = "linear"  # the default recipe's
     return [
         f"{group}={option}"
         for group in LEARNING_GROUPS

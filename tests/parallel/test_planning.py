@@ -71,7 +71,7 @@ def test_a_long_run_without_a_compiler_goes_on_uncompiled(tmp_path, monkeypatch)
     assert "Saved step 1" in done.stdout
 
 
-@pytest.mark.parametrize(("gib", "recompute"), [(1.0, "none"), (0.75, "none"), (0.5, "full")])
+@pytest.mark.parametrize(("gib", "recompute"), [(2.0, "none"), (1.0, "none"), (0.5, "full")])
 def test_auto_picks_a_pass_that_fits(gib, recompute):
     size = "model.dim=256 model.heads=4 model.layers=8 model.ff_dim=704 trainer.seq_len=2048 trainer.batch_size=8"
     setup = setup_of(*size.split())
