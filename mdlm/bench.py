@@ -9,10 +9,9 @@ warmup= and timed= count the steps; output= names a JSON file for the figures.
 
 import json
 import logging
-from pathlib import Path
 
+from mdlm import outputs
 from mdlm.config import command
-from mdlm.errors import UserError
 from mdlm.train import LITERAL
 
 log = logging.getLogger("mdlm.bench")
@@ -23,9 +22,8 @@ def bench(config: command.Config) -> None:
     from mdlm.run import timing
     from mdlm.run.typed import apply_typed, typed_keys
 
-    typed, output = typed_keys(command.job()[0]), config.pop("output")
-    if output is not None and (Path(output).is_dir() or not Path(output).parent.is_dir()):
-        raise UserError(f"output={output} cannot be written. Name a file in a folder that exists.")
+    typed = typed_keys(command.job()[0])
+    output = outputs.claim(config.pop("output"), "output", mark=b'"tokens_per_s"')
     job = {key: config.pop(key) for key in ("warmup", "timed")}
     job |= {"config": apply_typed(config, typed), "real_data": "data.path" in typed}
     with launch.under_launcher(config["hardware"].get("nodes", 1)):
@@ -39,7 +37,7 @@ def bench(config: command.Config) -> None:
         f"peak memory {result['peak_memory_bytes'] / 2**30:.2f} GiB"
     )
     if output is not None:
-        Path(output).write_text(json.dumps(result, indent=2) + "\n")
+        output.write_text(json.dumps(result, indent=2) + "\n")
 
 
 if __name__ == "__main__":

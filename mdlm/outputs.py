@@ -1,4 +1,4 @@
-"""Files that `sample` and `evaluate` write: checked before the work starts, and stamped with its settings."""
+"""Files that commands write: checked before the work starts, and stamped with its settings."""
 
 import os
 import tempfile

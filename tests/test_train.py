@@ -131,7 +131,19 @@ def test_a_few_steps_train_on_each_kind_of_public_file(shared_data, tmp_path, ke
     first, last = read_metrics(tmp_path)[0], read_metrics(tmp_path)[-1]
     assert first["train/grad_norm"] > 0
     assert 0 < last["val/nelbo"] < math.log(mdlm.load(tmp_path).vocab_size) + 0.02
-    assert ("val/nelbo_without_tail" in last) == ("data/share/sft" in last) == path.startswith("chat")
+    assert ("data/share/sft" in last) == path.startswith("chat")
+
+
+def test_chat_losses_are_also_given_without_the_tail(tmp_path):
+    (tmp_path / "chat.json").write_text(
+        json.dumps([{"instruction": f"{n}?", "output": f"{n * 7919}"} for n in range(99)])
+    )
+    keys = "trainer.seq_len=64 data.answer_tail=30 trainer.steps=40 optimizer.lr=0.02 trainer.log_every=40"
+    train(tmp_path / "run", f"data.path={tmp_path / 'chat.json'}", *keys.split())
+    last = read_metrics(tmp_path / "run")[-1]
+    # End tokens are soon learned, and flatter the loss.
+    assert last["train/loss_without_tail"] > 2 * last["train/loss"]
+    assert last["val/nelbo_without_tail"] > 2 * last["val/nelbo"]
 
 
 def test_bench_writes_its_figures(tmp_path):

@@ -128,9 +128,7 @@ def save() -> None:
     base = statistics.median(total for _, total in times.pop("none")[1:])
     for kind, turns in times.items():
         blocked, total = (statistics.median(column) for column in zip(*turns[1:], strict=True))
-        print(
-            f"{kind}: blocks for {blocked:.3f} s; it and the next three steps take {total - base:.3f} s more than {base:.2f} s"
-        )
+        print(f"{kind}: blocks for {blocked:.3f} s, adds {total - base:.3f} s to three steps of {base:.2f} s")
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ class ModelConfig:
         content = read_versioned(folder / CONFIG, _FORMAT, _VERSION)
         try:
             # The two recipes stay plain data here: nothing that a file names is imported before `vet`.
-            recipes = {key: dict(content.pop(key)) for key in ("model", "factorization")}
+            recipes: dict[str, Any] = {key: dict(content.pop(key)) for key in ("model", "factorization")}
             if _names_code(content):
                 raise ValueError("_target_ is out of place")
             return ModelConfig(**recipes, **checked(ModelConfig, content))

@@ -17,7 +17,7 @@ def orthogonalise(matrices: list[Tensor], rounds: Sequence[Coefficients]) -> lis
     by_shape = defaultdict(list)
     for index, matrix in enumerate(wide):
         by_shape[matrix.shape].append(index)
-    results = {}
+    results: dict[int, Tensor] = {}
     for shape, indices in by_shape.items():
         size = max(1, _BATCH_ELEMENTS // shape.numel())
         for start in range(0, len(indices), size):

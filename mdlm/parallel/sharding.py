@@ -38,7 +38,9 @@ def parallelise(scorer: Scorer, world: World, how: Execution) -> None:
     every = how.recompute if isinstance(how.recompute, int) else 1
     for index, layer in enumerate(layers):
         training = recomputed if how.recompute != "none" and index % every == 0 else plain
-        _replace_forward(layer, torch.compile(training, options=options) if how.compiled else training, plain)
+        if how.compiled:  # static, so that a shape's kernels do not depend on the shapes that came before it
+            training = torch.compile(training, dynamic=False, options=options)
+        _replace_forward(layer, training, plain)
     if how.compiled:  # the layers share their compiled code, but each curriculum phase adds a shape or two
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
     if world.mesh:

@@ -24,7 +24,6 @@ from mdlm.run.folder import without_secrets
 from mdlm.trainer import TrainerSettings
 from mdlm.vocabulary import Vocabulary
 
-
 _OBJECTIVE_PARTS = ("masking", "time_sampling", "weighting")
 _LEARNING_GROUPS = ("model", "optimizer", "lr_schedule", "curriculum", "objective", *_OBJECTIVE_PARTS)
 _GROUPS = (*_LEARNING_GROUPS, "data", "hardware", "sampler", "trainer", "save")

@@ -38,7 +38,7 @@ def find_start(setup: Setup, root: Path, world: World, dtype: torch.dtype) -> St
     own = resume.newest_whole(world.on_main(lambda: folders.finished(root)), world)
     folder = own or (run.resume_from and resume.newest_whole(_checkpoints_in(run.resume_from), world))
     if not folder:
-        weights = world.on_main(lambda: locate(run.init_from, "init_from")) if run.init_from else None
+        weights = world.on_main(lambda: locate(run.init_from, "init_from") if run.init_from else None)
         return Start(setup.make_stream(), weights=weights)
 
     manifest = folders.Manifest.read(folder)

@@ -4,7 +4,6 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-
 from mdlm.config.instantiate import checked
 from mdlm.data import load_tokenizer, random_corpus
 from mdlm.errors import Count, Natural

@@ -197,7 +197,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(whole, tmp_path, damag
 def test_with_no_whole_checkpoint_nothing_is_overwritten(whole, tmp_path):
     run = crashed(whole, tmp_path / "run", 1)
     flip_a_bit(next(run.glob("checkpoints/*/*.safetensors")))
-    with pytest.raises(UserError, match="step_00000001 is damaged .*no whole checkpoint"):
+    with pytest.raises(UserError, match=r"step_00000001 is damaged .*no whole checkpoint"):
         train(run)
     with pytest.raises(UserError, match="damaged"):
         mdlm.load(run / "checkpoints" / "step_00000001")
@@ -207,7 +207,7 @@ def test_with_no_whole_checkpoint_nothing_is_overwritten(whole, tmp_path):
 def test_a_newer_format_is_not_taken_for_damage(whole, tmp_path, file):
     path = crashed(whole, tmp_path / "run", 3) / file
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
-    with pytest.raises(UserError, match="format version 2.*Upgrade"):
+    with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
         train(tmp_path / "run")
 
 
@@ -218,7 +218,7 @@ def test_a_write_that_fails_leaves_the_last_checkpoint_usable(whole, tmp_path, b
     weights = next(run.glob("checkpoints/*/*.safetensors")).stat().st_size
     resource.setrlimit(resource.RLIMIT_FSIZE, (weights + 100, limits[1]))  # the optimiser's file is larger
     try:
-        with pytest.raises(UserError, match="Step 4 could not be saved.*step_00000003 is whole"):
+        with pytest.raises(UserError, match=r"Step 4 could not be saved.*step_00000003 is whole"):
             train(run, *EVERY_STEP, f"save.background={background}")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -248,15 +248,15 @@ def test_a_bucket_that_cannot_rename(whole, tmp_path, monkeypatch):
 def test_two_runs_cannot_share_a_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(run_folder, "_LOCK_PATIENCE", 0)
     with run_folder.claimed(tmp_path / "a", tmp_path / "saves"):
-        with pytest.raises(UserError, match="Another run.*run_dir"):
+        with pytest.raises(UserError, match=r"Another run.*run_dir"):
             train(tmp_path / "a")
-        with pytest.raises(UserError, match="Another run.*save.dir"):
+        with pytest.raises(UserError, match=r"Another run.*save.dir"):
             train(tmp_path / "b", f"save.dir={tmp_path / 'saves'}")
 
 
 def test_files_that_are_not_a_runs_are_never_overwritten(whole, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(UserError, match="holds a config.yaml that no run wrote"):
+    with pytest.raises(UserError, match=r"holds a config.yaml that no run wrote"):
         train(tmp_path)
     run = shutil.copytree(whole, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
     with pytest.raises(UserError, match="holds a finished model"):
@@ -297,5 +297,5 @@ def test_a_large_model_is_split_over_files_and_a_renamed_key_is_refused(whole, t
     assert torch.equal(*(mdlm.load(path).logits(torch.arange(9)[None]) for path in (model, whole)))
     first = model / "model-00001.safetensors"
     save_file({f"net.{name}": tensor.clone() for name, tensor in load_file(first).items()}, first)
-    with pytest.raises(UserError, match="missing: embedding.weight\n.*unexpected: net.embedding.weight"):
+    with pytest.raises(UserError, match=r"missing: embedding.weight\n.*unexpected: net.embedding.weight"):
         mdlm.load(model)

@@ -108,7 +108,9 @@ def test_the_momentum_is_not_normalised_in_place(dtype):
 
 def test_adamw_is_torchs():
     def ours(weights):
-        return optim.AdamW([{"params": weights, "matrices": optim.WholeMatrices()}], 0.02, 0.1, (0.8, 0.9), 1e-3)
+        return optim.AdamW(
+            [{"params": weights, "matrices": optim.WholeMatrices()}], 0.02, 0.1, (0.8, 0.9), 1e-3
+        )
 
     theirs = three_steps(lambda weights: torch.optim.AdamW(weights, 0.02, (0.8, 0.9), 1e-3, 0.1), SHAPES)
     torch.testing.assert_close(three_steps(ours, SHAPES), theirs)
@@ -116,7 +118,9 @@ def test_adamw_is_torchs():
 
 def test_roles_decide_which_optimiser_takes_a_parameter():
     model = toy_model(tied_head=False)
-    optimizer = optim.MuonAdamW(optim.parameter_groups(model, optim.WholeMatrices()), lr=0.1, weight_decay=0.1)
+    optimizer = optim.MuonAdamW(
+        optim.parameter_groups(model, optim.WholeMatrices()), lr=0.1, weight_decay=0.1
+    )
     for weight in model.parameters():
         weight.grad = torch.ones_like(weight)
     optimizer.step()
@@ -128,7 +132,7 @@ def test_roles_decide_which_optimiser_takes_a_parameter():
 
 
 def test_coefficients_must_fit_the_steps():
-    with pytest.raises(UserError, match="5 triples for optimizer.ns_steps=4"):
+    with pytest.raises(UserError, match=r"5 triples for optimizer.ns_steps=4"):
         muon([torch.zeros(2, 2)], coefficients=POLAR_EXPRESS, ns_steps=4)
 
 

@@ -1,5 +1,6 @@
 """Any layout of ranks learns what one process learns. Gradients are compared, since optimisers hide scale."""
 
+import itertools
 import json
 import shutil
 
@@ -67,6 +68,8 @@ def launched(folder):
         3: [run("three", 3, *RESUMED, halfway)],
         4: [run("four", 4, *RESUMED, halfway, "hardware.mesh.replicate=2")],
     }
+    compiled = ["hardware.processes=2", "hardware.compile=true", "hardware.activation_checkpoint=2"]
+    runs[2].append({"config": config(folder, "muon", *compiled), "trace": str(folder / "compiled muon")})
     for count, tasks in runs.items():
         for layout, (size, replicas) in LAYOUTS.items():
             for case in CASES if size == count else ():
@@ -87,8 +90,7 @@ def assert_close(found, expected, tolerance, name):
     assert (found - expected).float().norm() <= tolerance * expected.float().norm(), name
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "case"), [*itertools.product(LAYOUTS, CASES), ("compiled", "muon")])
 def test_loss_gradients_and_weights_agree_with_one_process(launched, layout, case):
     one, many = load_file(launched / f"one {case}"), load_file(launched / f"{layout} {case}")
     assert one.keys() == many.keys()
@@ -139,5 +141,5 @@ def test_a_missing_shard_is_never_taken_for_initial_weights(launched, tmp_path):
     copy = shutil.copytree(launched / "three" / "checkpoints" / "step_00000006", tmp_path / "copy")
     (copy / "checkpoint.json").unlink()
     next(copy.glob("shard-00002-*")).unlink()
-    with pytest.raises(UserError, match="missing: embedding.weight"):
+    with pytest.raises(UserError, match=r"missing: embedding.weight"):
         mdlm.load(copy)

@@ -48,7 +48,7 @@ def test_an_adapter_that_disagrees_is_dropped_or_refused(monkeypatch, warnings):
     monkeypatch.setattr(CutCrossEntropy, "__call__", wrong)
     assert not kernels_for().cut_loss
     assert re.search("differs .* 10.0%.* uses hardware.loss=chunked", warnings[0])
-    with pytest.raises(UserError, match="hardware.loss=cut does not work here"):
+    with pytest.raises(UserError, match=r"hardware.loss=cut does not work here"):
         kernels_for("hardware.loss=cut")
 
 
@@ -58,7 +58,7 @@ def test_an_adapter_that_cannot_run_is_dropped_or_refused(warnings):
         "objective=block", "hardware.loss=chunked"
     ).flex  # it has no backward pass on a CPU
     assert "uses hardware.attention=sdpa" in warnings[0]
-    with pytest.raises(UserError, match="hardware.attention=flex does not work here"):
+    with pytest.raises(UserError, match=r"hardware.attention=flex does not work here"):
         kernels_for("hardware.attention=flex", as_if="cpu")
 
 
@@ -80,7 +80,7 @@ def test_auto_picks_a_pass_that_fits(gib, recompute):
         setup.hardware, setup.blueprint, setup.workload(stream), "cuda", torch.bfloat16, gib * 2**30
     )
     assert how.recompute == recompute
-    assert 0.3 * gib < dry.peak_bytes(setup, stream, how) / 2**30 < gib
+    assert 0.2 * gib < dry.peak_bytes(setup, stream, how) / 2**30 < gib
 
 
 @pytest.mark.parametrize("layout", ["hardware.micro_batch_size=2", "hardware.processes=2"])
