@@ -177,6 +177,7 @@ def _typed_lines() -> Iterator[str]:
         while True:
             if line := input("> " if console.out.is_terminal else ""):
                 yield line
+    console.err.print()
 
 
 def main(config: Config) -> None:

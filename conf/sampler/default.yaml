@@ -1,10 +1,3 @@
-# Chosen by the measurements in docs/sampling.md.
+# Of the samplers that keep the entropy of real text, the best: see docs/sampling.md.
 defaults:
-  - base/keys
-  - order: random
-  - cache: exact
-  - _self_
-
-pace:
-  _target_: mdlm.sampling.Even
-  steps: null  # for the whole text; null is a step a token
+  - first_hitting

@@ -80,6 +80,8 @@ def plot(results: dict) -> None:
         axes.set_xticks([], minor=True)
         axes.spines[["top", "right"]].set_visible(False)
     left.set_yscale("log")
+    left.set_yticks([200, 500, 1000, 2000], ["200", "500", "1,000", "2,000"])
+    left.set_yticks([], minor=True)
     figure.legend(*right.get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(PLOT, dpi=110)
 
