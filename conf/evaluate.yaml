@@ -14,7 +14,7 @@ output: null  # JSON; null only prints
 
 # The bound, over every token of data.path.
 data:
-  path: ???
+  path: null  # required
 draws: 8  # maskings of each row
 seq_len: null  # null: the model's context
 

@@ -51,6 +51,8 @@ def main(config: Config) -> dict[str, Any]:
     from mdlm.lm import load
 
     s = Settings(**checked(Settings, {key: value for key, value in config.items() if key != "data"}))
+    if config["data"].get("path", "") is None:
+        raise UserError("data.path= is required. Name text that the model was not trained on.")
     output = outputs.claim(s.output, "output", mark=b'"nelbo_stderr": ')
     lm = load(s.checkpoint, s.device, s.trust_code, s.precision, config["data"].get("tokenizer"))
     seq_len, length, batch_size = (

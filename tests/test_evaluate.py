@@ -77,6 +77,11 @@ def test_token_shards_are_scored_by_a_model_that_has_no_tokenizer(run, tmp_path)
     assert (result["tokens"], result["bits_per_byte"]) == (30, None)
 
 
+def test_the_text_to_score_has_no_default(tmp_path):
+    with pytest.raises(UserError, match=r"data\.path= is required"):
+        evaluate.main(compose("evaluate", [f"checkpoint={save(tmp_path / 'model')}"]))
+
+
 def test_text_is_not_read_as_bytes_for_a_model_from_bare_shards(run, tmp_path):
     with pytest.raises(UserError, match=r"data\.tokenizer"):
         run(save(tmp_path / "model", tokenizer=None, model=opinionated(300)))

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, SkipValidation
 
 from mdlm import rng
 from mdlm.errors import Count, NonNegative, UserError
@@ -43,8 +43,8 @@ class Sampler:
     """conf/sampler/base/keys.yaml explains the fields. Their defaults are those of `sampler=default`."""
 
     pace: Pace = field(default_factory=Even)
-    order: Order = field(default_factory=Random)
-    cache: Caching = field(default_factory=ExactCache)
+    order: SkipValidation[Order] = field(default_factory=Random)
+    cache: SkipValidation[Caching] = field(default_factory=ExactCache)
     block_size: Count | None = None
     temperature: NonNegative = 1.0
     top_k: Count | None = None
@@ -54,6 +54,9 @@ class Sampler:
     stop_at_eos: bool = True
 
     def __post_init__(self) -> None:
+        for key, part, kind in (("order", self.order, Order), ("cache", self.cache, Caching)):
+            if not isinstance(part, kind):
+                raise UserError(f"sampler.{key} is a group, chosen with a slash. Write sampler/{key}={part}.")
         if isinstance(self.pace, Threshold) and self.order.blind:
             raise UserError(
                 "sampler: a threshold needs scores, which a random order lacks. Add sampler/order=confidence."

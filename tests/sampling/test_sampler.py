@@ -177,6 +177,7 @@ def test_a_left_to_right_model_refuses_gaps_and_guidance(factorization):
     ("overrides", "message"),
     [
         (["sampler=threshold", "sampler/order=random"], "needs scores"),
+        (["sampler.cache=dual"], "Write sampler/cache=dual"),
         (["sampler.top_p=0"], "sampler.top_p=0"),
         (["sampler.temperature=-1"], "sampler.temperature=-1"),
         (["sampler.pace.steps=0"], "sampler.pace.steps=0"),
