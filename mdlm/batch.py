@@ -35,6 +35,7 @@ class Batch:
     weights: Tensor  # (n,)
     in_tail: Tensor  # (n,) bool: the target is an end token that only pads an answer
     counts: Tensor  # (2,): maskable tokens, which the loss is divided by, and those of them in a tail
+    attended: float  # keys that a query sees, on average
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         changes = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -35,7 +35,7 @@ class Feed:
         return [self._noised(step, mine[edges[i] : edges[i + 1]], batch_size) for i in range(passes)[:limit]]
 
     def steps(self, steps: range) -> Iterator[tuple[int, list[Batch]]]:
-        with ThreadPoolExecutor(1, "feed") as thread:
+        with ThreadPoolExecutor(1, "feed", initializer=self.world.take_device) as thread:
             ahead = deque(thread.submit(self.batches, step) for step in steps[:_STEPS_AHEAD])
             for step in steps:
                 if step + _STEPS_AHEAD in steps:
@@ -47,9 +47,4 @@ class Feed:
         if not picks:  # a pass with nothing to do still runs, on a row that counts for nothing
             rows = dataclasses.replace(rows, maskable=np.zeros_like(rows.maskable))
         batch = self.objective.noise(rows, Draw(self.seed, step, picks or range(1), batch_size), self.mask_id)
-        if self.world.device.type != "cuda":
-            return batch
-        with torch.cuda.device(
-            self.world.device
-        ):  # a new thread starts on GPU 0, and would take memory there
-            return batch.map(torch.Tensor.pin_memory)
+        return batch.map(torch.Tensor.pin_memory) if self.world.device.type == "cuda" else batch

@@ -32,19 +32,16 @@ LITERAL = ("run_dir", "init_from", "resume_from", "save.dir", *(f"data.{key}" fo
 def train(config: command.Config) -> float | None:
     """Returns the final val/nelbo."""
     from mdlm.parallel import launch, world
-    from mdlm.run import folder, job
+    from mdlm.run import job, typed
     from mdlm.run.setup import Setup
-    from mdlm.run.typed import apply_typed, typed_keys
     from mdlm.trainer import SIGNAL
 
-    overrides, sweep_folder = command.job()
+    overrides, arm = command.job()
     with launch.under_launcher(config["hardware"].get("nodes", 1)):
-        if config["run_dir"] is None:
-            config["run_dir"] = str(sweep_folder or folder.fresh_name())
-        config = apply_typed(world.agreed(config), typed_keys(overrides))
+        typed.name_folders(config, overrides, arm)
+        config = typed.apply_typed(world.agreed(config), typed.typed_keys(overrides))
         setup = Setup(config)
-        for group in typed_keys(overrides) & set(setup.unused_groups()):
-            log.warning(f"This objective masks nothing at random, so {group} has no effect.")
+        typed.check_typed(setup, typed.typed_keys(overrides))
         if str(config["data"].get("path")).startswith("bundled:"):
             log.info("This is the bundled demo text. Name your own with data.path=FILE_OR_FOLDER.")
         if setup.run.dry_run:

@@ -9,7 +9,6 @@ from typing import Protocol
 from mdlm.errors import BelowOne, Count, Natural, Positive, UserError
 from mdlm.feed import Feed
 from mdlm.learner import Learner
-from mdlm.parallel.signals import on_stop_signal
 from mdlm.tracking import Speedometer, Tracker
 
 log = logging.getLogger(__name__)
@@ -67,22 +66,21 @@ class Trainer:
         def due(every: int | None) -> bool:
             return step == last_step or bool(every and step % every == 0)
 
-        with on_stop_signal(self._note_signal):
-            for step, batches in self.feed.steps(range(first_step, last_step + 1)):
-                self.learner.update(step, batches)
-                self.speedometer.count(step, batches)
-                metrics = {}
-                if due(settings.log_every) or due(settings.eval_every):
-                    metrics = self._measure(step, validate=due(settings.eval_every))
-                    self.tracker.log(step, metrics)
-                if self.sample and due(settings.sample_every):
-                    with self.speedometer.paused(), self.learner.inference():
-                        self.tracker.samples(step, self.sample())
-                stop = None if step == last_step else self._reason_to_stop()
-                self.saver.after_step(step, metrics.get("val/nelbo"), force=bool(stop) or step == last_step)
-                if stop:
-                    log.info(f"Saved step {step} and stopped on {stop}.")
-                    return stop
+        for step, batches in self.feed.steps(range(first_step, last_step + 1)):
+            self.learner.update(step, batches)
+            self.speedometer.count(step, batches)
+            metrics = {}
+            if due(settings.log_every) or due(settings.eval_every):
+                metrics = self._measure(step, validate=due(settings.eval_every))
+                self.tracker.log(step, metrics)
+            stop = None if step == last_step else self.reason_to_stop()
+            self.saver.after_step(step, metrics.get("val/nelbo"), force=bool(stop) or step == last_step)
+            if self.sample and due(settings.sample_every):  # after the save, which a failure here must not cost
+                with self.speedometer.paused(), self.learner.inference():
+                    self.tracker.samples(step, self.sample())
+            if stop:
+                log.info(f"Saved step {step} and stopped on {stop}.")
+                return stop
         return None
 
     def _measure(self, step: int, validate: bool) -> dict[str, float]:
@@ -102,10 +100,10 @@ class Trainer:
                 metrics |= self.validate()
         return metrics
 
-    def _note_signal(self) -> None:
+    def note_signal(self) -> None:
         self._signalled = True
 
-    def _reason_to_stop(self) -> str | None:
+    def reason_to_stop(self) -> str | None:
         """The same on every rank, whichever of them got the signal."""
         limit = self.settings.max_hours
         late = limit is not None and time.monotonic() - self.started > 3600 * limit

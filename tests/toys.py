@@ -16,7 +16,7 @@ from mdlm.models import Transformer
 from mdlm.rows import Rows
 from mdlm.run import job
 from mdlm.run.setup import Setup
-from mdlm.run.typed import apply_typed, typed_keys
+from mdlm.run.typed import apply_typed, check_typed, typed_keys
 from mdlm.train import LITERAL
 from mdlm.vocabulary import Vocabulary
 
@@ -76,7 +76,10 @@ def config_of(*overrides):
 
 
 def setup_of(*overrides):
-    return Setup(apply_typed(config_of(*overrides), typed_keys(arguments(*overrides))))
+    keys = typed_keys(arguments(*overrides))
+    setup = Setup(apply_typed(config_of(*overrides), keys))
+    check_typed(setup, keys)
+    return setup
 
 
 def train(run_dir, *overrides):

@@ -39,8 +39,12 @@ class Checks:
         return checks
 
     def cut_loss(self) -> str:
-        size = (8192, 49_152) if self.on_gpu else (64, 300)
-        return _close(kernels.cut_loss_error(self.device, torch.bfloat16, *size), kernels.TOLERANCE)
+        sizes = (257, 8192, 49_152) if self.on_gpu else (257,)
+        errors = {size: kernels.cut_loss_error(self.device, torch.bfloat16, size) for size in sizes}
+        by_size = ", ".join(f"{error:.2g} at {size:,} classes" for size, error in errors.items())
+        if not all(error <= kernels.TOLERANCE for error in errors.values()):
+            raise AssertionError(f"{by_size}; over {kernels.TOLERANCE}, a run uses the chunked loss instead")
+        return f"relative difference {by_size}"
 
     def flex_attention(self) -> str:
         return _close(kernels.flex_error(self.device, torch.bfloat16), kernels.TOLERANCE)
@@ -52,7 +56,9 @@ class Checks:
             read_metrics(self._train(name, f"objective=block {keys}"))[-1]["val/nelbo"]
             for name, keys in (("fast", fast), ("twins", twins))
         ]
-        return f"val/nelbo {bounds[0]:.4f} and {bounds[1]:.4f}; " + _close(abs(bounds[0] / bounds[1] - 1), 0.03)
+        return f"val/nelbo {bounds[0]:.4f} and {bounds[1]:.4f}; " + _close(
+            abs(bounds[0] / bounds[1] - 1), 0.03
+        )
 
     def resume(self) -> str:
         keys = "hardware.deterministic=true save.every=10 save.keep=9"
@@ -63,9 +69,14 @@ class Checks:
         return "the same bytes"
 
     def two_ranks(self) -> str:
-        runs = [self._train(f"ranks{n}", f"hardware.precision=fp32 hardware.processes={n}") for n in (1, 2)]
-        one, two = (read_metrics(run)[0]["train/grad_norm"] for run in runs)
-        return "gradient norm: " + _close(abs(one / two - 1), 1e-3)
+        """With background saves, and in bf16 with the cut kernel under FSDP."""
+        verdicts = []
+        for precision, tolerance in (("fp32", 1e-3), ("bf16", 0.02)):
+            keys = f"hardware.precision={precision} save.every=10"
+            runs = [self._train(f"{precision}-{n}", f"{keys} hardware.processes={n}") for n in (1, 2)]
+            one, two = (read_metrics(run)[0]["train/grad_norm"] for run in runs)
+            verdicts.append(f"{precision} gradient norm: {_close(abs(one / two - 1), tolerance)}")
+        return "; ".join(verdicts)
 
     def speed(self) -> str:
         size = "model=base trainer.seq_len=2048 trainer.batch_size=32 data.vocab_size=49152"
@@ -79,7 +90,9 @@ class Checks:
 
     def _train(self, name: str, keys: str) -> Path:
         size = "trainer.steps=60" if self.on_gpu else "trainer.steps=12 trainer.batch_size=2"
-        short = "trainer.log_every=1 trainer.eval_tokens=4096 trainer.sample_length=8 lr_schedule.warmup_steps=5"
+        short = (
+            "trainer.log_every=1 trainer.eval_tokens=4096 trainer.sample_length=8 lr_schedule.warmup_steps=5"
+        )
         self._mdlm("train", f"{size} {short} {keys} run_dir={self.folder / name}")
         return self.folder / name
 
@@ -104,7 +117,9 @@ def main() -> int:
     if not rehearse and not torch.cuda.is_available():
         print("There is no CUDA GPU here, so nothing was checked.")
         return 0
-    print("A rehearsal on the CPU: it says nothing about a GPU." if rehearse else torch.cuda.get_device_name())
+    print(
+        "A rehearsal on the CPU: it says nothing about a GPU." if rehearse else torch.cuda.get_device_name()
+    )
     failures = 0
     with tempfile.TemporaryDirectory() as folder:
         for name, check in Checks(torch.device("cpu" if rehearse else "cuda"), Path(folder)).all().items():

@@ -8,10 +8,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mdlm.checkpoint.files import read_versioned, write_versioned
+from mdlm.checkpoint.files import read_versioned, write_versioned, write_whole
 from mdlm.errors import UserError
 
 MANIFEST = "checkpoint.json"
+_SAVED = ".saved_in"
 _FORMAT, _VERSION = "mdlm-checkpoint", 1
 
 
@@ -53,6 +54,22 @@ def summary(file: Path) -> list[int]:
         while block := stream.read(2**22):
             checksum = zlib.crc32(block, checksum)
         return [stream.tell(), checksum]
+
+
+def root_for(run_dir: str | Path, save_dir: str | None) -> Path:
+    """Where a run with these settings keeps its checkpoints."""
+    return Path(save_dir).expanduser() if save_dir else Path(run_dir).expanduser() / "checkpoints"
+
+
+def note_saved(run_dir: Path, root: Path) -> None:
+    if last_saved_in(run_dir) != root.absolute():
+        write_whole(run_dir / _SAVED, os.fsencode(root.absolute()))
+
+
+def last_saved_in(run_dir: Path) -> Path | None:
+    """Where the run has put its checkpoints, if it has ever saved."""
+    note = run_dir / _SAVED
+    return Path(os.fsdecode(note.read_bytes())) if note.is_file() else None
 
 
 def named(root: Path, step: int) -> Path:
@@ -98,8 +115,7 @@ def remove(folder: Path) -> None:
     try:
         folder = folder.rename(folder.with_name(f".{folder.name}.old.partial"))
     except OSError:
-        for marker in (MANIFEST, "config.json"):
-            (folder / marker).unlink(missing_ok=True)
+        (folder / MANIFEST).unlink(missing_ok=True)
     shutil.rmtree(folder)
 
 

@@ -4,8 +4,6 @@ import logging
 import re
 from pathlib import Path
 
-import yaml
-
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.files import NewerFormat
 from mdlm.checkpoint.model import CONFIG, ModelConfig
@@ -48,10 +46,7 @@ def checkpoints_of(run: Path) -> Path:
     for folder in (run / "checkpoints", run):
         if folders.finished(folder):
             return folder
-    try:
-        return Path(yaml.safe_load((run / "config.yaml").read_bytes())["save"]["dir"])
-    except (OSError, yaml.YAMLError, KeyError, TypeError):
-        return run / "checkpoints"
+    return folders.last_saved_in(run) or run / "checkpoints"
 
 
 def _damage(folder: Path, weights: bool) -> str | None:

@@ -69,7 +69,8 @@ def refuse_changes(changed: Mapping[str, str], allowed: bool | list[str], folder
         raise UserError(
             f"{folder} was trained with other settings:"
             + "".join(f"\n  {key}: {changed[key]}" for key in refused)
-            + f"\nPut them back, name a new run_dir, or continue with the changes: 'allow_changes=[{names}]'."
+            + "\nPut them back, name a new run_dir (and save.dir), "
+            + f"or continue with the changes: 'allow_changes=[{names}]'."
         )
     for key, change in changed.items():
         log.warning(f"Continuing with a change of {key}: {change}.")

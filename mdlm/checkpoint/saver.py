@@ -1,6 +1,7 @@
 """Saving checkpoints, in the background or not, and deleting the ones that are no longer kept."""
 
 import dataclasses
+import logging
 import math
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,12 +13,14 @@ from typing import Any
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from mdlm.checkpoint import folders, tensors
-from mdlm.checkpoint.model import ModelConfig, write_weights
+from mdlm.checkpoint.model import CONFIG, ModelConfig, write_weights
 from mdlm.checkpoint.state import TRAINING, State, capture
 from mdlm.data import Tokenizer
 from mdlm.errors import Count, Natural, UserError
 from mdlm.learner import Learner
 from mdlm.parallel.sharding import whole
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,19 @@ class Description:
     settings: dict[str, Any]
     boundaries: list[int]
 
+    def write_model(self, folder: Path, step: int) -> None:
+        dataclasses.replace(self.model, step=step).write(folder, self.tokenizer)
+
 
 class CheckpointSaver:
     """All ranks call it alike. A checkpoint is built under a hidden name and renamed; where the file system
     cannot rename, it is built in place. Either way it counts only once its manifest, written last, is there."""
 
     def __init__(
-        self, root: Path, settings: SaveSettings, learner: Learner, description: Description
+        self, run_dir: Path, settings: SaveSettings, learner: Learner, description: Description
     ) -> None:
-        self.root, self.settings, self.learner, self.description = root, settings, learner, description
+        self.run_dir, self.root = run_dir, folders.root_for(run_dir, settings.dir)
+        self.settings, self.learner, self.description, root = settings, learner, description, self.root
         self.world = learner.world.for_thread()
         self.renames, self.bounds = self.world.on_main(lambda: (folders.can_rename(root), _bounds(root)))
         self.best = min(self.bounds.values(), default=math.inf)
@@ -60,7 +67,7 @@ class CheckpointSaver:
             use_async_staging=False,
         )
         self.stager = DefaultStager(staging)
-        self.thread = ThreadPoolExecutor(1, "save")
+        self.thread = ThreadPoolExecutor(1, "save", initializer=self.world.take_device)
         self.pending: Future[None] | None = None
 
     def after_step(self, step: int, nelbo: float | None, force: bool) -> None:
@@ -89,24 +96,6 @@ class CheckpointSaver:
         self.thread.shutdown()
         self.stager.close()
 
-    def export(self, folder: Path, step: int) -> None:
-        """Write the final model as whole tensors, gathered one at a time."""
-        weights = ((name, whole(weight.detach())) for name, weight in self.learner.final_weights.items())
-        if not self.world.is_main:
-            for _ in weights:  # each gather needs every rank
-                pass
-            return
-        folders.sweep_up(folder.parent)
-        renames = folders.can_rename(folder.parent)
-        draft = folders.hidden(folder) if renames else folder
-        folders.remove(draft)
-        draft.mkdir()
-        write_weights(draft, weights)
-        self._describe_model(draft, step)
-        if renames:
-            folders.remove(folder)
-            draft.rename(folder)
-
     def _save(self, step: int, nelbo: float | None, state: State) -> None:
         final = folders.named(self.root, step)
         draft = folders.hidden(final) if self.renames else final
@@ -128,6 +117,7 @@ class CheckpointSaver:
                 if self.renames:
                     draft.rename(final)
                 folders.sync(self.root)
+                folders.note_saved(self.run_dir, self.root)
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
             good = folders.finished(self.root)
@@ -143,10 +133,7 @@ class CheckpointSaver:
     def _begin(self, final: Path, draft: Path, step: int) -> None:
         folders.remove(final)  # only ever the remains of an interrupted save
         draft.mkdir()
-        self._describe_model(draft, step)
-
-    def _describe_model(self, folder: Path, step: int) -> None:
-        dataclasses.replace(self.description.model, step=step).write(folder, self.description.tokenizer)
+        self.description.write_model(draft, step)
 
     def _summaries(self, folder: Path) -> dict[str, list[int]]:
         """Each rank sums up the files that it wrote; torch numbers them from 1."""
@@ -169,7 +156,25 @@ class CheckpointSaver:
         best = min(self.bounds, key=self.bounds.__getitem__, default=None) if self.settings.best else None
         for folder in folders.finished(self.root)[self.settings.keep :]:
             if folders.step_of(folder) != best:
-                folders.remove(folder)
+                try:
+                    folders.remove(folder)
+                except OSError as error:  # such as NFS with a reader; not worth the run
+                    log.warning(f"{folder} could not be deleted: {error.strerror}.")
+
+
+def export(folder: Path, learner: Learner, description: Description, step: int) -> None:
+    """Write the final model as whole tensors, gathered one at a time. Its config.json comes last, so an
+    interrupted export is not taken for a model. Files that the user has put there stay."""
+    weights = ((name, whole(weight.detach())) for name, weight in learner.final_weights.items())
+    if not learner.world.is_main:
+        for _ in weights:  # each gather needs every rank
+            pass
+        return
+    folder.mkdir(exist_ok=True)
+    for file in [folder / CONFIG, *folder.glob("model*.safetensors*")]:
+        file.unlink(missing_ok=True)
+    write_weights(folder, weights)
+    description.write_model(folder, step)
 
 
 def _bounds(root: Path) -> dict[int, float]:

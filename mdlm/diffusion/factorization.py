@@ -26,6 +26,16 @@ class Layout:
     turn: np.ndarray | None = None  # see `Visibility`
     until: np.ndarray | None = None
 
+    def attended(self) -> float:
+        """Keys that a query sees, on average."""
+        if self.turn is None or self.until is None:
+            return self.tokens.shape[1]
+        pairs = sum(
+            (np.searchsorted(queries, until, side="right") - np.searchsorted(queries, turn)).sum()
+            for queries, turn, until in zip(np.sort(self.turn), self.turn, self.until, strict=True)
+        )
+        return float(pairs / self.tokens.size)
+
 
 class Factorization(ABC):
     @abstractmethod
@@ -55,6 +65,7 @@ class Factorization(ABC):
             scored=padded(row * layout.tokens.shape[1] + column),
             targets=padded(rows.tokens[masked]),
             weights=padded(weights[masked].astype(np.float32)),
+            attended=layout.attended(),
             in_tail=padded(tail[masked]),
             counts=torch.tensor(
                 [np.count_nonzero(rows.maskable), np.count_nonzero(tail)], dtype=torch.float32

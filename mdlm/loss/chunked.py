@@ -9,8 +9,6 @@ from torch import Tensor
 class ChunkedCrossEntropy:
     """Holds at most `chunk_logits` logits. Nothing is recomputed: three products, as in the plain loss."""
 
-    name = "chunked"
-
     def __init__(self, chunk_logits: int = 2**24, compiled: bool = False) -> None:
         self.chunk_logits = chunk_logits
         self.softmax = torch.compile(_softmax_loss, dynamic=True) if compiled else _softmax_loss

@@ -1,6 +1,7 @@
 """What the trainer, the loss and the samplers need from a network."""
 
 import enum
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -113,10 +114,17 @@ class Denoiser(nn.Module, ABC):
             return ParameterSpec(Role.VECTOR, shape, mean=0.0 if leaf.endswith("bias") else 1.0)
         raise UserError(f"model: the parameter {name} has no role. Override specs() to give it one.")
 
-    def flops_per_token(self, length: int) -> float:
-        """Forward and backward through the layers, without the head (PaLM, appendix B)."""
-        weights = sum(math.prod(spec.shape) for spec in self.specs().values() if spec.role is Role.HIDDEN)
-        return 6 * weights + 12 * len(self.layers) * self.head().shape[1] * length
+    def flops_per_token(self, attended: float) -> float:
+        """Forward and backward through the layers, for a token that sees `attended` keys (PaLM, appendix B)."""
+        return 6 * self._hidden_weights + 12 * len(self.layers) * self.head().shape[1] * attended
+
+    def head_flops(self) -> int:
+        """Forward and backward through the head, for a scored token."""
+        return 6 * self.vocabulary.outputs * self.head().shape[1]
+
+    @functools.cached_property
+    def _hidden_weights(self) -> int:
+        return sum(math.prod(spec.shape) for spec in self.specs().values() if spec.role is Role.HIDDEN)
 
     def initialise(self, seed: int) -> None:
         """Give a whole, unsharded model its initial weights."""

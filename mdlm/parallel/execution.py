@@ -96,9 +96,10 @@ def with_hoped_kernels(how: Execution, hardware: Hardware, work: Workload, devic
     )
 
 
-def with_working_kernels(how: Execution, hardware: Hardware, world: World, head_dim: int) -> Execution:
+def with_working_kernels(how: Execution, hardware: Hardware, world: World, model: Denoiser) -> Execution:
     """Try each hoped-for kernel, and keep those that work."""
     device, dtype = world.device, how.dtype
+    classes, head_dim = model.vocabulary.outputs, getattr(model, "head_dim", 64)
 
     def works(key: str, fast: str, portable: str, error: Callable[[], float]) -> bool:
         required = getattr(hardware, key) != "auto"
@@ -107,7 +108,7 @@ def with_working_kernels(how: Execution, hardware: Hardware, world: World, head_
     return dataclasses.replace(
         how,
         cut_loss=how.cut_loss
-        and works("loss", "cut", "chunked", lambda: kernels.cut_loss_error(device, dtype)),
+        and works("loss", "cut", "chunked", lambda: kernels.cut_loss_error(device, dtype, classes)),
         flex=how.flex
         and works("attention", "flex", "sdpa", lambda: kernels.flex_error(device, dtype, head_dim)),
         compiled=how.compiled and works("compile", "true", "false", lambda: kernels.compile_error(device)),

@@ -12,6 +12,7 @@ from torch import Tensor
 from mdlm.batch import Visibility
 from mdlm.errors import UserError
 from mdlm.loss import ChunkedCrossEntropy, CutCrossEntropy
+from mdlm.loss.cut import TOKENS_A_CALL
 from mdlm.models.attention import attend, block_mask, dense_mask
 from mdlm.parallel.world import World
 
@@ -36,7 +37,9 @@ def passes(setting: str, required: bool, error: Callable[[], float], world: Worl
     return problem is None
 
 
-def cut_loss_error(device: torch.device, dtype: torch.dtype, tokens: int = 512, classes: int = 5003) -> float:
+def cut_loss_error(device: torch.device, dtype: torch.dtype, classes: int) -> float:
+    """At the size of a real call, since the kernel's rounding error grows with it."""
+    tokens = TOKENS_A_CALL
     hidden, matrix, weights = _normal(device, (tokens, 128), (classes, 128), (tokens,))
     targets = torch.arange(tokens, device=device) * 7 % classes
     results = []

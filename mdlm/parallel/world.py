@@ -72,6 +72,11 @@ class World:
         result: Any = work() if self.is_main else None
         return self.gather(result)[0]
 
+    def take_device(self) -> None:
+        """For the calling thread. A new one starts on GPU 0, and would take memory there."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
     def for_thread(self) -> "World":
         """The same ranks over a connection of their own, so that a background thread can talk too."""
         group = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None

@@ -34,10 +34,6 @@ def fresh_name() -> str:
     return f"runs/{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
 
 
-def checkpoint_root(run_dir: str, save_dir: str | None) -> Path:
-    return Path(save_dir).expanduser() if save_dir else Path(run_dir).expanduser() / "checkpoints"
-
-
 @contextmanager
 def claimed(run_dir: Path, root: Path) -> Iterator[None]:
     """Hold the run's folder and its checkpoints' against other runs. The locks end with the process."""
@@ -51,10 +47,10 @@ def claimed(run_dir: Path, root: Path) -> Iterator[None]:
         locks.enter_context(_lock(run_dir, "run_dir"))
         if root.resolve() != run_dir.resolve():
             locks.enter_context(_lock(root, "save.dir"))
-        if (run_dir / "model").exists() and not folders.finished(root):
+        if (saved_in := folders.last_saved_in(run_dir)) and not folders.finished(root):
             raise UserError(
-                f"run_dir={run_dir} holds a finished model, and {root} has no checkpoint to continue from. "
-                f"Name a new run_dir, with init_from={run_dir} to start from those weights."
+                f"run_dir={run_dir} has saved checkpoints in {saved_in}, but there are none in {root}, and starting "
+                "again would erase its record. Name their folder with save.dir, or name a new run_dir."
             )
         folders.sweep_up(root)
         yield

@@ -10,8 +10,8 @@ from typing import Any, TypedDict
 
 import torch
 
-from mdlm.checkpoint import resume
-from mdlm.checkpoint.saver import CheckpointSaver, Description
+from mdlm.checkpoint import folders, resume
+from mdlm.checkpoint.saver import CheckpointSaver, Description, export
 from mdlm.data import RowStream
 from mdlm.errors import UserError
 from mdlm.evals.bound import BoundEstimator
@@ -19,12 +19,13 @@ from mdlm.evals.validation import Validation
 from mdlm.learner import Learner
 from mdlm.lm import LanguageModel
 from mdlm.parallel.execution import Execution
+from mdlm.parallel.signals import on_stop_signal
 from mdlm.parallel.world import World, agreed, joined
 from mdlm.run import folder, plan, rank
 from mdlm.run.setup import Setup
 from mdlm.run.start import find_start
 from mdlm.tracking import LocalTracker, TerminalTracker, Tracker, Trackers, read_metrics
-from mdlm.trainer import Trainer
+from mdlm.trainer import SIGNAL, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -42,52 +43,43 @@ def train_rank(job: dict[str, Any]) -> Outcome:
 def train(setup: Setup, command: list[str]) -> Outcome:
     assert setup.run.run_dir is not None
     started, run_dir = time.monotonic(), Path(setup.run.run_dir).expanduser()
-    root = folder.checkpoint_root(setup.run.run_dir, setup.save.dir)
+    root = folders.root_for(run_dir, setup.save.dir)
     with joined(setup.hardware) as world, explained(), ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(folder.claimed(run_dir, root)))
         start = find_start(setup, root, world, setup.hardware.dtype(world.device))
         stream = start.stream
         how = rank.choose_execution(setup, stream, world)
         plan.show(setup, stream, how, plan.describe_device(world.device), start)
-        if start.done_steps == stream.steps:
-            log.info(
-                "This run has reached its last step. Raise trainer.steps to go on, or name a new run_dir."
-            )
 
         learner = rank.make_learner(setup, stream, world, how, initialise=start.weights is None)
         start.load(learner)
-        model_config = setup.model_config(stream)
-        validate, sample = _validation(setup, learner, how), _sampling(setup, learner, model_config.context)
+        settings = setup.learning_settings(stream.steps, how.dtype)
+        description = Description(setup.model_config(stream), setup.corpus.tokenizer, settings, stream.boundaries)
+        validate = _validation(setup, learner, how)
+        sample = _sampling(setup, learner, description.model.context)
+
+        # Nothing can be refused from here on, so the folder may be written.
         world.on_main(lambda: folder.record(run_dir, setup.config, command, start.done_steps + 1))
         world.on_main(lambda: resume.set_aside_after(root, start.done_steps))
-
-        settings = setup.learning_settings(stream.steps, how.dtype)
-        description = Description(model_config, setup.corpus.tokenizer, settings, stream.boundaries)
-        saver = CheckpointSaver(root, setup.save, learner, description)
+        saver = CheckpointSaver(run_dir, setup.save, learner, description)
         if world.size == 1:  # after a failure among many, a save under way may be waiting for a dead rank
             stack.callback(saver.close)
-        feed, speedometer = (
-            rank.make_feed(setup, stream, world, how),
-            rank.make_speedometer(setup, stream, world, how),
-        )
+        feed = rank.make_feed(setup, stream, world, how)
+        speedometer = rank.make_speedometer(setup, stream, world, how)
         with closing(_tracker(run_dir, stream, start.done_steps, world)) as tracker:
-            trainer = Trainer(
-                setup.trainer, learner, feed, validate, sample, saver, tracker, speedometer, started
-            )
+            trainer = Trainer(setup.trainer, learner, feed, validate, sample, saver, tracker, speedometer, started)
+            stack.enter_context(on_stop_signal(trainer.note_signal))
             stopped_by = trainer.run(start.done_steps + 1)
+        saver.close()
+
         if stopped_by:
             log.info(f"To continue, run the same command with run_dir={run_dir}")
         else:
-            saver.export(run_dir / "model", stream.steps)
-            log.info(
-                f"Done in {time.monotonic() - started:,.0f} s. The model and its curves are in {run_dir}"
-            )
-        saver.close()
-        bounds = [
-            start.nelbo,
-            *(record["val/nelbo"] for record in read_metrics(run_dir) if "val/nelbo" in record),
-        ]
-        return Outcome(nelbo=world.gather(bounds[-1])[0], stopped_by=stopped_by)
+            export(run_dir / "model", learner, description, stream.steps)
+            log.info(f"Done in {time.monotonic() - started:,.0f} s. The model and its curves are in {run_dir}")
+            stopped_by = SIGNAL if trainer.reason_to_stop() == SIGNAL else None  # a sweep must still end
+        bounds = [record["val/nelbo"] for record in read_metrics(run_dir) if "val/nelbo" in record]
+        return Outcome(nelbo=world.gather([start.nelbo, *bounds][-1])[0], stopped_by=stopped_by)
 
 
 @contextmanager
@@ -135,6 +127,7 @@ def _sampling(setup: Setup, learner: Learner, context: int) -> Callable[[], list
         raise UserError(f"One of trainer.prompts fills the whole context of {context} tokens. Shorten it.")
     scorer, length = learner.scorer, min(setup.trainer.sample_length, room)
     lm = LanguageModel(scorer.model, setup.objective.factorization, tokenizer, context, scorer.dtype)
+    setup.sampler.check(lm.network)
     return lambda: list(
         zip(prompts, lm.generate_all(prompts, length, setup.run.seed, setup.sampler), strict=True)
     )

@@ -7,10 +7,10 @@ from typing import Any
 
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.locate import locate
-from mdlm.checkpoint.model import ModelConfig, read_tokenizer
+from mdlm.checkpoint.model import ModelConfig, read_tokenizer, recipe_of
 from mdlm.data import Corpus, Tokenizer
+from mdlm.diffusion import Factorization
 from mdlm.errors import UserError
-from mdlm.run.folder import checkpoint_root
 
 
 def folder(config: Mapping[str, Any]) -> Path | None:
@@ -19,7 +19,7 @@ def folder(config: Mapping[str, Any]) -> Path | None:
     if key is None:
         return None
     if config["run_dir"] is not None:
-        for own in folders.finished(checkpoint_root(config["run_dir"], config["save"]["dir"])):
+        for own in folders.finished(folders.root_for(config["run_dir"], config["save"]["dir"])):
             with suppress(UserError):
                 read_tokenizer(own)
                 return own
@@ -40,6 +40,18 @@ def architecture(config: Mapping[str, Any], typed: set[str]) -> dict[str, Any]:
             "runs. Name the architecture yourself, with model=NAME."
         )
     return stored.model | {key: value for key, value in config["model"].items() if f"model.{key}" in typed}
+
+
+def check_objective(source: Path, factorization: Factorization) -> None:
+    """For when no objective was named: going on with another than the model's would be an accident."""
+    stored = ModelConfig.read(source).factorization
+    if stored != recipe_of(factorization):
+        name = str(stored.get("_target_")).rpartition(".")[2]
+        size = f" of {stored['block_size']}" if "block_size" in stored else ""
+        raise UserError(
+            f"{source} was trained with another objective than this run's default ({name}{size}). Say which to train "
+            "with: objective=mdlm, objective=autoregressive, or objective=block objective.block_size=N."
+        )
 
 
 def check_vocabulary(source: Path, corpus: Corpus) -> None:

@@ -17,7 +17,7 @@ def choose_execution(setup: Setup, stream: RowStream, world: World) -> Execution
     memory = min(world.gather(memory))  # ranks must agree on the number of passes
     chosen = execution.fit(hardware, setup.blueprint, work, device.type, hardware.dtype(device), memory)
     chosen = execution.with_hoped_kernels(chosen, hardware, work, device.type)
-    return execution.with_working_kernels(chosen, hardware, world, getattr(setup.blueprint, "head_dim", 64))
+    return execution.with_working_kernels(chosen, hardware, world, setup.blueprint)
 
 
 def make_learner(

@@ -104,8 +104,8 @@ class Setup:
         seq_len = stream.shape(1)[1]
         expansion = probes[0].tokens.numel() / seq_len
         scored_share = 1 if self.objective.factorization.block_length(2) == 1 else len(probes[0].tokens) / 2
-        head = 6 * self.corpus.vocabulary.outputs * self.blueprint.head().shape[1]
-        flops = expansion * self.blueprint.flops_per_token(probes[0].tokens.shape[1]) + scored_share * head
+        model = self.blueprint
+        flops = expansion * model.flops_per_token(probes[0].attended) + scored_share * model.head_flops()
         return Workload(
             seq_len=self.trainer.seq_len,
             longest=max(length for _, length in stream.shapes()),

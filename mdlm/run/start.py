@@ -36,6 +36,11 @@ class Start:
 def find_start(setup: Setup, root: Path, world: World, dtype: torch.dtype) -> Start:
     run = setup.run
     own = resume.newest_whole(world.on_main(lambda: folders.finished(root)), world)
+    if own and run.resume_from and root.resolve() in Path(run.resume_from).expanduser().resolve().parents:
+        raise UserError(
+            f"resume_from={run.resume_from} is this run's own, and a run always continues from its newest "
+            "checkpoint. To go back to that step, name a new run_dir."
+        )
     folder = own or (run.resume_from and resume.newest_whole(_checkpoints_in(run.resume_from), world))
     if not folder:
         weights = world.on_main(lambda: locate(run.init_from, "init_from") if run.init_from else None)

@@ -1,10 +1,15 @@
 """Where what was typed on the command line overrules more than its own key."""
 
+import logging
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from mdlm.errors import UserError
-from mdlm.run import origin
+from mdlm.run import folder, origin
+from mdlm.run.setup import Setup
+
+log = logging.getLogger(__name__)
 
 
 def typed_keys(overrides: Iterable[str]) -> set[str]:
@@ -24,3 +29,20 @@ def apply_typed(config: dict[str, Any], typed: set[str]) -> dict[str, Any]:
             config["trainer"][other] = None  # the recipe's length gives way
     config["model"] = origin.architecture(config, typed)
     return config
+
+
+def check_typed(setup: Setup, typed: set[str]) -> None:
+    if setup.origin and not any(key.partition(".")[0] == "objective" for key in typed):
+        origin.check_objective(setup.origin, setup.objective.factorization)
+    for group in sorted(typed & set(setup.unused_groups())):
+        log.warning(f"This objective masks nothing at random, so {group} has no effect.")
+
+
+def name_folders(config: dict[str, Any], overrides: Iterable[str], arm: Path | None) -> None:
+    """`arm` is the job's folder in a multirun, where a folder that all arms were given gets one for each."""
+    varies = {override.partition("=")[0] for override in overrides if "${" in override}
+    for node, name, key in ((config, "run_dir", "run_dir"), (config["save"], "dir", "save.dir")):
+        if arm and key not in varies and isinstance(node, dict) and node[name] is not None:
+            node[name] = f"{node[name]}/{arm.name}"
+    if config["run_dir"] is None:
+        config["run_dir"] = str(arm or folder.fresh_name())

@@ -1,6 +1,5 @@
 """Tokens a second and model FLOPs utilisation, over the training steps since the last reading."""
 
-import functools
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,18 +13,16 @@ from mdlm.parallel.world import World
 
 class Speedometer:
     def __init__(self, model: Denoiser, stream: RowStream, world: World, peak_flops: float) -> None:
-        self.stream, self.world, self.peak_flops = stream, world, peak_flops
-        self.layer_flops = functools.cache(model.flops_per_token)
-        self.head_flops = 6 * model.vocabulary.outputs * model.head().shape[1]
+        self.model, self.stream, self.world, self.peak_flops = model, stream, world, peak_flops
         self.tokens, self.flops, self.since = 0, 0.0, time.perf_counter()
 
     def count(self, step: int, batches: Sequence[Batch]) -> None:
-        """The head counts only where it runs, at scored positions. Padding and recomputation do not count."""
+        """The head counts only at scored positions, and attention only between tokens that see each other."""
         batch_size, seq_len = self.stream.shape(step)
         self.tokens += batch_size * seq_len
         flops = sum(
-            batch.tokens.numel() * self.layer_flops(batch.tokens.shape[1])
-            + int(batch.weights.count_nonzero()) * self.head_flops
+            batch.tokens.numel() * self.model.flops_per_token(batch.attended)
+            + int(batch.weights.count_nonzero()) * self.model.head_flops()
             for batch in batches
         )
         # This rank's rows stand for everyone's.

@@ -75,8 +75,10 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, keys):
 
 def test_a_finished_run_is_left_as_it_is(whole, tmp_path):
     copy = shutil.copytree(whole, tmp_path / "copy")
+    (copy / "model" / "README.md").write_text("mine")
     assert train(copy)["nelbo"] == read_metrics(whole)[-1]["val/nelbo"]
     assert (weights_of(copy), read_metrics(copy)) == (weights_of(whole), read_metrics(whole))
+    assert (copy / "model" / "README.md").read_text() == "mine"
 
 
 def test_nothing_is_pickled(whole):
@@ -259,8 +261,29 @@ def test_files_that_are_not_a_runs_are_never_overwritten(whole, tmp_path):
     with pytest.raises(UserError, match=r"holds a config.yaml that no run wrote"):
         train(tmp_path)
     run = shutil.copytree(whole, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
-    with pytest.raises(UserError, match="holds a finished model"):
+    with pytest.raises(UserError, match="would erase its record"):
         train(run)
+
+
+def test_a_run_whose_checkpoints_are_not_found_is_not_restarted(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    train(tmp_path / "run", "save.dir=~/bucket", "trainer.max_hours=1e-9")
+    with pytest.raises(UserError, match=f"has saved checkpoints in {tmp_path}/bucket"):
+        train(tmp_path / "run")
+    assert mdlm.load(tmp_path / "run").origin["step"] == len(read_metrics(tmp_path / "run")) == 1
+
+
+def test_a_run_cannot_be_rolled_back_in_place(whole, tmp_path):
+    run = shutil.copytree(whole, tmp_path / "run")
+    with pytest.raises(UserError, match="name a new run_dir"):
+        train(run, f"resume_from={run}/checkpoints/step_00000002")
+
+
+def test_init_from_does_not_change_the_objective_by_accident(tmp_path):
+    train(tmp_path / "base", "objective=autoregressive")
+    with pytest.raises(UserError, match=r"NextToken.*objective=autoregressive"):
+        train(tmp_path / "tuned", f"init_from={tmp_path / 'base'}")
+    assert train(tmp_path / "tuned", f"init_from={tmp_path / 'base'}", "objective=mdlm")["nelbo"] > 0
 
 
 def test_the_time_limit_saves_and_the_same_command_goes_on(whole, tmp_path):

@@ -149,6 +149,19 @@ def test_a_users_own_classes_work_from_the_command_line(tmp_path):
     assert weights_of(tmp_path / "mine") == weights_of(tmp_path / "ours")
 
 
+def test_the_arms_of_a_sweep_never_share_a_folder(tmp_path):
+    done = run_command("-m", "trainer.steps=2,0,3", "run_dir=sweep", "save.dir=bucket", cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("error:")) == (1, 1)  # and the arm after the mistake still ran
+    assert [len(read_metrics(tmp_path / "sweep" / arm)) for arm in "02"] == [2, 3]
+    assert sorted(path.name for path in (tmp_path / "bucket").iterdir()) == ["0", "2"]
+
+
+def test_a_sampler_that_does_not_suit_the_objective_is_refused_before_training(tmp_path):
+    with pytest.raises(UserError, match=r"sampler\.guidance"):
+        train(tmp_path, "objective=block", "sampler.guidance=1", "trainer.prompts=[a]")
+    assert not read_metrics(tmp_path)
+
+
 def test_an_error_is_one_line_and_leaves_nothing_behind(tmp_path):
     done = run_command("trainer.stpes=3", cwd=tmp_path)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)

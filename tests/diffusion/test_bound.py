@@ -26,12 +26,18 @@ def estimate(model, objective, rows=12_000, maskable=None):
     clean = rows_of(np.tile(ROW, (rows, 1)), maskable=np.tile(maskable or [True] * 6, (rows, 1)))
     batch = objective.noise(clean, d.Draw(0, 1, range(rows), rows), mask_id=5)
     total, shares = scorer_of(model)(batch)
-    by_row = np.bincount(batch.scored // batch.tokens.shape[1] % rows, shares, rows) * rows / batch.counts[0].item()
+    by_row = (
+        np.bincount(batch.scored // batch.tokens.shape[1] % rows, shares, rows)
+        * rows
+        / batch.counts[0].item()
+    )
     return (total / batch.counts[0]).item(), by_row.std() / math.sqrt(rows)
 
 
 def masked_diffusion(schedule=None, times=None, weighting=None, **options):
-    return d.MaskedDiffusion(schedule or d.Linear(), times or d.Stratified(), weighting or d.Elbo(), **options)
+    return d.MaskedDiffusion(
+        schedule or d.Linear(), times or d.Stratified(), weighting or d.Elbo(), **options
+    )
 
 
 def assert_agrees(estimated, exact):
@@ -47,7 +53,12 @@ def test_every_full_range_schedule_estimates_the_bound(model, schedule):
 
 @pytest.mark.parametrize(
     "options",
-    [{"times": d.Independent()}, {"complementary": True}, {"block_size": 2}, {"block_size": 4, "complementary": True}],
+    [
+        {"times": d.Independent()},
+        {"complementary": True},
+        {"block_size": 2},
+        {"block_size": 4, "complementary": True},
+    ],
     ids=str,
 )
 def test_variants_estimate_their_bound(model, options):

@@ -45,7 +45,10 @@ def test_a_rows_noise_does_not_depend_on_the_split(cut, block_size, seed):
 
 
 def test_a_run_has_few_shapes():
-    objective, rows = d.MaskedDiffusion(d.Linear(), d.Independent(), d.Elbo()), rows_of(np.zeros((4, 100), int))
+    objective, rows = (
+        d.MaskedDiffusion(d.Linear(), d.Independent(), d.Elbo()),
+        rows_of(np.zeros((4, 100), int)),
+    )
     sizes = {len(objective.noise(rows, d.Draw(0, step, range(4), 4), 9).scored) for step in range(300)}
     assert 1 < len(sizes) <= 32
 
@@ -72,7 +75,10 @@ def test_cart_matches_its_formula_and_stops_at_a_segment():
     ("factorization", "may_see"),
     [
         (d.WholeRow(), lambda query, key, masked: not masked),
-        (d.Blocks(3), lambda query, key, masked: key // 3 < query // 3 or (key // 3 == query // 3 and not masked)),
+        (
+            d.Blocks(3),
+            lambda query, key, masked: key // 3 < query // 3 or (key // 3 == query // 3 and not masked),
+        ),
         (d.NextToken(), lambda query, key, masked: key < query),
     ],
 )
@@ -82,8 +88,11 @@ def test_a_token_changes_exactly_the_logits_that_may_see_it(factorization, may_s
     masked = np.array([[1, 0, 1, 1, 0, 1, 0, 1]], bool)
 
     def logits(tokens):
-        batch = factorization.batch(rows_of(tokens, segments=segments and np.array([segments])), masked, masked, 5)
+        batch = factorization.batch(
+            rows_of(tokens, segments=segments and np.array([segments])), masked, masked, 5
+        )
         mask = batch.visibility and batch.visibility.dense()
+        assert batch.attended == (8 if mask is None else mask.sum() / batch.tokens.numel())
         return model.logits(model(batch.tokens, batch.positions, mask))[0, :8]
 
     for key in range(8):

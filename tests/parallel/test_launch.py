@@ -1,6 +1,7 @@
 """Real processes: starting, joining, failing and being killed."""
 
 import json
+import signal
 import socket
 import subprocess
 import time
@@ -10,6 +11,7 @@ import pytest
 
 from experiments.kills.kill import compare
 from mdlm.checkpoint import folders
+from mdlm.evals.validation import Validation
 from mdlm.parallel import cluster
 from mdlm.tracking import read_metrics
 from tests.toys import command_line, environment, train, weights_of
@@ -77,6 +79,16 @@ def test_a_signal_saves_and_the_run_goes_on_from_there(alone, tmp_path, monkeypa
     assert folders.step_of(folders.finished(tmp_path / "checkpoints")[0]) == len(losses(tmp_path)) < 12
     monkeypatch.delenv("HAZARD")
     train(tmp_path, *HAZARD)
+    assert weights_of(tmp_path) == weights_of(alone)
+
+
+def test_a_signal_in_the_last_step_lets_the_run_finish_and_is_reported(alone, tmp_path, monkeypatch):
+    def validate(self):
+        signal.raise_signal(signal.SIGTERM)
+        return {}
+
+    monkeypatch.setattr(Validation, "__call__", validate)
+    assert train(tmp_path, *HAZARD)["stopped_by"] == "a signal"
     assert weights_of(tmp_path) == weights_of(alone)
 
 

@@ -29,7 +29,7 @@ def kernels_for(*overrides, as_if="cuda"):
     setup = setup_of(*overrides)
     hoped = execution.Execution(torch.bfloat16, "none", 64)
     hoped = execution.with_hoped_kernels(hoped, setup.hardware, setup.workload(setup.make_stream()), as_if)
-    return execution.with_working_kernels(hoped, setup.hardware, CPU, 8)
+    return execution.with_working_kernels(hoped, setup.hardware, CPU, setup.blueprint)
 
 
 def test_an_adapter_that_agrees_is_kept(warnings):
