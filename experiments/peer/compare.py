@@ -22,7 +22,12 @@ compiles its layers; compile time is in the untimed steps."""
 def run(command: list[str], environment: dict[str, str], folder: str) -> tuple[str, int]:
     """The command's output, and its peak resident memory in bytes as the kernel counts it."""
     process = subprocess.Popen(
-        command, env=os.environ | environment, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command,
+        env=os.environ | environment,
+        cwd=folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     )
     assert process.stdout
     output = process.stdout.read()
@@ -39,7 +44,9 @@ def time_mdlm(options: argparse.Namespace, environment: dict[str, str], folder: 
     return json.loads(Path(folder, "bench.json").read_text())["tokens_per_s"], memory
 
 
-def time_torchdiff(options: argparse.Namespace, environment: dict[str, str], folder: str) -> tuple[float, int]:
+def time_torchdiff(
+    options: argparse.Namespace, environment: dict[str, str], folder: str
+) -> tuple[float, int]:
     flags = f"""--mode bench --synthetic_bench --no_compile --d 512 --layers_per_block 6 --num_heads 8
         --head_dim 64 --mlp_hidden_dim 1408 --diff_blocks_num 1 --canvas_size 0 --batch_size {options.rows}
         --seq_len {options.length} --bench_warmup {WARMUP} --bench_steps {options.steps}"""
@@ -60,18 +67,25 @@ def main() -> None:
     options = parser.parse_args()
     environment = {"OMP_NUM_THREADS": str(options.threads), "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
 
-    print(f"{options.rows} × {options.length} tokens, vocabulary {VOCABULARY:,}, {options.threads} CPU threads")
+    print(
+        f"{options.rows} × {options.length} tokens, vocabulary {VOCABULARY:,}, {options.threads} CPU threads"
+    )
     print(DIFFERENCES, end="\n\n")
     speed_ratios, memory_ratios = [], []
     for turn in range(1, options.turns + 1):
         with tempfile.TemporaryDirectory() as folder:
-            ours, theirs = time_mdlm(options, environment, folder), time_torchdiff(options, environment, folder)
+            ours, theirs = (
+                time_mdlm(options, environment, folder),
+                time_torchdiff(options, environment, folder),
+            )
         for name, (speed, memory) in (("mdlm", ours), ("TorchDiff", theirs)):
             print(f"turn {turn}  {name:10}{speed:8,.0f} tokens/s  {memory / 2**30:5.2f} GiB", flush=True)
         speed_ratios.append(ours[0] / theirs[0])
         memory_ratios.append(ours[1] / theirs[1])
     for name, ratios in (("tokens/s", speed_ratios), ("peak memory", memory_ratios)):
-        print(f"{name}: {statistics.median(ratios):.2f}× TorchDiff's ({min(ratios):.2f} to {max(ratios):.2f})")
+        print(
+            f"{name}: {statistics.median(ratios):.2f}× TorchDiff's ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,10 @@ from tests.toys import rows_of, scorer_of, toy_model
 
 def problem(tokens, classes=301, dim=32):
     generator = torch.Generator().manual_seed(0)
-    hidden, matrix = torch.randn(tokens, dim, generator=generator), torch.randn(classes, dim, generator=generator)
+    hidden, matrix = (
+        torch.randn(tokens, dim, generator=generator),
+        torch.randn(classes, dim, generator=generator),
+    )
     weights = 1000 ** torch.rand(tokens, generator=generator)
     weights[-3:] = 0  # as bucket padding has
     return hidden, 0.1 * matrix, torch.randint(classes, (tokens,), generator=generator), weights
@@ -73,5 +76,8 @@ def test_the_mask_is_never_an_output(mask_id, tied):
     logits = model.logits(model(batch.tokens))[0]
     assert (logits.softmax(-1) > 0).sum(-1).unique().tolist() == [len(set(tokens))]
     real = batch.weights > 0
-    expected = F.cross_entropy(logits[batch.scored[real]], batch.targets[real], reduction="none") @ batch.weights[real]
+    expected = (
+        F.cross_entropy(logits[batch.scored[real]], batch.targets[real], reduction="none")
+        @ batch.weights[real]
+    )
     torch.testing.assert_close(scorer_of(model)(batch)[0], expected)

@@ -18,7 +18,9 @@ def test_the_network_is_qwen3_without_the_causal_mask():
             weight.uniform_(0.5, 1.5, generator=torch.Generator().manual_seed(len(name)))
     shape = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    reference = transformers.Qwen3Model(transformers.Qwen3Config(vocab_size=12, rope_theta=500.0, **shape, **heads))
+    reference = transformers.Qwen3Model(
+        transformers.Qwen3Config(vocab_size=12, rope_theta=500.0, **shape, **heads)
+    )
     pairs = [([reference.embed_tokens], model.embedding), ([reference.norm], model.norm)]
     for theirs, ours in zip(reference.layers, model.layers, strict=True):
         attention, mlp = theirs.self_attn, theirs.mlp
@@ -53,7 +55,9 @@ def test_flex_attention_agrees_with_sdpa():
 def test_initial_weights_depend_on_seed_and_name_alone():
     spec = ParameterSpec(Role.HIDDEN, (700, 30), std=0.5)
     whole = spec.initial(3, "a", range(700))
-    assert torch.equal(whole, torch.cat([spec.initial(3, "a", rows) for rows in (range(300), range(300, 700))]))
+    assert torch.equal(
+        whole, torch.cat([spec.initial(3, "a", rows) for rows in (range(300), range(300, 700))])
+    )
     assert whole.std().item() == pytest.approx(0.5, rel=0.02)
     assert len(whole.unique(dim=0)) == 700
     assert not torch.equal(whole, spec.initial(4, "a", range(700)))
@@ -63,7 +67,10 @@ def test_initial_weights_depend_on_seed_and_name_alone():
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda model: model.register_parameter("table", nn.Parameter(torch.ones(2, 2))), "table has no role"),
+        (
+            lambda model: model.register_parameter("table", nn.Parameter(torch.ones(2, 2))),
+            "table has no role",
+        ),
         (lambda model: model.register_buffer("table", torch.ones(2)), "buffer table"),
         (lambda model: setattr(model.norm, "weight", model.layers[0].mlp_norm.weight), "share a parameter"),
     ],
