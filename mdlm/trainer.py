@@ -75,7 +75,9 @@ class Trainer:
                 self.tracker.log(step, metrics)
             stop = None if step == last_step else self.reason_to_stop()
             self.saver.after_step(step, metrics.get("val/nelbo"), force=bool(stop) or step == last_step)
-            if self.sample and due(settings.sample_every):  # after the save, which a failure here must not cost
+            if self.sample and due(
+                settings.sample_every
+            ):  # after the save, which a failure here must not cost
                 with self.speedometer.paused(), self.learner.inference():
                     self.tracker.samples(step, self.sample())
             if stop:

@@ -4,13 +4,13 @@ defaults:
   - override /lr_schedule: linear
 
 trainer:
-  steps: 3000
+  steps: 2400
   batch_size: 16
   seq_len: 128
   log_every: 20
   eval_draws: 2
   prompts: ["", ""]
 optimizer:
-  lr: 7.0e-3
+  lr: 1.0e-2
 lr_schedule:
   warmup_steps: 30

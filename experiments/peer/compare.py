@@ -10,13 +10,22 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
+from mdlm.parallel.devices import has_native_bf16
+
 VOCABULARY, WARMUP = 49_152, 3
 DIFFERENCES = """\
-Both: width 512, 6 layers, 8 heads, MLP 1,408, a tied head, Muon + AdamW, clipping, bf16 products over
-float32 weights. TorchDiff's layers also hold AdaLN time conditioning (54.4M parameters against 44.4M; it runs
-once a row, not once a token) and two small extra heads. It forms logits at every position, runs Newton-Schulz
-in float32, and never compiles on a CPU. mdlm forms logits at masked positions, runs Newton-Schulz in bf16, and
-compiles its layers; compile time is in the untimed steps."""
+Both: width 512, 6 layers, 8 heads, MLP 1,408, a tied head, Muon + AdamW, clipping, float32 weights.
+TorchDiff's layers also hold AdaLN time conditioning (54.4M parameters against 44.4M; it runs once a row, not
+once a token) and two small extra heads. It forms logits at every position, runs Newton-Schulz in float32, and
+never compiles on a CPU. mdlm forms logits at masked positions, runs Newton-Schulz in the precision of its other
+products, and compiles its layers; compile time is in the untimed steps."""
+# No flag turns TorchDiff's bf16 off, and a processor that has to emulate bf16 is ten times slower in it.
+WITHOUT_AUTOCAST = """
+import functools, runpy, torch
+torch.autocast = functools.partial(torch.autocast, enabled=False)
+runpy.run_module("torchdiff.train", run_name="__main__")"""
 
 
 def run(command: list[str], environment: dict[str, str], folder: str) -> tuple[str, int]:
@@ -38,7 +47,8 @@ def run(command: list[str], environment: dict[str, str], folder: str) -> tuple[s
 
 
 def time_mdlm(options: argparse.Namespace, environment: dict[str, str], folder: str) -> tuple[float, int]:
-    keys = f"""model=small hardware=cpu hardware.precision=bf16 data.vocab_size={VOCABULARY} output=bench.json
+    keys = f"""model=small hardware=cpu hardware.precision={options.precision} data.vocab_size={VOCABULARY}
+        output=bench.json
         trainer.batch_size={options.rows} trainer.seq_len={options.length} warmup={WARMUP} timed={options.steps}"""
     _, memory = run([sys.executable, "-m", "mdlm.bench", *keys.split()], environment, folder)
     return json.loads(Path(folder, "bench.json").read_text())["tokens_per_s"], memory
@@ -51,7 +61,8 @@ def time_torchdiff(
         --head_dim 64 --mlp_hidden_dim 1408 --diff_blocks_num 1 --canvas_size 0 --batch_size {options.rows}
         --seq_len {options.length} --bench_warmup {WARMUP} --bench_steps {options.steps}"""
     environment = environment | {"PYTHONPATH": str(options.peer.resolve())}
-    output, memory = run([sys.executable, "-m", "torchdiff.train", *flags.split()], environment, folder)
+    start = ["-m", "torchdiff.train"] if options.precision == "bf16" else ["-c", WITHOUT_AUTOCAST]
+    output, memory = run([sys.executable, *start, *flags.split()], environment, folder)
     milliseconds = float(re.findall(r"Median Step Time:\s*([\d.]+)", output)[0])
     return options.rows * options.length / milliseconds * 1000, memory
 
@@ -64,11 +75,16 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="timed steps in each turn")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
+    native = "bf16" if has_native_bf16(torch.device("cpu")) else "fp32"
+    parser.add_argument(
+        "--precision", choices=["bf16", "fp32"], default=native, help="of both sides' products"
+    )
     options = parser.parse_args()
     environment = {"OMP_NUM_THREADS": str(options.threads), "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
 
     print(
-        f"{options.rows} × {options.length} tokens, vocabulary {VOCABULARY:,}, {options.threads} CPU threads"
+        f"{options.rows} × {options.length} tokens, vocabulary {VOCABULARY:,}, {options.threads} CPU threads, "
+        f"{options.precision} products"
     )
     print(DIFFERENCES, end="\n\n")
     speed_ratios, memory_ratios = [], []

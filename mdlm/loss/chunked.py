@@ -36,10 +36,13 @@ def _softmax_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Ten
     return losses, gradient
 
 
-def _add(total: Tensor, term: Tensor) -> None:
-    """On a CPU, adding bf16 to float32 first converts all of it; piece by piece, that stays in the cache."""
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+        return
+    # On a CPU, adding bf16 to float32 first converts all of it; piece by piece, that stays in the cache.
     piece = 2**18 if total.is_cpu else total.numel()
-    for target, source in zip(total.view(-1).split(piece), term.view(-1).split(piece), strict=True):
+    for target, source in zip(total.view(-1).split(piece), (left @ right).view(-1).split(piece), strict=True):
         target += source
 
 
@@ -60,7 +63,7 @@ class _WithGradient(torch.autograd.Function):
             each_row = torch.arange(len(at_target), device=hidden.device)
             logits_grad[each_row, targets[chunk]] = at_target.to(logits_grad.dtype)
             torch.mm(logits_grad, cast, out=hidden_grad[chunk])
-            _add(matrix_grad, logits_grad.T @ hidden[chunk])
+            _add_product(matrix_grad, logits_grad.T, hidden[chunk])
             del logits_grad
         ctx.gradients = hidden_grad, matrix_grad
         ctx.mark_non_differentiable(losses)

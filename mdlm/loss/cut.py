@@ -14,12 +14,16 @@ class CutCrossEntropy:
 
         self.kernel = linear_cross_entropy
 
-    def __call__(self, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
         cast = matrix.detach().to(hidden.dtype)
         impl = "cce" if hidden.is_cuda else "torch_compile"
         # The default `filter_eps` drops small gradients, which harms pretraining.
         parts = [
-            self.kernel(states, _Cast.apply(matrix, cast), wanted, reduction="none", filter_eps=None, impl=impl)
+            self.kernel(
+                states, _Cast.apply(matrix, cast), wanted, reduction="none", filter_eps=None, impl=impl
+            )
             for states, wanted in zip(hidden.split(TOKENS_A_CALL), targets.split(TOKENS_A_CALL), strict=True)
         ]
         losses = torch.cat(parts)

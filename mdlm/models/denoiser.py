@@ -16,7 +16,6 @@ from mdlm.errors import UserError
 from mdlm.models.attention import Cache, Mask
 from mdlm.vocabulary import Vocabulary
 
-_EMBEDDING_STD = 0.02
 _ROWS_PER_STREAM = 256
 
 
@@ -59,6 +58,8 @@ class Denoiser(nn.Module, ABC):
     """Noised rows to hidden states. It owns the output matrix, but the loss applies it."""
 
     layers: nn.ModuleList  # the units that are sharded, compiled and recomputed
+    embedding_std = 0.02  # at the start, of the embedding and the head
+    init_scale = 1.0  # a hidden matrix starts with a standard deviation of this over the root of its inputs
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
@@ -106,9 +107,9 @@ class Denoiser(nn.Module, ABC):
         owner, _, leaf = name.rpartition(".")
         module, shape = self.get_submodule(owner), tuple(parameter.shape)
         if isinstance(module, nn.Embedding) or parameter is self.head():
-            return ParameterSpec(Role.EMBEDDING, shape, std=_EMBEDDING_STD)
+            return ParameterSpec(Role.EMBEDDING, shape, std=self.embedding_std)
         if isinstance(module, nn.Linear) and leaf == "weight":
-            std = getattr(module, "init_scale", 1.0) / math.sqrt(shape[1])
+            std = self.init_scale * getattr(module, "init_scale", 1.0) / math.sqrt(shape[1])
             return ParameterSpec(Role.HIDDEN, shape, std=std, parts=getattr(module, "parts", shape[:1]))
         if len(shape) == 1:
             return ParameterSpec(Role.VECTOR, shape, mean=0.0 if leaf.endswith("bias") else 1.0)

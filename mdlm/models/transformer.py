@@ -75,6 +75,8 @@ class Transformer(Denoiser):
         tied_head: bool = True,
         rope_theta: Positive = 10_000.0,
         norm_eps: Positive = 1e-6,
+        embedding_std: Positive = Denoiser.embedding_std,
+        init_scale: Positive = Denoiser.init_scale,
     ) -> None:
         super().__init__(vocabulary)
         kv_heads = kv_heads or heads
@@ -86,6 +88,7 @@ class Transformer(Denoiser):
         if heads % kv_heads:
             raise UserError(f"model.kv_heads={kv_heads} must divide model.heads={heads}. Change one of them.")
         self.head_dim, self.rope_theta = dim // heads, rope_theta
+        self.embedding_std, self.init_scale = embedding_std, init_scale
         out_scale = 1 / math.sqrt(2 * layers)  # keeps the residual stream's variance level with depth (GPT-2)
         self.embedding = nn.Embedding(vocabulary.inputs, dim)
         self.layers = nn.ModuleList(

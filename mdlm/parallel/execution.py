@@ -20,7 +20,7 @@ from mdlm.parallel.world import World
 
 _USABLE_MEMORY = 0.85  # the rest is for fragmentation, kernels' workspaces and communication
 # Past this many tokens a larger pass is no faster; on a CPU it falls out of the caches.
-_ENOUGH_TOKENS = {"cpu": 2**13, "mps": 2**14, "cuda": 2**17}
+_ENOUGH_TOKENS = {"cpu": 2**11, "mps": 2**14, "cuda": 2**17}
 # Compiling repays its time from about a minute of eager work, which is this much arithmetic on a device.
 _COMPILE_FROM_FLOPS = {"cpu": 1e13, "mps": math.inf, "cuda": 5e15}
 # Without AMX, SDPA's fused CPU kernel is 2 to 4 times slower in bf16 than its plain products. Those keep

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from mdlm.loss import Scorer
 from mdlm.models import Denoiser
@@ -30,8 +30,9 @@ def parallelise(scorer: Scorer, world: World, how: Execution) -> None:
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, for the CPU too
 
     def recomputed(layer: nn.Module, *inputs: Any) -> Tensor:
-        policy = _keep_products if how.recompute == "ops" else noop_context_fn
-        return checkpoint(plain, layer, *inputs, use_reentrant=False, context_fn=policy)
+        if how.recompute == "ops":
+            return checkpoint(plain, layer, *inputs, use_reentrant=False, context_fn=_keep_products)
+        return checkpoint(plain, layer, *inputs, use_reentrant=False)
 
     # Inductor's patterns would fuse the attention again.
     options: Any = {"pattern_matcher": False} if how.unfused_attention else None

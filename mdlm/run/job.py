@@ -54,7 +54,9 @@ def train(setup: Setup, command: list[str]) -> Outcome:
         learner = rank.make_learner(setup, stream, world, how, initialise=start.weights is None)
         start.load(learner)
         settings = setup.learning_settings(stream.steps, how.dtype)
-        description = Description(setup.model_config(stream), setup.corpus.tokenizer, settings, stream.boundaries)
+        description = Description(
+            setup.model_config(stream), setup.corpus.tokenizer, settings, stream.boundaries
+        )
         validate = _validation(setup, learner, how)
         sample = _sampling(setup, learner, description.model.context)
 
@@ -67,7 +69,9 @@ def train(setup: Setup, command: list[str]) -> Outcome:
         feed = rank.make_feed(setup, stream, world, how)
         speedometer = rank.make_speedometer(setup, stream, world, how)
         with closing(_tracker(run_dir, stream, start.done_steps, world)) as tracker:
-            trainer = Trainer(setup.trainer, learner, feed, validate, sample, saver, tracker, speedometer, started)
+            trainer = Trainer(
+                setup.trainer, learner, feed, validate, sample, saver, tracker, speedometer, started
+            )
             stack.enter_context(on_stop_signal(trainer.note_signal))
             stopped_by = trainer.run(start.done_steps + 1)
         saver.close()
@@ -76,7 +80,9 @@ def train(setup: Setup, command: list[str]) -> Outcome:
             log.info(f"To continue, run the same command with run_dir={run_dir}")
         else:
             export(run_dir / "model", learner, description, stream.steps)
-            log.info(f"Done in {time.monotonic() - started:,.0f} s. The model and its curves are in {run_dir}")
+            log.info(
+                f"Done in {time.monotonic() - started:,.0f} s. The model and its curves are in {run_dir}"
+            )
             stopped_by = SIGNAL if trainer.reason_to_stop() == SIGNAL else None  # a sweep must still end
         bounds = [record["val/nelbo"] for record in read_metrics(run_dir) if "val/nelbo" in record]
         return Outcome(nelbo=world.gather([start.nelbo, *bounds][-1])[0], stopped_by=stopped_by)

@@ -50,7 +50,9 @@ def show(setup: Setup, stream: RowStream, how: Execution, device: str, start: St
         )
         line("folder", f"{setup.run.run_dir}{origin if start.weights else ''}")
         if start.done_steps == stream.steps:
-            log.info("This run has reached its last step. Raise trainer.steps to go on, or name a new run_dir.")
+            log.info(
+                "This run has reached its last step. Raise trainer.steps to go on, or name a new run_dir."
+            )
     for warning in stream.warnings():
         log.warning(warning)
     if getattr(setup.lr_schedule, "warmup_steps", 0) >= stream.steps:

@@ -59,7 +59,7 @@ def test_every_full_range_schedule_estimates_the_bound(model, schedule):
         {"block_size": 2},
         {"block_size": 4, "complementary": True},
     ],
-    ids=str,
+    ids=", ".join,
 )
 def test_variants_estimate_their_bound(model, options):
     exact = enumerated_nelbo(model, ROW, options.get("block_size")) / 6

@@ -17,11 +17,12 @@ from tests.parallel import ranks
 from tests.toys import config_of, train, weights_of
 
 CHAT = "data.path={chat} trainer.seq_len=96 data.answer_tail=3"
-LONGER = "curriculum=slm388 trainer.steps=9"
+LONGER = "curriculum=slm388 curriculum.phases.2.after=3/4 curriculum.phases.1.ramp_until=1/2 trainer.steps=4"
 # What is learned, and how the ranks run it. One process always runs it plainly.
 CASES = {
     "muon": ("", ""),
     "adamw, untied": ("optimizer=adamw model.tied_head=false", ""),
+    "normuon": ("optimizer=normuon_adamw model.kv_heads=1", ""),
     "uneven accumulation": ("trainer.batch_size=11 model.kv_heads=1", "hardware.micro_batch_size=2"),
     "fewer rows than ranks": ("trainer.batch_size=1 model.heads=8 trainer.grad_clip=null", ""),
     "sft": (CHAT, "hardware.micro_batch_size=1 hardware.activation_checkpoint=full"),
@@ -34,7 +35,8 @@ CASES = {
     "bf16, untied": ("hardware.precision=bf16 model.tied_head=false", "hardware.activation_checkpoint=full"),
 }
 LAYOUTS = {"2 shards": (2, 1), "2 replicas": (2, 2), "3 shards": (3, 1), "4 shards": (4, 1), "2 x 2": (4, 2)}
-RESUMED = ["save.every=3", "save.keep=5", "trainer.ema_decay=0.5", "model.heads=8", "trainer.eval_every=2"]
+LEARNED = ["optimizer=normuon_adamw", "trainer.ema_decay=0.5", "model.heads=8"]  # every kind of saved state
+RESUMED = [*LEARNED, "save.every=3", "save.keep=5", "trainer.eval_every=2"]
 SAMPLED = ["trainer.prompts=[to]", "trainer.sample_every=2", "trainer.sample_length=4"]
 
 
@@ -63,7 +65,7 @@ def launched(folder):
         2: [
             run("two", 2, *RESUMED, *SAMPLED),
             run("two again", 2, *RESUMED, halfway),
-            run("two, undisturbed", 2, "trainer.ema_decay=0.5", "model.heads=8", "save.background=false"),
+            run("two, undisturbed", 2, *LEARNED, "save.background=false"),
         ],
         3: [run("three", 3, *RESUMED, halfway)],
         4: [run("four", 4, *RESUMED, halfway, "hardware.mesh.replicate=2")],
