@@ -80,7 +80,12 @@ def test_checkpointing_keeps_fewer_activations():
 
 
 @pytest.mark.parametrize(
-    "optimizer", ["optimizer=muon_adamw", "optimizer=adamw optimizer._target_=torch.optim.AdamW"]
+    "optimizer",
+    [
+        "optimizer=muon_adamw",
+        "optimizer=normuon_adamw",
+        "optimizer=adamw optimizer._target_=torch.optim.AdamW",
+    ],
 )
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_non_finite_step_changes_nothing_and_is_counted(optimizer, poison):

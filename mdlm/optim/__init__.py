@@ -5,6 +5,7 @@ from mdlm.optim.average import WeightAverage
 from mdlm.optim.groups import WholeMatrices, parameter_groups
 from mdlm.optim.lr_schedules import WSD, Constant, Cosine, Linear, LRSchedule
 from mdlm.optim.muon import MuonAdamW
+from mdlm.optim.normuon import NorMuonAdamW
 
 __all__ = [
     "WSD",
@@ -14,6 +15,7 @@ __all__ = [
     "LRSchedule",
     "Linear",
     "MuonAdamW",
+    "NorMuonAdamW",
     "WeightAverage",
     "WholeMatrices",
     "parameter_groups",

@@ -25,6 +25,14 @@ class WholeMatrices:
         """The part of a parameter, gradient or state that this process holds."""
         return tensor
 
+    def held(self, parameter: Tensor) -> range:
+        """Which of its rows that part is."""
+        return range(len(parameter))
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """The sum over the processes that share one copy of the model."""
+        return tensor
+
     def transform(
         self, function: Transform, parameters: list[Tensor], updates: list[Tensor], parts: list[Sequence[int]]
     ) -> list[Tensor]:

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from mdlm.errors import BelowOne, Count, NonNegative, Positive, UserError
+from mdlm.errors import BelowOne, Count, NonNegative, Positive
 from mdlm.models import Role
 from mdlm.optim.adamw import AdamW
-from mdlm.optim.newton_schulz import Coefficients, orthogonalise
+from mdlm.optim.newton_schulz import Coefficients, orthogonalise, rounds_of
 
 # The size of the update to a matrix of (outputs, inputs).
 SCALINGS = {
@@ -31,17 +31,13 @@ class MuonAdamW(AdamW):
         momentum: BelowOne = 0.95,
         nesterov: bool = True,
         ns_steps: Count = 5,
-        coefficients: Coefficients | list[Coefficients] = (3.4445, -4.7750, 2.0315),
+        coefficients: Literal["jordan", "polar_express"] | Coefficients | list[Coefficients] = "jordan",
         scaling: Literal["match_adamw", "original", "spectral"] = "match_adamw",
+        cautious: bool = False,
     ) -> None:
         super().__init__(params, lr, weight_decay, betas, eps)
-        self.rounds = coefficients if isinstance(coefficients, list) else [coefficients] * ns_steps
-        if len(self.rounds) != ns_steps:
-            raise UserError(
-                f"optimizer.coefficients has {len(self.rounds)} triples for optimizer.ns_steps={ns_steps}. "
-                "Give one [a, b, c] for all steps, or one for each."
-            )
-        self.momentum, self.nesterov, self.scaling = momentum, nesterov, SCALINGS[scaling]
+        self.rounds, self.scaling = rounds_of(coefficients, ns_steps), SCALINGS[scaling]
+        self.momentum, self.nesterov, self.cautious = momentum, nesterov, cautious
 
     def update(self, group: dict[str, Any]) -> None:
         if group["role"] is not Role.HIDDEN:
@@ -63,9 +59,17 @@ class MuonAdamW(AdamW):
             update = gradient.lerp_(momentum, self.momentum) if self.nesterov else momentum
             updates.append(update.to(matrices.dtype))
         directions = matrices.transform(self._directions, parameters, updates, parts)
+        self.refine(group, parameters, directions, skipped)
         decay = 1 - lr * group["weight_decay"]
-        for parameter, direction in zip(parameters, directions, strict=True):
-            matrices.local(parameter).mul_(decay).addcmul_(direction, lr, value=-1)
+        for weight, direction in zip(map(matrices.local, parameters), directions, strict=True):
+            # Cautious decay (arXiv 2510.12402) spares the entries that the update is growing.
+            weight.mul_(torch.where(direction * weight >= 0, decay, 1) if self.cautious else decay)
+            weight.addcmul_(direction, lr, value=-1)
+
+    def refine(
+        self, group: dict[str, Any], parameters: list[Tensor], directions: list[Tensor], skipped: Tensor
+    ) -> None:
+        """For a variant to change this rank's part of the orthogonalised updates, in place."""
 
     def _directions(self, updates: list[Tensor]) -> list[Tensor]:
         return [x.mul_(self.scaling(*x.shape)) for x in orthogonalise(updates, self.rounds)]

@@ -6,9 +6,36 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mdlm.errors import UserError
+
 Coefficients = tuple[float, float, float]
 
+_JORDAN = (3.4445, -4.7750, 2.0315)
+# Fitted for exactly five steps (arXiv 2505.16932), on a matrix of norm 1 / _MARGIN.
+_POLAR_EXPRESS = [
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+]
+_MARGIN = 1.02
 _BATCH_ELEMENTS = 2**27  # bounds the working memory of one batch
+
+
+def rounds_of(coefficients: str | Coefficients | list[Coefficients], steps: int) -> list[Coefficients]:
+    """The (a, b, c) of each step, from `optimizer.coefficients`."""
+    if coefficients == "polar_express":
+        (a, b, c), *rest = _POLAR_EXPRESS
+        coefficients = [(a / _MARGIN, b / _MARGIN**3, c / _MARGIN**5), *rest]
+    if not isinstance(coefficients, list):
+        return [_JORDAN if isinstance(coefficients, str) else coefficients] * steps
+    if len(coefficients) != steps:
+        raise UserError(
+            f"optimizer.coefficients has {len(coefficients)} triples for optimizer.ns_steps={steps}. "
+            f"Set optimizer.ns_steps={len(coefficients)}, or give one [a, b, c] for all steps."
+        )
+    return coefficients
 
 
 def orthogonalise(matrices: list[Tensor], rounds: Sequence[Coefficients]) -> list[Tensor]:

@@ -41,6 +41,12 @@ class ShardedMatrices(WholeMatrices):
     def local(self, tensor: Tensor) -> Tensor:
         return sharding.local(tensor)
 
+    def held(self, parameter: Tensor) -> range:
+        return sharding.held_rows(len(parameter), self.world.rank, self.shards)
+
+    def total(self, tensor: Tensor) -> Tensor:
+        return self.world.sum(tensor) / self.world.replicas
+
     def transform(
         self, function: Transform, parameters: list[Tensor], updates: list[Tensor], parts: list[Sequence[int]]
     ) -> list[Tensor]:

@@ -17,10 +17,10 @@ POLAR_EXPRESS = [
 ]
 
 
-def muon(weights, parts=None, dtype=torch.float32, **settings):
+def muon(weights, parts=None, dtype=torch.float32, kind=optim.MuonAdamW, **settings):
     parts = parts or [weight.shape[:1] for weight in weights]
     group = {"params": weights, "role": Role.HIDDEN, "parts": parts, "matrices": optim.WholeMatrices(dtype)}
-    return optim.MuonAdamW([group], **{"lr": 0.02, "weight_decay": 0.1} | settings)
+    return kind([group], **{"lr": 0.02, "weight_decay": 0.1} | settings)
 
 
 def random(shape, seed):
@@ -38,7 +38,17 @@ def three_steps(make_optimizer, shapes):
     return [weight.detach() - random(weight.shape, 0) for weight in weights]
 
 
-def formula(shape, index, momentum=0.95, nesterov=True, ns_steps=5, coefficients=None, scaling="match_adamw"):
+def formula(
+    shape,
+    index,
+    momentum=0.95,
+    nesterov=True,
+    ns_steps=5,
+    coefficients=None,
+    scaling="match_adamw",
+    cautious=False,
+    kind=None,
+):
     """In float64, and on the singular values instead of by matrix products."""
     weight, buffer, (rows, columns) = random(shape, 0).double(), 0, shape
     scale = {
@@ -46,14 +56,22 @@ def formula(shape, index, momentum=0.95, nesterov=True, ns_steps=5, coefficients
         "original": math.sqrt(max(1, rows / columns)),
         "spectral": math.sqrt(rows / columns),
     }[scaling]
+    margin, mean_square = 1, 0
+    if coefficients == "polar_express":
+        margin, coefficients = 1.02, POLAR_EXPRESS
     for step in (1, 2, 3):
         gradient = random(shape, 10 * index + step).double()
         buffer = momentum * buffer + (1 - momentum) * gradient
         update = momentum * buffer + (1 - momentum) * gradient if nesterov else buffer
-        u, s, vt = torch.linalg.svd(update / update.norm(), full_matrices=False)
+        u, s, vt = torch.linalg.svd(update / (margin * update.norm()), full_matrices=False)
         for a, b, c in coefficients or [(3.4445, -4.7750, 2.0315)] * ns_steps:
             s = a * s + b * s**3 + c * s**5
-        weight = (1 - 0.02 * 0.1) * weight - 0.02 * scale * (u * s) @ vt
+        x = (u * s) @ vt
+        if kind is optim.NorMuonAdamW:
+            mean_square = 0.9 * mean_square + 0.1 * x.square().mean(int(rows >= columns), keepdim=True)
+            evened = x / mean_square.sqrt()
+            x = evened * x.norm() / evened.norm()
+        weight = weight - 0.02 * (0.1 * weight * (x * weight >= 0 if cautious else 1) + scale * x)
     return weight - random(shape, 0)
 
 
@@ -67,6 +85,9 @@ SHAPES = [(24, 64), (64, 24), (24, 64), (32, 32)]
         {"nesterov": False, "momentum": 0.8},
         {"ns_steps": 3, "scaling": "original"},
         {"coefficients": POLAR_EXPRESS, "scaling": "spectral"},
+        {"coefficients": "polar_express"},
+        {"cautious": True},
+        {"kind": optim.NorMuonAdamW},
     ],
 )
 def test_muon_is_the_formula(settings):
@@ -85,15 +106,16 @@ def test_muon_is_torchs_to_bf16_precision(ours, theirs, dtype):
 
 
 @pytest.mark.parametrize(("name", "parts"), [("attention.qkv", (32, 8, 8)), ("mlp.gate_up", (24, 24))])
-def test_fused_weights_get_the_update_of_separate_ones(name, parts):
+@pytest.mark.parametrize("kind", [optim.MuonAdamW, optim.NorMuonAdamW])
+def test_fused_weights_get_the_update_of_separate_ones(name, parts, kind):
     model = toy_model(dim=32, heads=8, kv_heads=2)
     fused = model.get_parameter(f"layers.0.{name}.weight")
     fused.grad = random(fused.shape, 1) * torch.linspace(1, 10, len(fused))[:, None]
     separate = [part.clone().requires_grad_() for part in fused.detach().split(parts)]
     for weight, gradient in zip(separate, fused.grad.split(parts), strict=True):
         weight.grad = gradient
-    optim.MuonAdamW(optim.parameter_groups(model, optim.WholeMatrices()), lr=0.02, weight_decay=0.1).step()
-    muon(separate).step()
+    kind(optim.parameter_groups(model, optim.WholeMatrices()), lr=0.02, weight_decay=0.1).step()
+    muon(separate, kind=kind).step()
     torch.testing.assert_close(fused, torch.cat(separate))
 
 
