@@ -13,6 +13,8 @@ from mdlm.optim import WeightAverage
 from mdlm.parallel import sharding
 from mdlm.parallel.world import World
 
+_SMOOTHING = 0.98  # the smoothed loss is a mean over about 50 steps
+
 
 class Learner:
     def __init__(
@@ -30,6 +32,7 @@ class Learner:
         self.average = WeightAverage(self.weights, ema_decay) if ema_decay else None
         self.peak_lrs = [group["lr"] for group in optimizer.param_groups]
         self.skipped = torch.zeros(2, device=world.device)  # in all, and in a row
+        self.smoothed = torch.zeros(2, device=world.device)  # decaying sums of the loss and of its tokens
         self._last = torch.zeros(5, device=world.device)
 
     def update(self, step: int, batches: Sequence[Batch]) -> None:
@@ -44,6 +47,9 @@ class Learner:
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.skipped = torch.stack([self.skipped[0] + skip, (self.skipped[1] + 1) * skip])
+        loss, _, tokens, _, _ = self._last
+        decayed = _SMOOTHING * self.smoothed + torch.stack([loss, tokens])
+        self.smoothed = torch.where(finite, decayed, self.smoothed)
         if self.average:
             self.average.update(step)
 
@@ -63,7 +69,7 @@ class Learner:
             gradients = [
                 sharding.local(weight.grad) for weight in self.weights.values() if weight.grad is not None
             ]
-            squares = _sum_of_squares(gradients) / world.replicas
+            squares = sum_of_squares(gradients) / world.replicas
             loss, tail_loss, tokens, tail_tokens, squares = world.sum(torch.cat([sums, squares[None]]))
             scale = world.size / tokens.clamp_min(1)  # FSDP has averaged over the ranks
             norm = squares.sqrt() * scale
@@ -76,6 +82,7 @@ class Learner:
         loss, tail_loss, tokens, tail_tokens, norm = self._last.tolist()
         metrics = {
             "train/loss": loss / max(tokens, 1),
+            "train/loss_smoothed": float(self.smoothed[0] / self.smoothed[1]),
             "train/grad_norm": norm,
             "train/lr": float(self.optimizer.param_groups[0]["lr"]),
             "train/skipped_steps": int(self.skipped[0]),
@@ -99,7 +106,7 @@ class Learner:
             yield
 
 
-def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
+def sum_of_squares(tensors: list[Tensor]) -> Tensor:
     if tensors[0].is_cpu:  # there `norm` adds up in one long float32 chain, and reads low on large tensors
         return torch.stack([torch.dot(tensor.flatten(), tensor.flatten()) for tensor in tensors]).sum()
     return torch.stack(torch._foreach_norm(tensors)).square().sum()

@@ -23,7 +23,7 @@ class State:
 
 
 def capture(learner: Learner) -> State:
-    training = {"skipped": learner.skipped}
+    training = {"skipped": learner.skipped, "smoothed": learner.smoothed}
     if learner.average:
         training |= {f"weights/{name}": weight for name, weight in learner.weights.items()}
     slots: dict[str, dict[str, Any]] = {}
@@ -66,6 +66,8 @@ def restore(learner: Learner, folder: Path, with_optimizer: bool = True) -> None
     manifest = Manifest.read(folder)
     load_weights(learner, folder)
     wanted = {"skipped": learner.skipped}
+    if "smoothed" in tensors.stored(folder / TRAINING):  # older checkpoints lack it
+        wanted["smoothed"] = learner.smoothed
     if manifest.averaged:
         wanted |= {f"weights/{name}": weight for name, weight in learner.weights.items()}
     if with_optimizer:

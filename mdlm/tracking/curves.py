@@ -20,7 +20,8 @@ def draw_curves(records: list[dict[str, Any]], path: Path) -> None:
         width_ratios=[2, 1],
     )
     loss, (steps, bounds) = axes.pop("loss"), series("val/nelbo")
-    loss.plot(*series("train/loss"), color="0.65", linewidth=0.8, label="train/loss")
+    loss.plot(*series("train/loss"), color="0.8", linewidth=0.8, label="train/loss")
+    loss.plot(*series("train/loss_smoothed"), color="0.35", linewidth=1, label="train/loss_smoothed")
     if len(bounds):
         loss.plot(steps, bounds, "o-", markersize=4, label=f"val/nelbo (last {bounds[-1]:.3f})")
     loss.set(xlabel="step", ylabel="nats a token")
