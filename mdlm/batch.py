@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 
@@ -36,6 +37,10 @@ class Batch:
     in_tail: Tensor  # (n,) bool: the target is an end token that only pads an answer
     counts: Tensor  # (2,): maskable tokens, which the loss is divided by, and those of them in a tail
     attended: float  # keys that a query sees, on average
+    # These stay on the host, to tell which rows and masking rates a loss came from.
+    masked: np.ndarray  # (rows, length of the clean rows) bool; `scored` lists its true entries in order
+    maskable: np.ndarray  # likewise
+    sources: np.ndarray | None  # (rows,)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         changes = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Rows:
-    """Every array is (rows, length)."""
+    """Every array but `sources` is (rows, length)."""
 
     tokens: np.ndarray  # int64
     maskable: np.ndarray  # bool: may be masked and scored; not prompts, not padding
@@ -17,6 +17,7 @@ class Rows:
     segments: np.ndarray | None = None
     # bool: maskable end tokens that pad an answer. The loss is also reported without them.
     tail: np.ndarray | None = None
+    sources: np.ndarray | None = None  # (rows,): in a mixture, the number of each row's source
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -31,6 +32,7 @@ class Rows:
             self.maskable[which],
             None if self.segments is None else self.segments[which],
             None if self.tail is None else self.tail[which],
+            None if self.sources is None else self.sources[which],
         )
 
     @staticmethod
@@ -41,9 +43,11 @@ class Rows:
             pairs = zip(arrays, parts, strict=True)
             return np.concatenate([np.zeros(p.tokens.shape, dtype) if a is None else a for a, p in pairs])
 
+        sources = [part.sources for part in parts if part.sources is not None]
         return Rows(
             np.concatenate([part.tokens for part in parts]),
             np.concatenate([part.maskable for part in parts]),
             optional([part.segments for part in parts], np.int64),
             optional([part.tail for part in parts], np.bool_),
+            np.concatenate(sources) if len(sources) == len(parts) else None,
         )

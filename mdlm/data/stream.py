@@ -1,6 +1,7 @@
 """The rows of a run, as a pure function of the seed, the step and the row's place in the batch."""
 
 import bisect
+import dataclasses
 import math
 
 import numpy as np
@@ -110,7 +111,7 @@ class RowStream:
                 f"Step {step} holds ids from {rows.tokens.min()} to {rows.tokens.max()}, outside the "
                 f"vocabulary of {self.corpus.vocabulary.size:,}. Mend the source, or the vocabulary's size."
             )
-        return rows
+        return dataclasses.replace(rows, sources=owners)
 
     def describe(self) -> str:
         lines = [self._describe(stage) for stage in self._reached] if len(self._reached) > 1 else []

@@ -70,6 +70,9 @@ class Factorization(ABC):
             counts=torch.tensor(
                 [np.count_nonzero(rows.maskable), np.count_nonzero(tail)], dtype=torch.float32
             ),
+            masked=masked,
+            maskable=rows.maskable,
+            sources=rows.sources,
         )
 
 

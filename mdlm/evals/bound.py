@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from mdlm.batch import Batch
-from mdlm.diffusion import Factorization
+from mdlm.diffusion import Factorization, by_rate
 from mdlm.diffusion.mask_count import mask_count_batch
 from mdlm.loss import Scorer
 from mdlm.rows import Rows
 
 # Columns of what `BoundEstimator.tally` returns for each row.
 NATS, NATS_SQUARED, TOKENS, BYTES, TAIL_NATS, TAIL_TOKENS = range(6)
+BY_RATE = slice(6, 6 + by_rate.COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Bound:
     @staticmethod
     def of(tally: np.ndarray, draws: int) -> "Bound":
         tally = tally[tally[:, TOKENS] > 0]
-        nats, squared, tokens, size, tail_nats, tail_tokens = tally.sum(axis=0).tolist()
+        nats, squared, tokens, size, tail_nats, tail_tokens = tally[:, : BY_RATE.start].sum(axis=0).tolist()
         nelbo = nats / tokens
         if len(tally) > 1:  # rows are independent, so their spread holds both the data's and the masks' noise
             residuals = tally[:, NATS] - nelbo * tally[:, TOKENS]
@@ -65,8 +66,8 @@ class BoundEstimator:
 
     @torch.no_grad()
     def tally(self, rows: Rows, indices: np.ndarray, batch_size: int) -> np.ndarray:
-        """(rows, 6) sums, averaged over the draws. A forward pass takes at most `batch_size` rows."""
-        tally = np.zeros((len(rows), 6))
+        """(rows, columns) sums, averaged over the draws. A forward pass takes at most `batch_size` rows."""
+        tally = np.zeros((len(rows), BY_RATE.stop))
         device = self.scorer.model.head().device
         for which, batch in self._batches(rows, indices, batch_size):
             shares = self.scorer(batch.map(lambda tensor: tensor.to(device)))[1].cpu().double().numpy()
@@ -75,6 +76,7 @@ class BoundEstimator:
             tail_nats = np.bincount(row, shares * batch.in_tail.numpy(), len(which))
             for column, values in ((NATS, nats), (NATS_SQUARED, nats**2), (TAIL_NATS, tail_nats)):
                 np.add.at(tally[:, column], which, values / self.draws)
+            np.add.at(tally[:, BY_RATE], which, by_rate.tally(batch, shares, self.factorization) / self.draws)
         tally[:, TOKENS] = rows.maskable.sum(axis=1)
         if rows.tail is not None:
             tally[:, TAIL_TOKENS] = (rows.tail & rows.maskable).sum(axis=1)

@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 
 from mdlm.data import Source
+from mdlm.diffusion import by_rate
 from mdlm.errors import UserError
-from mdlm.evals.bound import Bound, BoundEstimator
+from mdlm.evals.bound import BY_RATE, Bound, BoundEstimator
 from mdlm.parallel.world import World
 
 
@@ -38,11 +39,13 @@ class Validation:
 
     def __call__(self) -> dict[str, float]:
         tally = self.estimator.tally(self.rows, self.indices, self.batch_size)
-        bound = Bound.of(np.concatenate(self.world.gather(tally)), self.estimator.draws)
+        tally = np.concatenate(self.world.gather(tally))
+        bound = Bound.of(tally, self.estimator.draws)
         metrics = {
             "val/nelbo": bound.nelbo,
             "val/nelbo_stderr": bound.stderr,
             "val/bits_per_byte": bound.bits_per_byte,
             "val/nelbo_without_tail": bound.nelbo_without_tail,
         }
+        metrics |= by_rate.means("val", tally[:, BY_RATE])
         return {name: value for name, value in metrics.items() if value is not None}
