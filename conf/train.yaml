@@ -12,10 +12,15 @@ defaults:
   - curriculum: constant
   - hardware: auto
   - sampler: default
+  - tracker: local
+  - diagnostics: basic
   - recipe: shakespeare
 
 seed: 0
 run_dir: null  # null: a fresh folder under runs/, or Hydra's job folder in a multirun
+name: null  # in trackers; null: the run folder's name, or in a multirun what the sweep varies
+group: null  # in trackers; null: none, or in a multirun the sweep's name
+tags: []  # in trackers
 init_from: null  # start at step 0 from these weights, with their architecture and tokenizer
 resume_from: null  # continue another run's whole state in this run's folder
 resume_optimizer: true  # false: resume_from leaves the optimiser's state out

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -43,6 +44,6 @@ class Batch:
     sources: np.ndarray | None  # (rows,)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        changes = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        changes: Any = {name: change(held) for name, held in vars(self).items() if isinstance(held, Tensor)}
         sees = self.visibility and Visibility(change(self.visibility.turn), change(self.visibility.until))
         return dataclasses.replace(self, **changes, visibility=sees)

@@ -3,9 +3,11 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from mdlm.diagnostics import Step
 from mdlm.errors import BelowOne, Count, Natural, Positive, UserError
 from mdlm.feed import Feed
 from mdlm.learner import Learner
@@ -56,6 +58,7 @@ class Trainer:
     saver: Saver
     tracker: Tracker
     speedometer: Speedometer
+    diagnose: Callable[[Step], AbstractContextManager[None]]
     started: float = field(default_factory=time.monotonic)
     _signalled: bool = False
 
@@ -66,16 +69,18 @@ class Trainer:
         def due(every: int | None) -> bool:
             return step == last_step or bool(every and step % every == 0)
 
-        for step, batches in self.feed.steps(range(first_step, last_step + 1)):
-            self.learner.update(step, batches)
+        for step, batches in self.speedometer.waiting_for(self.feed.steps(range(first_step, last_step + 1))):
+            validated = due(settings.eval_every)
+            seen = Step(step, batches, logged=validated or due(settings.log_every), validated=validated)
+            with self.diagnose(seen):
+                self.learner.update(step, batches)
             self.speedometer.count(step, batches)
-            metrics = {}
-            if due(settings.log_every) or due(settings.eval_every):
-                metrics = self._measure(step, validate=due(settings.eval_every))
-                self.tracker.log(step, metrics)
+            metrics = self._report(seen) if seen.logged else {}
             stop = None if step == last_step else self.reason_to_stop()
             self.saver.after_step(step, metrics.get("val/nelbo"), force=bool(stop) or step == last_step)
-            if self.sample and due(settings.sample_every):  # after the save, which a failure here must not cost
+            if self.sample and due(
+                settings.sample_every
+            ):  # after the save, which a failure here must not cost
                 with self.speedometer.paused(), self.learner.inference():
                     self.tracker.samples(step, self.sample())
             if stop:
@@ -83,21 +88,25 @@ class Trainer:
                 return stop
         return None
 
-    def _measure(self, step: int, validate: bool) -> dict[str, float]:
-        stream = self.feed.stream
+    def _report(self, seen: Step) -> dict[str, float]:
+        step, stream = seen.number, self.feed.stream
         batch_size, seq_len = stream.shape(step)
         metrics = {"tokens": stream.tokens(step), **self.learner.metrics(), **self.speedometer.read()}
         metrics |= {"data/seq_len": seq_len, "data/batch_size": batch_size}
         metrics |= {f"data/share/{source}": share for source, share in stream.shares(step).items()}
+        metrics |= seen.metrics
         if (skipped := self.learner.skipped_in_a_row) >= self.settings.max_skipped_steps:
             self.tracker.log(step, metrics)
             raise UserError(
                 f"Training diverged: the loss or gradient was not finite in {skipped} steps in a row, up to step "
                 f"{step}. Lower optimizer.lr, lengthen lr_schedule.warmup_steps, or try hardware.precision=fp32."
             )
-        if validate:
+        if seen.validated:
             with self.speedometer.paused(), self.learner.inference():
                 metrics |= self.validate()
+        self.tracker.log(step, metrics)
+        for name, table in seen.tables.items():
+            self.tracker.table(step, name, table)
         return metrics
 
     def note_signal(self) -> None:

@@ -107,8 +107,10 @@ def without_secrets(value: Any) -> Any:
         return {key: "***" if _is_secret(str(key)) else without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):
         return [without_secrets(item) for item in value]
-    if isinstance(value, str) and "=" in value and _is_secret(key := value.partition("=")[0]):
-        return f"{key}=***"
+    if isinstance(value, str):  # an override, or a run's name that lists several
+        for key in re.finditer(r"(?:^|,)([^,=]+)=", value):
+            if _is_secret(key[1]):
+                return f"{value[: key.end()]}***"
     return value
 
 

@@ -1,10 +1,11 @@
 """What every rank of a training run does, from joining the others to the final model."""
 
 import errno
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -12,7 +13,7 @@ import torch
 
 from mdlm.checkpoint import folders, resume
 from mdlm.checkpoint.saver import CheckpointSaver, Description, export
-from mdlm.data import RowStream
+from mdlm.diagnostics import LossBreakdown, Subject, watching
 from mdlm.errors import UserError
 from mdlm.evals.bound import BoundEstimator
 from mdlm.evals.validation import Validation
@@ -20,11 +21,11 @@ from mdlm.learner import Learner
 from mdlm.lm import LanguageModel
 from mdlm.parallel.execution import Execution
 from mdlm.parallel.signals import on_stop_signal
-from mdlm.parallel.world import World, agreed, joined
-from mdlm.run import folder, plan, rank
+from mdlm.parallel.world import agreed, joined
+from mdlm.run import folder, plan, rank, records
 from mdlm.run.setup import Setup
 from mdlm.run.start import find_start
-from mdlm.tracking import LocalTracker, TerminalTracker, Tracker, Trackers, read_metrics
+from mdlm.tracking import DIAGNOSTICS, read_metrics
 from mdlm.trainer import SIGNAL, Trainer
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,11 @@ def train(setup: Setup, command: list[str]) -> Outcome:
 
         learner = rank.make_learner(setup, stream, world, how, initialise=start.weights is None)
         start.load(learner)
-        settings = setup.learning_settings(stream.steps, how.dtype)
-        description = Description(setup.model_config(stream), setup.corpus.tokenizer, settings, stream.boundaries)
+        run = world.on_main(lambda: records.identify(setup, run_dir, root, start))
+        settings = setup.learning_settings(stream.steps, how.dtype) | {records.RUN_ID: run.id}
+        description = Description(
+            setup.model_config(stream), setup.corpus.tokenizer, settings, stream.boundaries
+        )
         validate = _validation(setup, learner, how)
         sample = _sampling(setup, learner, description.model.context)
 
@@ -65,18 +69,25 @@ def train(setup: Setup, command: list[str]) -> Outcome:
         if world.size == 1:  # after a failure among many, a save under way may be waiting for a dead rank
             stack.callback(saver.close)
         feed = rank.make_feed(setup, stream, world, how)
-        speedometer = rank.make_speedometer(setup, stream, world, how)
-        with closing(_tracker(run_dir, stream, start.done_steps, world)) as tracker:
-            trainer = Trainer(setup.trainer, learner, feed, validate, sample, saver, tracker, speedometer, started)
+        with records.opened(setup, run, stream, world) as tracker:
+            speedometer = rank.make_speedometer(setup, stream, world, how)
+            subject = Subject(learner, feed, speedometer, run_dir / DIAGNOSTICS)
+            diagnose = functools.partial(watching, [LossBreakdown(), *setup.diagnostics.values()], subject)
+            trainer = Trainer(
+                setup.trainer, learner, feed, validate, sample, saver, tracker, speedometer, diagnose, started
+            )
             stack.enter_context(on_stop_signal(trainer.note_signal))
             stopped_by = trainer.run(start.done_steps + 1)
-        saver.close()
+            saver.close()
+            if not stopped_by:  # before waiting for a slow tracker
+                export(run_dir / "model", learner, description, stream.steps)
 
         if stopped_by:
             log.info(f"To continue, run the same command with run_dir={run_dir}")
         else:
-            export(run_dir / "model", learner, description, stream.steps)
-            log.info(f"Done in {time.monotonic() - started:,.0f} s. The model and its curves are in {run_dir}")
+            log.info(
+                f"Done in {time.monotonic() - started:,.0f} s. The model and its curves are in {run_dir}"
+            )
             stopped_by = SIGNAL if trainer.reason_to_stop() == SIGNAL else None  # a sweep must still end
         bounds = [record["val/nelbo"] for record in read_metrics(run_dir) if "val/nelbo" in record]
         return Outcome(nelbo=world.gather([start.nelbo, *bounds][-1])[0], stopped_by=stopped_by)
@@ -131,10 +142,3 @@ def _sampling(setup: Setup, learner: Learner, context: int) -> Callable[[], list
     return lambda: list(
         zip(prompts, lm.generate_all(prompts, length, setup.run.seed, setup.sampler), strict=True)
     )
-
-
-def _tracker(run_dir: Path, stream: RowStream, done_steps: int, world: World) -> Tracker:
-    if not world.is_main:
-        return Trackers([])
-    terminal = TerminalTracker(done_steps, stream.steps, stream.tokens(stream.steps))
-    return Trackers([terminal, LocalTracker(run_dir, done_steps)])

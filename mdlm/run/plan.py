@@ -42,6 +42,9 @@ def show(setup: Setup, stream: RowStream, how: Execution, device: str, start: St
         + schedule,
     )
     show_execution(setup, stream, how, device)
+    for label, chosen in (("trackers", setup.trackers), ("measuring", setup.diagnostics)):
+        if chosen:
+            line(label, ", ".join(chosen))
     if start:
         origin = (
             f", continuing from {start.weights}"
@@ -50,7 +53,9 @@ def show(setup: Setup, stream: RowStream, how: Execution, device: str, start: St
         )
         line("folder", f"{setup.run.run_dir}{origin if start.weights else ''}")
         if start.done_steps == stream.steps:
-            log.info("This run has reached its last step. Raise trainer.steps to go on, or name a new run_dir.")
+            log.info(
+                "This run has reached its last step. Raise trainer.steps to go on, or name a new run_dir."
+            )
     for warning in stream.warnings():
         log.warning(warning)
     if getattr(setup.lr_schedule, "warmup_steps", 0) >= stream.steps:

@@ -13,6 +13,7 @@ from mdlm.checkpoint.resume import STEPS
 from mdlm.checkpoint.saver import SaveSettings
 from mdlm.config.instantiate import checked, instantiate, with_defaults
 from mdlm.data import Corpus, RowStream
+from mdlm.diagnostics import Diagnostic
 from mdlm.diffusion import Draw, Objective
 from mdlm.errors import Seed, UserError
 from mdlm.models import Denoiser
@@ -21,12 +22,13 @@ from mdlm.parallel.execution import Workload
 from mdlm.parallel.hardware import Hardware, precision_name
 from mdlm.run import origin
 from mdlm.run.folder import without_secrets
+from mdlm.tracking import Tracker
 from mdlm.trainer import TrainerSettings
 from mdlm.vocabulary import Vocabulary
 
 _OBJECTIVE_PARTS = ("masking", "time_sampling", "weighting")
 _LEARNING_GROUPS = ("model", "optimizer", "lr_schedule", "curriculum", "objective", *_OBJECTIVE_PARTS)
-_GROUPS = (*_LEARNING_GROUPS, "data", "hardware", "sampler", "trainer", "save")
+_GROUPS = (*_LEARNING_GROUPS, "data", "hardware", "sampler", "tracker", "diagnostics", "trainer", "save")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class RunSettings:
 
     seed: Seed
     run_dir: str | None
+    name: str | None
+    group: str | None
+    tags: list[str]
     init_from: str | None
     resume_from: str | None
     resume_optimizer: bool
@@ -62,6 +67,10 @@ class Setup:
         self.objective: Objective = self._build("objective")
         self.lr_schedule, self.curriculum = self._build("lr_schedule"), self._build("curriculum")
         self.sampler, data = self._build("sampler"), self._build("data")
+        self.trackers: dict[str, Tracker] = self._build_each("tracker", Tracker)
+        self.diagnostics: dict[str, Diagnostic] = self._build_each("diagnostics", Diagnostic)
+        for diagnostic in self.diagnostics.values():
+            diagnostic.check(self.hardware.device_type)
         # With a stand-in vocabulary, so that a mistake here does not wait for a corpus to be tokenised.
         self.make_optimizer(self.make_model(Vocabulary(2, 2)), WholeMatrices())
         if not self.run.dry_run:
@@ -160,3 +169,14 @@ class Setup:
                 f"{group} names no class. Choose an option with {group}=NAME, or set {group}._target_."
             )
         return instantiate(node, group, **given)
+
+    def _build_each(self, group: str, kind: type) -> dict[str, Any]:
+        """For a group of which several options can be chosen at once."""
+        built = instantiate(self.config.get(group) or {}, group)
+        for name, each in built.items():
+            if not isinstance(each, kind):
+                raise UserError(
+                    f"{group}.{name} is not a {kind.__name__}. Choose it with {group}=NAME or '{group}=[NAME,NAME]', "
+                    f"or name a subclass in +{group}.{name}._target_."
+                )
+        return built

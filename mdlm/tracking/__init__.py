@@ -1,8 +1,26 @@
-"""Where a run's numbers and samples go."""
+"""Where a run's numbers and samples go. A tracker's own package is imported only when it is opened."""
 
-from mdlm.tracking.local import LocalTracker, read_metrics
+from mdlm.tracking.aim import AimTracker
+from mdlm.tracking.guarded import Guarded
+from mdlm.tracking.local import DIAGNOSTICS, LocalTracker, read_metrics
 from mdlm.tracking.speed import Speedometer
+from mdlm.tracking.tensorboard import TensorBoardTracker
 from mdlm.tracking.terminal import TerminalTracker
-from mdlm.tracking.tracker import Tracker, Trackers
+from mdlm.tracking.tracker import Run, Table, Tracker, Trackers
+from mdlm.tracking.wandb import WandbTracker
 
-__all__ = ["LocalTracker", "Speedometer", "TerminalTracker", "Tracker", "Trackers", "read_metrics"]
+__all__ = [
+    "DIAGNOSTICS",
+    "AimTracker",
+    "Guarded",
+    "LocalTracker",
+    "Run",
+    "Speedometer",
+    "Table",
+    "TensorBoardTracker",
+    "TerminalTracker",
+    "Tracker",
+    "Trackers",
+    "WandbTracker",
+    "read_metrics",
+]

@@ -1,4 +1,4 @@
-"""The run folder's own record: metrics.jsonl, curves.png and samples/."""
+"""The run folder's own record: metrics.jsonl, curves.png, samples/ and tables."""
 
 import json
 import math
@@ -9,8 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mdlm.tracking.tracker import Tracker
+from mdlm.tracking.tracker import Run, Table, Tracker, as_text
 
+DIAGNOSTICS = "diagnostics"  # the subfolder for their tables and files
+_STEP = "step_" + "[0-9]" * 8
 _REDRAW_SECONDS = 300
 
 
@@ -25,8 +27,9 @@ def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
 
 
 class LocalTracker(Tracker):
-    def __init__(self, run_dir: Path, done_steps: int) -> None:
-        """Whatever was recorded after `done_steps` is dropped, since those steps will be run again."""
+    def open(self, run: Run) -> None:
+        """Whatever was recorded after the last step that counts is dropped."""
+        run_dir, done_steps = run.folder, run.done_steps
         self.run_dir, self.path = run_dir, run_dir / "metrics.jsonl"
         self.path.touch()
         kept = sum(record["step"] <= done_steps for record in read_metrics(run_dir))
@@ -35,8 +38,8 @@ class LocalTracker(Tracker):
                 kept -= bool(lines.readline().strip())
             os.truncate(self.path, lines.tell())
         (run_dir / "samples").mkdir(exist_ok=True)
-        for file in (run_dir / "samples").glob(f"step_{'[0-9]' * 8}.txt"):
-            if int(file.stem.removeprefix("step_")) > done_steps:
+        for file in [*run_dir.glob(f"samples/{_STEP}.txt"), *run_dir.glob(f"{DIAGNOSTICS}/{_STEP}_*.txt")]:
+            if int(file.stem.split("_")[1]) > done_steps:
                 file.unlink()
         self.drawn = time.monotonic()
 
@@ -49,11 +52,16 @@ class LocalTracker(Tracker):
         if time.monotonic() - self.drawn > _REDRAW_SECONDS:
             self._draw()
 
+    def table(self, step: int, name: str, table: Table) -> None:
+        file = self.run_dir / DIAGNOSTICS / f"step_{step:08}_{name}.txt"
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(as_text(table) + "\n", encoding="utf-8")
+
     def samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
         text = f"\n{'-' * 40}\n".join(prompt + continuation for prompt, continuation in samples)
         (self.run_dir / "samples" / f"step_{step:08}.txt").write_text(text + "\n", encoding="utf-8")
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         with suppress(OSError):  # on a full disk, the error that ended the run is the one to show
             self._draw()
 

@@ -48,6 +48,6 @@ class TerminalTracker(Tracker):
             # A model can write any byte, and the terminal would obey an escape sequence.
             console.out.print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", prompt + continuation))
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         if not self.bar.disable:
             self.bar.stop()

@@ -1,0 +1,2 @@
+layers:
+  _target_: mdlm.diagnostics.LayerNorms

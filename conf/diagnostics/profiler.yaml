@@ -1,0 +1,3 @@
+profiler:
+  _target_: mdlm.diagnostics.Traces
+  every: 500  # steps

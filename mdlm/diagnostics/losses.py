@@ -1,0 +1,44 @@
+"""The loss of each logged step, by masking rate and by source."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from torch import Tensor
+
+from mdlm.batch import Batch
+from mdlm.diagnostics.diagnostic import Diagnostic, Step, Subject
+from mdlm.diffusion import by_rate
+
+
+class LossBreakdown(Diagnostic):
+    """It only sorts the losses that the step computes anyway, so it is always on."""
+
+    def due(self, step: Step) -> bool:
+        return step.logged
+
+    @contextmanager
+    def during(self, step: Step, subject: Subject) -> Iterator[None]:
+        learner, feed = subject.learner, subject.feed
+        passes: list[Tensor] = []
+        with learner.scorer.register_forward_hook(lambda _, inputs, outputs: passes.append(outputs[1])):
+            yield
+        names = list(feed.stream.corpus.sources)
+        rates, sources = np.zeros(by_rate.COLUMNS), np.zeros((2, len(names)))
+        for batch, on_device in zip(step.batches, passes, strict=True):
+            shares = on_device.cpu().numpy()
+            rates += by_rate.tally(batch, shares, feed.objective.factorization).sum(axis=0)
+            sources += _by_source(batch, shares, len(names))
+        all_rates, all_sources = zip(*learner.world.gather((rates, sources)), strict=True)
+        step.metrics.update(by_rate.means("train", np.array(all_rates)))
+        for name, nats, tokens in zip(names, *np.sum(all_sources, axis=0).tolist(), strict=True):
+            if tokens:
+                step.metrics[f"train/loss_by_source/{name}"] = nats / tokens
+
+
+def _by_source(batch: Batch, shares: np.ndarray, count: int) -> np.ndarray:
+    """(2, count): each source's weighted loss, and its maskable tokens."""
+    if batch.sources is None:
+        return np.zeros((2, count))
+    nats = np.bincount(batch.sources[batch.scored.numpy() // batch.tokens.shape[1]], shares, count)
+    return np.stack([nats, np.bincount(batch.sources, batch.maskable.sum(axis=1), count)])

@@ -1,0 +1,68 @@
+"""A validation row beside what the model makes of it when part of it is masked."""
+
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from mdlm import rng
+from mdlm.batch import Batch
+from mdlm.diagnostics.diagnostic import Diagnostic, Step, Subject
+from mdlm.errors import Count
+from mdlm.loss.scorer import Scorer, autocast
+from mdlm.rows import Rows
+
+_ROWS_TO_TRY = 64  # a chat's prompt may fill its whole row
+
+
+class Reconstruction(Diagnostic):
+    """The row and its masks are the same at every validation, and in every run on the same data."""
+
+    def __init__(
+        self, rates: Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=1)], length: Count
+    ) -> None:
+        self.rates, self.length = rates, length
+
+    def due(self, step: Step) -> bool:
+        return step.validated
+
+    def after(self, step: Step, subject: Subject) -> None:
+        source, (_, seq_len) = subject.feed.stream.corpus.validation, subject.feed.stream.shape(1)
+        with subject.speedometer.paused(), subject.learner.inference():
+            rows = source.ordered(np.arange(min(source.count(seq_len), _ROWS_TO_TRY)), seq_len)
+            if row := rows[np.flatnonzero(rows.maskable.any(axis=1))[:1]]:
+                step.tables["reconstruction"] = [self._at(rate, row, subject) for rate in self.rates]
+
+    def _at(self, rate: float, rows: Rows, subject: Subject) -> dict[str, str | float]:
+        feed, corpus, seq_len = subject.feed, subject.feed.stream.corpus, rows.length
+        maskable = np.flatnonzero(rows.maskable[0])
+        chosen = rng.generator(0, "reconstruction").permutation(maskable)[
+            : int(np.ceil(rate * len(maskable)))
+        ]
+        masked = np.isin(np.arange(seq_len), chosen)
+        batch = feed.objective.factorization.batch(rows, masked[None], np.ones((1, seq_len)), feed.mask_id)
+        original, filled = rows.tokens[0], rows.tokens[0].copy()
+        filled[masked] = _guesses(subject.learner.scorer, batch)[: len(chosen)]
+        shown = maskable[: self.length]  # of a chat, the answer
+
+        def text(ids: np.ndarray) -> str:
+            return corpus.tokenizer.decode(ids) if corpus.tokenizer else "".join(f"{id} " for id in ids)
+
+        runs = np.split(shown, np.flatnonzero(np.diff(masked[shown])) + 1)
+        return {
+            "rate": rate,
+            "accuracy": round(float(np.mean(filled[masked] == original[masked])), 3),
+            "original": text(original[shown]),
+            "masked": "".join("░" * len(run) if masked[run].any() else text(original[run]) for run in runs),
+            "reconstruction": text(filled[shown]),
+        }
+
+
+def _guesses(scorer: Scorer, batch: Batch) -> np.ndarray:
+    """The likeliest token at each scored position, from one forward pass."""
+    model, device = scorer.model, scorer.model.head().device
+    batch = batch.map(lambda tensor: tensor.to(device))
+    mask = scorer.make_mask(batch.visibility) if batch.visibility else None
+    with autocast(device, scorer.dtype):
+        hidden = model(batch.tokens, batch.positions, mask)[0, batch.scored]
+        return np.concatenate([model.logits(part).argmax(-1).cpu().numpy() for part in hidden.split(256)])

@@ -1,0 +1,226 @@
+import functools
+import gzip
+import json
+import shutil
+import sys
+import time
+from collections import defaultdict
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import mdlm
+from mdlm import diagnostics as d
+from mdlm import diffusion
+from mdlm.diffusion import by_rate
+from mdlm.parallel import launch
+from mdlm.parallel.hardware import Hardware
+from mdlm.parallel.world import World
+from mdlm.run import rank
+from mdlm.tracking import LocalTracker, read_metrics
+from tests.parallel import ranks
+from tests.toys import config_of, setup_of, train, weights_of
+from tests.tracking.conftest import no_curves  # noqa: F401
+
+ALL = ["diagnostics=[layers,reconstruction,profiler]", "diagnostics.profiler.every=6"]
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """Two sources that share no byte."""
+    folder = tmp_path_factory.mktemp("mixture")
+    (folder / "digits.txt").write_text("0123456789" * 99)
+    (folder / "letters.txt").write_text("abcdefg" * 99)
+    return [f"data.path={folder}", "data.sources={digits: digits.txt, letters: letters.txt}"]
+
+
+def subject_of(folder, *overrides):
+    setup, world = setup_of(*overrides), World(torch.device("cpu"))
+    stream = setup.make_stream()
+    how = rank.choose_execution(setup, stream, world)
+    parts = (
+        make(setup, stream, world, how) for make in (rank.make_learner, rank.make_feed, rank.make_speedometer)
+    )
+    return d.Subject(*parts, folder)
+
+
+def watched(subject, *diagnostics, number=1, logged=True):
+    step = d.Step(number, subject.feed.batches(number), logged, validated=logged)
+    with d.watching(diagnostics, subject, step):
+        subject.learner.update(number, step.batches)
+    return step
+
+
+def learned(run):
+    return [{k: v for k, v in record.items() if not k.startswith("perf/")} for record in read_metrics(run)]
+
+
+@pytest.mark.parametrize("keys", ["objective.complementary=true", "objective=block objective.block_size=5"])
+def test_the_loss_by_rate_and_by_source_is_that_of_plain_logits(tmp_path, mixture, keys):
+    subject = subject_of(tmp_path, *mixture, *keys.split(), "masking=cosine", "hardware.micro_batch_size=4")
+    model, block = subject.learner.scorer.model, 5 if "block" in keys else 16
+    losses, nats, tokens = defaultdict(list), defaultdict(float), defaultdict(int)
+    for batch in subject.feed.batches(1):
+        hidden = model(batch.tokens, batch.positions, batch.visibility and batch.visibility.dense())
+        log_probs, masked = model.logits(hidden).log_softmax(-1), batch.tokens[:, :16] == 257
+        scored = zip(masked.nonzero().tolist(), batch.targets.tolist(), batch.weights.tolist(), strict=False)
+        clean = batch.tokens[:, :16].masked_scatter(masked, batch.targets)
+        sources = ["digits" if ord("0") <= row.median() <= ord("9") else "letters" for row in clean]
+        for (row, column), target, weight in scored:
+            around = masked[row, column // block * block :][:block].tolist()
+            top = next(top for top in range(20, 101, 20) if 100 * sum(around) <= top * len(around))
+            loss = -log_probs[row, column, target].item()
+            losses[f"train/loss_by_rate/{top - 20:02}-{top}"].append(loss)
+            nats[sources[row]] += weight * loss
+        for source in sources:
+            tokens[source] += 16
+    expected = {name: np.mean(values) for name, values in losses.items()}
+    expected |= {f"train/loss_by_source/{name}": nats[name] / tokens[name] for name in ("digits", "letters")}
+    assert watched(subject, d.LossBreakdown()).metrics == pytest.approx(expected, rel=1e-5)
+
+
+def test_layer_norms_are_those_of_the_tensors(tmp_path):
+    keys = ["hardware.micro_batch_size=4", "model.tied_head=false"]
+    twin = subject_of(tmp_path, *keys, "trainer.grad_clip=null")
+    subject = subject_of(tmp_path, *keys, "trainer.grad_clip=0.01", "hardware.activation_checkpoint=full")
+    before, after = twin.learner.scorer.model, subject.learner.scorer.model
+    found = watched(subject, d.LayerNorms(), d.Reconstruction([0.5], 8)).metrics
+    outputs = []
+    before.norm.register_forward_pre_hook(lambda _, inputs: outputs.append(inputs[0]))
+    twin.learner.backward(twin.feed.batches(1))
+    assert found["activation_rms/layer_01"] == pytest.approx(torch.cat(outputs).square().mean().sqrt().item())
+    for name, path in {"layer_00": "layers.0", "layer_01": "layers.1", "output": "output"}.items():
+        old, new = (list(model.get_submodule(path).parameters()) for model in (before, after))
+        tensors = {"grad": [p.grad for p in old], "weight": new, "update": list(map(torch.sub, new, old))}
+        for kind, parts in tensors.items():
+            norm = torch.cat([part.flatten() for part in parts]).norm().item()
+            assert found[f"{kind}_norm/{name}"] == pytest.approx(norm, rel=1e-5)
+
+
+def test_an_unlogged_step_runs_no_operation_more(tmp_path):
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            called[-1].append(function)
+            return function(*args, **(kwargs or {}))
+
+    called = []
+    for chosen in ([], [d.LossBreakdown(), *setup_of(*ALL).diagnostics.values()]):
+        subject = subject_of(tmp_path)
+        called.append([])
+        with Record():
+            watched(subject, *chosen, logged=False)
+    assert called[0] == called[1] != []
+
+
+def test_nothing_learned_changes_and_a_resume_repeats_every_figure(tmp_path):
+    keys = ["trainer.ema_decay=0.5", "trainer.eval_every=4", "save.every=3", "save.keep=9"]
+    train(tmp_path / "plain", *keys)
+    train(tmp_path / "a", *keys, *ALL, "trainer.log_every=2")
+    assert weights_of(tmp_path / "a") == weights_of(tmp_path / "plain")
+    shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("step_0000000[46]"))
+    train(tmp_path / "b", *keys, *ALL, "trainer.log_every=2")
+    assert learned(tmp_path / "b") == learned(tmp_path / "a")
+    assert json.loads((tmp_path / "b" / "run.json").read_text())["starts"][1]["first_step"] == 4
+
+    every_loss = [record["train/loss"] for record in read_metrics(tmp_path / "plain")]
+    smoothed = np.average(every_loss, weights=0.98 ** np.arange(6)[::-1])
+    assert learned(tmp_path / "b")[-1]["train/loss_smoothed"] == pytest.approx(smoothed)
+    (trace,) = (tmp_path / "a" / "diagnostics").glob("*trace*")
+    names = {event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
+    assert (trace.name, "aten::mm" in names) == ("step_00000006_rank0_trace.json.gz", True)
+
+
+def test_a_memorised_row_is_reconstructed_and_heavy_masking_costs_more(tmp_path):
+    (tmp_path / "text.txt").write_text("abc" * 999)
+    keys = "trainer.steps=40 trainer.log_every=40 optimizer.lr=0.03 trainer.eval_draws=16 diagnostics=reconstruction"
+    train(tmp_path / "run", f"data.path={tmp_path / 'text.txt'}", *keys.split())
+    text = (tmp_path / "run" / "diagnostics" / "step_00000040_reconstruction.txt").read_text()
+    lm, last = mdlm.load(tmp_path / "run"), read_metrics(tmp_path / "run")[-1]
+    for entry, count in zip(text.split("-" * 40), (3, 8, 14), strict=True):
+        row = dict(line.split(": ") for line in entry.strip().splitlines())
+        ids = torch.tensor([lm.mask_id if c == "░" else lm.tokenizer.encode(c)[0] for c in row["masked"]])
+        filled = lm.tokenizer.decode(torch.where(ids == lm.mask_id, lm.logits(ids[None])[0].argmax(-1), ids))
+        wrong = sum(a != b for a, b in zip(filled, row["original"], strict=True))
+        assert (row["masked"].count("░"), row["reconstruction"]) == (count, filled)
+        assert float(row["accuracy"]) == pytest.approx(1 - wrong / count, abs=1e-3)
+    rates = [last[f"val/loss_by_rate/{bucket}"] for bucket in by_rate.BUCKETS]
+    assert rates[0] < last["val/nelbo"] < rates[-1]
+
+
+def work(tasks):
+    with mock.patch.object(LocalTracker, "_draw"):
+        ranks.work(tasks)
+    return list(sys.modules)
+
+
+def test_ranks_measure_what_one_process_does(tmp_path, mixture):
+    keys = [*mixture, "trainer.steps=2", "model.heads=8"]
+    watch = ["diagnostics=[layers,reconstruction]"]
+    layouts = {
+        "sharded": [
+            "trainer.batch_size=5",
+            "hardware.micro_batch_size=1",
+        ],  # one rank's last pass is a filler
+        "replicated": ["trainer.batch_size=1", "hardware.mesh.replicate=2"],
+    }
+    runs = {name: [*layout, *watch] for name, layout in layouts.items()} | {"plain": layouts["sharded"]}
+    common = [*keys, "hardware.processes=2", "hardware.activation_checkpoint=full"]
+    tasks = [{"config": config_of(*common, *own, f"run_dir={tmp_path / name}")} for name, own in runs.items()]
+    imported = launch.start(work, tasks, Hardware(device="cpu", processes=2))
+    assert not {"wandb", "aim", "tensorboard"} & set(imported)
+    assert weights_of(tmp_path / "sharded") == weights_of(tmp_path / "plain")
+    for name, layout in layouts.items():
+        train(tmp_path / f"one {name}", *keys, *watch, layout[0])
+        for found, expected in zip(learned(tmp_path / name), learned(tmp_path / f"one {name}"), strict=True):
+            assert found == pytest.approx(expected, rel=1e-3)
+
+
+def test_hooks_neither_break_nor_repeat_a_compilation(tmp_path, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs, **_):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
+    subject = subject_of(tmp_path, "hardware.compile=true")
+    subject.learner.scorer.cross_entropy = subject_of(tmp_path).learner.scorer.cross_entropy
+    watched(subject, logged=False)
+    compiled = len(graphs)
+    assert "activation_rms/layer_01" in watched(subject, d.LossBreakdown(), d.LayerNorms(), number=2).metrics
+    assert len(graphs) == compiled > 0
+
+
+def test_memory_is_dumped_even_when_the_step_fails(tmp_path):
+    """With torch's CUDA calls replaced by stand-ins of the same signatures."""
+    subject, memory = subject_of(tmp_path), torch.cuda.memory
+    with (
+        mock.patch.object(memory, "_record_memory_history_impl", autospec=True) as record,
+        mock.patch.object(memory, "_dump_snapshot", autospec=True) as dump,
+    ):
+        for number in (2, 4):
+            watched(subject, d.MemorySnapshots(every=4), number=number)
+        with (
+            pytest.raises(MemoryError),
+            d.watching([d.MemorySnapshots(4)], subject, d.Step(1, [], False, False)),
+        ):
+            raise MemoryError
+    assert [call.args[0] for call in record.call_args_list] == ["all", None] * 2
+    assert [call.args[0] for call in dump.call_args_list] == [
+        str(tmp_path / f"step_0000000{number}_rank0_memory.pickle") for number in (4, 1)
+    ]
+
+
+class Slow(diffusion.Stratified):
+    def times(self, draw, blocks):
+        time.sleep(0.5 * (draw.step == 2))
+        return super().times(draw, blocks)
+
+
+def test_a_wait_for_data_shows_in_its_own_step(tmp_path):
+    train(tmp_path, f"time_sampling._target_={__name__}.Slow")
+    waits = [r["perf/data_wait_share"] * 96 / r["perf/tokens_per_s"] for r in read_metrics(tmp_path)]
+    assert 0.5 > waits[1] > max(waits[2:]) + 0.1
