@@ -7,11 +7,13 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from mdlm.errors import Positive
+from mdlm.tracking.local import read_metrics
 from mdlm.tracking.tracker import Run, Table, Tracker, require
 
 log = logging.getLogger(__name__)
 
 _LONGEST_TAG = 64
+_BUFFERED = 64  # logged steps, at most, in the 32 KiB that wandb holds back from its file
 
 
 class WandbTracker(Tracker):
@@ -40,11 +42,17 @@ class WandbTracker(Tracker):
         if trouble:
             self.run = self._start(run, "offline")
             log.warning(f"wandb is offline: {trouble}. {self._how_to_upload()}")
-        if self.run.url:
+        elif mode == "online":
             log.info(f"wandb: {self.run.url}")
         # wandb drops whatever is logged below its own last step, as a resume would. So ours is a metric.
         self.run.define_metric("step", hidden=True)
         self.run.define_metric("*", step_metric="step")
+        self.unfinished = run.folder / ".wandb_unfinished"
+        if self.unfinished.exists():  # the last start was killed, and took wandb's buffer with it
+            kept = [record for record in read_metrics(run.folder) if record["step"] <= run.done_steps]
+            for record in kept[-_BUFFERED:]:
+                self.run.log(record)
+        self.unfinished.touch()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self.run.log({"step": step, **metrics})
@@ -60,6 +68,7 @@ class WandbTracker(Tracker):
 
         try:
             self.run.finish(exit_code=int(failed))
+            self.unfinished.unlink()
         except TimeoutError:
             log.warning(
                 f"wandb had not uploaded everything after {self.timeout:g} s. {self._how_to_upload()}"

@@ -5,11 +5,12 @@ import shutil
 import struct
 import sys
 import threading
+from unittest import mock
 
 import pytest
 
 from mdlm.errors import UserError
-from mdlm.tracking import Tracker, guarded, read_metrics
+from mdlm.tracking import Tracker, WandbTracker, guarded, read_metrics
 from tests.toys import setup_of, train, weights_of
 
 KEY = "0123456789" * 4
@@ -85,6 +86,16 @@ def test_wandb_is_one_run_across_a_resume_and_another_after_a_fork(service, tmp_
     assert len({first.run_id, tuned.run_id, forked.run_id}) == 3
     assert (moved.run_id, tuned.display_name) == (first.run_id, "tuned on more")
     assert not service.requests
+
+
+def test_wandb_gets_again_what_a_kill_may_have_cost_it(service, tmp_path):
+    keys = ["tracker=wandb", "lr_schedule=constant"]
+    with mock.patch.object(WandbTracker, "close"):
+        train(tmp_path, *keys, "trainer.steps=3")
+    sys.modules["wandb"].teardown()
+    train(tmp_path, *keys)
+    _, (_, rows, _) = wandb_starts(tmp_path)
+    assert rows == read_metrics(tmp_path)
 
 
 @pytest.mark.parametrize("status", [200, 401, 503])
