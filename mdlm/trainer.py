@@ -78,9 +78,8 @@ class Trainer:
             metrics = self._report(seen) if seen.logged else {}
             stop = None if step == last_step else self.reason_to_stop()
             self.saver.after_step(step, metrics.get("val/nelbo"), force=bool(stop) or step == last_step)
-            if self.sample and due(
-                settings.sample_every
-            ):  # after the save, which a failure here must not cost
+            # After the save, which a failure here must not cost.
+            if self.sample and due(settings.sample_every):
                 with self.speedometer.paused(), self.learner.inference():
                     self.tracker.samples(step, self.sample())
             if stop:
