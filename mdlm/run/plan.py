@@ -42,6 +42,9 @@ def show(setup: Setup, stream: RowStream, how: Execution, device: str, start: St
         + schedule,
     )
     show_execution(setup, stream, how, device)
+    for label, chosen in (("trackers", setup.trackers), ("measuring", setup.diagnostics)):
+        if chosen:
+            line(label, ", ".join(chosen))
     if start:
         origin = (
             f", continuing from {start.weights}"
