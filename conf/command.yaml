@@ -8,3 +8,5 @@ hydra:
   output_subdir: null
   run:
     dir: .
+  sweep:
+    subdir: .  # train names each arm's folder from its settings

@@ -4,11 +4,12 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mdlm import console
+from mdlm.config import multirun
 from mdlm.errors import RankFailed, UserError, did_you_mean
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -16,9 +17,20 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 Config = dict[str, Any]
+Main = Callable[[Config], Any]
+# Spans a multirun. It gives what each job calls, and settings of Hydra's own by dotted key.
+Sweeping = Callable[[multirun.Multirun], AbstractContextManager[tuple[Main, dict[str, Any]]]]
 
 
-def run(name: str, main: Callable[[Config], Any], usage: str | None, literal: Collection[str] = ()) -> None:
+class Job(NamedTuple):
+    overrides: list[str]
+    choices: dict[str, str]  # the option of each group
+    folder: Path
+
+
+def run(
+    name: str, main: Main, usage: str | None, literal: Collection[str] = (), sweeping: Sweeping | None = None
+) -> None:
     """Compose conf/`name`.yaml with the command line, and call `main` with it as plain data.
 
     The values of the `literal` keys, such as prompts and paths, are taken as typed, not as Hydra's grammar.
@@ -53,11 +65,15 @@ def run(name: str, main: Callable[[Config], Any], usage: str | None, literal: Co
 
     task.__module__ = "__main__"  # makes Hydra read `config_path` as a folder
     typed = sys.argv
-    # Hydra wants its flags on one side of the overrides.
-    flags_first = sorted(_quoted(arguments, literal), key=lambda word: bool(re.match(r"~|[^-].*=", word)))
-    sys.argv = [typed[0], *flags_first]
+    overrides = [word for word in _quoted(arguments, literal) if re.match(r"~|[^-].*=", word)]
+    flags = [word for word in arguments if not re.match(r"~|[^-].*=", word)]
     try:
-        with reported():
+        with reported(), ExitStack() as stack:
+            if sweeping and multirun.is_multirun(arguments):
+                if plan := multirun.read(CONF, name, flags, overrides):
+                    main, settings = stack.enter_context(sweeping(plan))
+                    overrides += ["hydra.mode=MULTIRUN", *(_literal(*each) for each in settings.items())]
+            sys.argv = [typed[0], *flags, *overrides]  # Hydra wants its flags on one side
             hydra.main(str(CONF), name, version_base="1.3")(task)()
     except KeyboardInterrupt:
         raise SystemExit(130) from None
@@ -75,19 +91,25 @@ def compose(name: str, overrides: Collection[str] = (), literal: Collection[str]
         return _plain(hydra.compose(name, _quoted(list(overrides), literal)))
 
 
-def job() -> tuple[list[str], Path | None]:
-    """The running job's overrides, and its folder if it is one of a multirun."""
+def choices(name: str, overrides: Collection[str] = ()) -> dict[str, str]:
+    """The option that each group would take."""
+    import hydra
+
+    with _explained(name), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return _choices(hydra.compose(name, list(overrides), return_hydra_config=True).hydra)
+
+
+def job() -> Job:
+    """The one that is running."""
     from hydra.core.hydra_config import HydraConfig
-    from hydra.types import RunMode
 
     hydra = HydraConfig.get()
-    return list(hydra.overrides.task), Path(
-        hydra.runtime.output_dir
-    ) if hydra.mode == RunMode.MULTIRUN else None
+    return Job(list(hydra.overrides.task), _choices(hydra), Path(hydra.runtime.output_dir))
 
 
-def is_multirun(arguments: Collection[str]) -> bool:
-    return "-m" in arguments or "--multirun" in arguments
+def _choices(hydra: Any) -> dict[str, str]:
+    chosen = hydra.runtime.choices.items()
+    return {group: option for group, option in chosen if option and not group.startswith("hydra/")}
 
 
 def _plain(composed: Any) -> Config:
@@ -103,13 +125,17 @@ def _quoted(arguments: list[str], literal: Collection[str]) -> list[str]:
         key, equals, text = argument.partition("=")
         if not equals or key.lstrip("+") not in literal or text == "null":
             return argument
-        if is_multirun(arguments) and ("," in text or "${" in text):  # how a sweep lists and names its arms
+        if multirun.is_multirun(arguments) and ("," in text or "${" in text):  # lists and names arms
             return argument
-        text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # OmegaConf's escape
-        text = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)  # Hydra's escape
-        return f"{key}='{text}'"
+        return _literal(key, text)
 
     return [quote(argument) for argument in arguments]
+
+
+def _literal(key: str, value: object) -> str:
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))  # OmegaConf's escape
+    text = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)  # Hydra's escape
+    return f"{key}='{text}'"
 
 
 @contextmanager
@@ -123,6 +149,11 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except errors.MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        if group in ("hydra/launcher", "hydra/sweeper"):
+            raise UserError(
+                f"{group}={option} is not installed. {did_you_mean(option, error.options or [])} "
+                "For joblib, submitit and Optuna, run pip install -e '.[sweeps]' in the checkout."
+            ) from None
         if not error.options:
             raise UserError(str(error).split("\n\n")[0]) from None
         raise UserError(f"{group}={option} is not an option. {did_you_mean(option, error.options)}") from None

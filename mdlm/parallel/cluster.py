@@ -54,6 +54,15 @@ def node(nodes: int) -> Node | None:
     return Node(int(os.environ["SLURM_PROCID"]), nodes)
 
 
+def is_only_task() -> bool:
+    """False if torchrun or srun started this command several times over."""
+    return int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1
+
+
+def is_first_task() -> bool:
+    return is_only_task() or int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID", 0)) == 0
+
+
 def meeting_point() -> tuple[str, int]:
     """The host and port at which the ranks find each other."""
     host = os.environ.get("MASTER_ADDR") or first_host(os.environ.get("SLURM_STEP_NODELIST", "localhost"))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+received: set[int] = set()  # by this process, under whichever `on_stop_signal` was innermost
 
 
 @contextmanager
@@ -14,6 +15,7 @@ def on_stop_signal(request_stop: Callable[[], object]) -> Iterator[None]:
     """Call `request_stop` instead of dying. A second Ctrl-C still interrupts."""
 
     def handle(number: int, frame: FrameType | None) -> None:
+        received.add(number)
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         request_stop()

@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from mdlm.errors import UserError
-from mdlm.run import folder, origin
+from mdlm.run import origin
 from mdlm.run.setup import Setup
 
 log = logging.getLogger(__name__)
@@ -36,13 +35,3 @@ def check_typed(setup: Setup, typed: set[str]) -> None:
         origin.check_objective(setup.origin, setup.objective.factorization)
     for group in sorted(typed & set(setup.unused_groups())):
         log.warning(f"This objective masks nothing at random, so {group} has no effect.")
-
-
-def name_folders(config: dict[str, Any], overrides: Iterable[str], arm: Path | None) -> None:
-    """`arm` is the job's folder in a multirun, where a folder that all arms were given gets one for each."""
-    varies = {override.partition("=")[0] for override in overrides if "${" in override}
-    for node, name, key in ((config, "run_dir", "run_dir"), (config["save"], "dir", "save.dir")):
-        if arm and key not in varies and isinstance(node, dict) and node[name] is not None:
-            node[name] = f"{node[name]}/{arm.name}"
-    if config["run_dir"] is None:
-        config["run_dir"] = str(arm or folder.fresh_name())

@@ -152,8 +152,10 @@ def test_a_users_own_classes_work_from_the_command_line(tmp_path):
 def test_the_arms_of_a_sweep_never_share_a_folder(tmp_path):
     done = run_command("-m", "trainer.steps=2,0,3", "run_dir=sweep", "save.dir=bucket", cwd=tmp_path)
     assert (done.returncode, done.stderr.count("error:")) == (1, 1)  # and the arm after the mistake still ran
-    assert [len(read_metrics(tmp_path / "sweep" / arm)) for arm in "02"] == [2, 3]
-    assert sorted(path.name for path in (tmp_path / "bucket").iterdir()) == ["0", "2"]
+    arms = sorted(tmp_path.glob("sweep/trainer.steps-*"))
+    assert [len(read_metrics(arm)) for arm in arms] == [0, 2, 3]
+    assert sorted(path.name for path in (tmp_path / "bucket").iterdir()) == [arm.name for arm in arms[1:]]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bucket", "sweep"]
 
 
 def test_a_sampler_that_does_not_suit_the_objective_is_refused_before_training(tmp_path):

@@ -101,12 +101,12 @@ def test_a_multirun_starts_ranks_for_each_arm_and_a_signal_ends_it_cleanly(alone
         "hardware.processes=2",
         cwd=tmp_path,
     )
-    while not any(read_metrics(run) for run in tmp_path.glob("multirun/*/*/1")):
+    while not any(read_metrics(run) for run in tmp_path.glob("multirun/*/*/trainer.steps-100000_*")):
         assert sweep.poll() is None, sweep.stdout.read()
         time.sleep(0.1)
     sweep.terminate()
     assert finish(sweep).count("stopped on a signal") == 1
-    first, second = sorted(path.parent for path in tmp_path.rglob("config.yaml"))
+    second, first = sorted(path.parent for path in tmp_path.rglob("config.yaml"))
     assert losses(first) == pytest.approx(losses(alone), rel=1e-5)
     assert folders.step_of(folders.finished(second / "checkpoints")[0]) == len(losses(second))
 

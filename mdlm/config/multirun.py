@@ -1,0 +1,79 @@
+"""What a multirun is about to do, read from its command line before Hydra launches the first job."""
+
+import argparse
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Multirun:
+    folder: Path
+    swept: list[str]  # the keys and groups that take several values
+    per_job: set[str]  # those, and the keys that are typed with ${...}
+    launcher: str  # its class
+    n_jobs: int  # joblib's
+    batch: int  # the most jobs that are launched together
+    device: str
+    nodes: int
+
+
+def is_multirun(arguments: Collection[str]) -> bool:
+    return any(
+        re.fullmatch(r"-m|--multirun|hydra\.mode=MULTIRUN|\+?grid=(?!null$).+", word) for word in arguments
+    )
+
+
+def read(conf: Path, name: str, flags: list[str], overrides: list[str]) -> Multirun | None:
+    """None if the flags ask Hydra only to print something."""
+    import hydra
+    from hydra.core.global_hydra import GlobalHydra
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.types import RunMode
+    from omegaconf import OmegaConf
+
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--config-path", "-cp", default=conf)
+    parser.add_argument("--config-name", "-cn", default=name)
+    given, others = parser.parse_known_args(flags)
+    if others:
+        return None
+    with hydra.initialize_config_dir(str(conf / given.config_path), version_base="1.3"):
+        loader: Any = GlobalHydra.instance().config_loader()
+        if given.config_dir:
+            loader.get_search_path().append("command-line", f"file://{Path(given.config_dir).absolute()}")
+            loader.repository.initialize_sources(loader.get_search_path())
+        config = loader.load_configuration(given.config_name, overrides, RunMode.MULTIRUN)
+
+    settings = config.hydra
+    lines = [f"{key}={value}" for key, value in (settings.sweeper.get("params") or {}).items()] + overrides
+    # The command line beats a grid.
+    parsed = {each.key_or_group: each for each in OverridesParser.create().parse_overrides(lines)}
+    swept = {key: each for key, each in parsed.items() if each.is_sweep_override()}
+    per_job = set(swept) | {key for key, each in parsed.items() if "${" in str(each.input_line)}
+    if OmegaConf.is_interpolation(config, "run_dir"):
+        per_job.add("run_dir")
+
+    unresolved: Any = OmegaConf.to_container(settings.sweep)
+    folder = settings.sweep.dir
+    if unresolved["dir"].startswith("multirun/${now:"):  # Hydra's default
+        if "run_dir" not in per_job and config.run_dir is not None:
+            folder = config.run_dir
+        elif grid := settings.runtime.choices.get("grid"):
+            folder = f"multirun/{grid}"
+    sizes = [len(list(each.sweep_string_iterator())) for each in swept.values() if each.is_discrete_sweep()]
+    return Multirun(
+        Path(str(folder)).expanduser(),
+        list(swept),
+        per_job,
+        launcher=settings.launcher._target_,
+        n_jobs=settings.launcher.get("n_jobs", 1),
+        batch=settings.sweeper.get("n_jobs") or math.prod(sizes),
+        device=OmegaConf.select(config, "hardware.device", default="auto"),
+        nodes=OmegaConf.select(config, "hardware.nodes", default=1),
+    )

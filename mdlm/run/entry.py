@@ -1,0 +1,29 @@
+"""From a composed config to a finished run, in this process or in ranks that it starts."""
+
+import logging
+from typing import Any
+
+from mdlm.parallel import launch, world
+from mdlm.run import folder, job, typed
+from mdlm.run.setup import Setup
+
+log = logging.getLogger(__name__)
+
+
+def train(config: dict[str, Any], overrides: list[str]) -> job.Outcome:
+    if config["run_dir"] is None:
+        config["run_dir"] = folder.fresh_name()
+    config = typed.apply_typed(world.agreed(config), typed.typed_keys(overrides))
+    setup = Setup(config)
+    typed.check_typed(setup, typed.typed_keys(overrides))
+    if str(config["data"].get("path")).startswith("bundled:"):
+        log.info("This is the bundled demo text. Name your own with data.path=FILE_OR_FOLDER.")
+    if setup.run.dry_run:
+        from mdlm.run.dry import dry_run
+
+        dry_run(setup)
+        return job.Outcome(nelbo=None, stopped_by=None)
+    line = ["mdlm", "train", *overrides]
+    if launch.starts_processes(setup.hardware):
+        return launch.start(job.train_rank, {"config": config, "command": line}, setup.hardware)
+    return job.train(setup, line)

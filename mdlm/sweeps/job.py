@@ -1,0 +1,130 @@
+"""What becomes of one arm: it is passed over, or trained and recorded."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mdlm.config import command
+from mdlm.config.multirun import Multirun
+from mdlm.errors import UserError
+from mdlm.parallel import cluster
+from mdlm.run.folder import without_secrets
+from mdlm.sweeps import locks, process, settings
+from mdlm.sweeps.arm import Arm, Ending, folder_of, name_of
+from mdlm.sweeps.summary import Line
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Job:
+    plan: Multirun
+    config: command.Config
+    mailbox: Path
+    gpus: list[str]  # that it shares with other jobs
+    beside_others: bool  # on one terminal
+    stopping: Callable[[], bool]
+
+    def run(self) -> Line:
+        config, (overrides, choices, _) = self.config, command.job()
+        name, fingerprint = (
+            name_of(config, choices, self.plan.swept),
+            settings.fingerprint(config, self.plan.swept),
+        )
+        stored = without_secrets(config)
+        arm = Arm(name, fingerprint, without_secrets(overrides), choices, stored, Ending("running"))
+        try:
+            with self._turn(arm) as mine:
+                if not mine:
+                    return Line(name, process.INTERRUPTED)
+                folder = self._place(arm)
+                if not config["dry_run"] and (earlier := self._settled(arm, folder)):
+                    return Line(name, earlier, skipped=True)
+                log.info(f"=== {name}: {'dry run' if config['dry_run'] else folder}")
+                return Line(name, self._train(arm, folder, overrides))
+        except UserError as error:
+            return Line(name, process.ending_of(error))
+
+    @contextmanager
+    def _turn(self, arm: Arm) -> Iterator[bool]:
+        """Two commands may share an arm. The second waits, and then finds it finished."""
+        if not cluster.is_first_task():
+            yield True
+            return
+        with locks.taken(self.plan.folder / ".locks", [arm.fingerprint], 1, self.stopping) as held:
+            yield bool(held)
+
+    def _place(self, arm: Arm) -> Path:
+        """Give the config the arm's own folders and names."""
+        config, plan, hydras = self.config, self.plan, command.job().folder
+        parent = plan.folder if config["run_dir"] is None else Path(str(config["run_dir"])).expanduser()
+        if "run_dir" in plan.per_job:
+            folder = parent
+        elif not hydras.samefile(plan.folder):
+            folder = parent / os.path.relpath(hydras, plan.folder)  # hydra.sweep.subdir was set
+        else:
+            folder = folder_of(parent, arm.name, arm.fingerprint)
+        config["run_dir"] = str(folder)
+        if "save.dir" not in plan.per_job and settings.flat(config).get("save.dir") is not None:
+            config["save"]["dir"] = f"{config['save']['dir']}/{folder.name}"
+        group = "/".join(plan.folder.parts[1:]) if plan.folder.parts[:1] == ("multirun",) else ""
+        for key, value in (("name", arm.name), ("group", group or plan.folder.resolve().name)):
+            if key in config and config[key] is None:
+                config[key] = value
+        return folder
+
+    def _settled(self, arm: Arm, folder: Path) -> Ending | None:
+        """How the arm ended before, if training it again would end the same way."""
+        earlier = Arm.read(folder)
+        if earlier is None:
+            return None
+        was, now = settings.flat(earlier.config), settings.flat(arm.config)
+        changed = [
+            key for key in now if was.get(key) != now[key] and not settings.is_under(key, settings.LABELS)
+        ]
+        before = " ".join(f"{key}={settings.text(was.get(key))}" for key in changed)
+        if earlier.fingerprint != arm.fingerprint:
+            raise UserError(
+                f"{folder} holds an arm with other settings ({before}). Give each arm its own folder."
+            )
+        if earlier.ending.status not in ("finished", "diverged"):
+            return None
+        if changed:
+            log.warning(f"{arm.name} is not run again, though it had {before}. To repeat it, delete {folder}")
+        return earlier.ending
+
+    def _train(self, arm: Arm, folder: Path, overrides: list[str]) -> Ending:
+        records = cluster.is_first_task() and not self.config["dry_run"]
+
+        def record(ending: Ending) -> Ending:
+            if records:
+                replace(arm, ending=ending).write(folder)
+            return ending
+
+        hardware = self.config["hardware"]
+        if not cluster.is_only_task():  # ranks that a launcher joined cannot regroup after a failure
+            from mdlm.parallel import launch
+
+            with launch.under_launcher(hardware.get("nodes", 1)):
+                record(arm.ending)
+                try:
+                    return record(process.train_here(self.config, overrides))
+                except Exception as error:
+                    record(process.ending_of(error))
+                    raise
+
+        with ExitStack() as stack:
+            gpus: list[str] = []
+            if self.gpus and hardware.get("device") != "cpu":
+                wanted = hardware.get("processes")
+                count = min(wanted, len(self.gpus)) if isinstance(wanted, int) and wanted > 0 else 1
+                if not (
+                    gpus := stack.enter_context(locks.taken(self.mailbox, self.gpus, count, self.stopping))
+                ):
+                    return process.INTERRUPTED
+            record(arm.ending)
+            output = folder / "log.txt" if self.beside_others and records else None
+            return record(process.train_apart(self.config, overrides, gpus, output, self.stopping))

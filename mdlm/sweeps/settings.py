@@ -1,0 +1,55 @@
+"""A config as flat settings, and which of them tell one arm from another."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+# Names and places. They are never a difference between two runs.
+LABELS = ("run_dir", "save.dir", "name", "group", "tags", "grid", "dry_run", "allow_changes")
+# How a run is carried out and watched. They are a difference only where nothing else is.
+_CONDUCT = (
+    *("hardware", "save", "tracker", "diagnostics", "sampler", "planned_mfu"),
+    *(
+        f"trainer.{key}"
+        for key in ("max_hours", "log_every", "eval_every", "sample_every", "sample_length", "prompts")
+    ),
+)
+
+
+def flat(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    settings = {}
+    for key, value in node.items():
+        if isinstance(value, Mapping):
+            settings |= flat(value, f"{prefix}{key}.")
+        else:
+            settings[f"{prefix}{key}"] = value
+    return settings
+
+
+def is_under(key: str, parents: Collection[str]) -> bool:
+    return any(f"{key}.".startswith(f"{parent}.") for parent in parents)
+
+
+def shapes_result(key: str) -> bool:
+    return key == "hardware.precision" or not is_under(key, (*LABELS, *_CONDUCT))
+
+
+def text(value: Any) -> str:
+    """As it would be typed. Equal numbers give equal text."""
+    if isinstance(value, list):
+        return f"[{','.join(map(text, value))}]"
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def fingerprint(config: Mapping[str, Any], swept: Collection[str]) -> str:
+    counted = {
+        key: text(value)
+        for key, value in flat(config).items()
+        if shapes_result(key) or (is_under(key, swept) and not is_under(key, LABELS))
+    }
+    return hashlib.sha256(json.dumps(counted, sort_keys=True).encode()).hexdigest()[:10]
