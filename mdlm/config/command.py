@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,10 +69,9 @@ def run(
     flags = [word for word in arguments if not re.match(r"~|[^-].*=", word)]
     try:
         with reported(), ExitStack() as stack:
-            if sweeping and multirun.is_multirun(arguments):
-                if plan := multirun.read(CONF, name, flags, overrides):
-                    main, settings = stack.enter_context(sweeping(plan))
-                    overrides += ["hydra.mode=MULTIRUN", *(_literal(*each) for each in settings.items())]
+            if sweeping and (plan := multirun.read(CONF, name, flags, overrides)):
+                main, settings = stack.enter_context(sweeping(plan))
+                overrides += ["hydra.mode=MULTIRUN", *(_literal(*each) for each in settings.items())]
             sys.argv = [typed[0], *flags, *overrides]  # Hydra wants its flags on one side
             hydra.main(str(CONF), name, version_base="1.3")(task)()
     except KeyboardInterrupt:
@@ -87,7 +86,7 @@ def compose(name: str, overrides: Collection[str] = (), literal: Collection[str]
     """The config that the command `name` would get from these overrides."""
     import hydra
 
-    with _explained(name), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with _explained(name), _initialised():
         return _plain(hydra.compose(name, _quoted(list(overrides), literal)))
 
 
@@ -95,7 +94,7 @@ def choices(name: str, overrides: Collection[str] = ()) -> dict[str, str]:
     """The option that each group would take."""
     import hydra
 
-    with _explained(name), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with _explained(name), _initialised():
         return _choices(hydra.compose(name, list(overrides), return_hydra_config=True).hydra)
 
 
@@ -105,6 +104,16 @@ def job() -> Job:
 
     hydra = HydraConfig.get()
     return Job(list(hydra.overrides.task), _choices(hydra), Path(hydra.runtime.output_dir))
+
+
+def _initialised() -> AbstractContextManager[Any]:
+    """Inside a command, Hydra already is."""
+    import hydra
+    from hydra.core.global_hydra import GlobalHydra
+
+    if GlobalHydra.instance().is_initialized():
+        return nullcontext()
+    return hydra.initialize_config_dir(str(CONF), version_base="1.3")
 
 
 def _choices(hydra: Any) -> dict[str, str]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mdlm.errors import UserError
+
 
 @dataclass(frozen=True)
 class Multirun:
@@ -28,8 +30,9 @@ def is_multirun(arguments: Collection[str]) -> bool:
 
 
 def read(conf: Path, name: str, flags: list[str], overrides: list[str]) -> Multirun | None:
-    """None if the flags ask Hydra only to print something."""
+    """None for a single run, and if the flags ask Hydra only to print something."""
     import hydra
+    from hydra.core.config_search_path import SearchPathQuery
     from hydra.core.global_hydra import GlobalHydra
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.types import RunMode
@@ -41,12 +44,17 @@ def read(conf: Path, name: str, flags: list[str], overrides: list[str]) -> Multi
     parser.add_argument("--config-path", "-cp", default=conf)
     parser.add_argument("--config-name", "-cn", default=name)
     given, others = parser.parse_known_args(flags)
-    if others:
+    if others or not is_multirun(flags + overrides):
         return None
+    if given.config_dir and not Path(given.config_dir).is_dir():
+        raise UserError(
+            f"--config-dir {given.config_dir} is not a folder. Name the one that holds your groups."
+        )
     with hydra.initialize_config_dir(str(conf / given.config_path), version_base="1.3"):
         loader: Any = GlobalHydra.instance().config_loader()
         if given.config_dir:
-            loader.get_search_path().append("command-line", f"file://{Path(given.config_dir).absolute()}")
+            place = f"file://{Path(given.config_dir).absolute()}"
+            loader.get_search_path().prepend("command-line", place, SearchPathQuery(provider="schema"))
             loader.repository.initialize_sources(loader.get_search_path())
         config = loader.load_configuration(given.config_name, overrides, RunMode.MULTIRUN)
 
