@@ -48,7 +48,7 @@ def run(
         sys.path.append(str(Path.cwd()))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises instead of printing
 
-    failures = []
+    failures: list[Exception] = []
 
     @contextmanager
     def reported() -> Iterator[None]:
@@ -59,8 +59,11 @@ def run(
             console.error(str(error))
             failures.append(error)
 
+    plan = None
+
     def task(composed: Any) -> Any:
-        with reported():  # here, since Hydra would add a line of its own
+        # Reported here, since Hydra would add a line of its own; but a sweep's job may be in another process.
+        with _explained(name) if plan else reported():
             return main(_plain(composed))
 
     task.__module__ = "__main__"  # makes Hydra read `config_path` as a folder

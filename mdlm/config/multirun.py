@@ -14,6 +14,7 @@ from mdlm.errors import UserError
 @dataclass(frozen=True)
 class Multirun:
     folder: Path
+    is_fresh: bool  # the clock named the folder
     swept: list[str]  # the keys and groups that take several values
     per_job: set[str]  # those, and the keys that are typed with ${...}
     launcher: str  # its class
@@ -68,15 +69,15 @@ def read(conf: Path, name: str, flags: list[str], overrides: list[str]) -> Multi
         per_job.add("run_dir")
 
     unresolved: Any = OmegaConf.to_container(settings.sweep)
-    folder = settings.sweep.dir
-    if unresolved["dir"].startswith("multirun/${now:"):  # Hydra's default
-        if "run_dir" not in per_job and config.run_dir is not None:
-            folder = config.run_dir
-        elif grid := settings.runtime.choices.get("grid"):
-            folder = f"multirun/{grid}"
+    folder, is_fresh = settings.sweep.dir, unresolved["dir"].startswith("multirun/${now:")  # Hydra's default
+    if is_fresh and "run_dir" not in per_job and config.run_dir is not None:
+        folder, is_fresh = config.run_dir, False
+    if is_fresh and (grid := settings.runtime.choices.get("grid")):
+        folder, is_fresh = f"multirun/{grid}", False
     sizes = [len(list(each.sweep_string_iterator())) for each in swept.values() if each.is_discrete_sweep()]
     return Multirun(
         Path(str(folder)).expanduser(),
+        is_fresh,
         list(swept),
         per_job,
         launcher=settings.launcher._target_,

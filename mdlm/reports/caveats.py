@@ -63,6 +63,8 @@ def _limits(comparison: Comparison) -> Iterator[str]:
     if lone := [row.name for row in comparison.rows if len(row.arm.finals) == 1]:
         which = "" if len(lone) == len(arms) else f" ({'; '.join(lone)})"
         yield f"One seed gives no interval{which}. Add more, as in seed=0,1,2."
+    if comparison.is_tuned and (untuned := [row.name for row in comparison.rows if len(row.rates) == 1]):
+        yield f"Only one learning rate was tried for {'; '.join(untuned)}."
     if len({frozenset(arm.finals) for arm in arms}) > 1:
         yield "The arms have different seeds. Trust the differences, which use only shared ones, over the means."
     if changed := [key for key in comparison.varied if is_under(key, _YARDSTICK)]:

@@ -17,7 +17,6 @@ from mdlm.reports.comparison import RATE, Arm, Comparison, Row
 from mdlm.reports.intervals import estimate
 
 _MAX_POINTS = 200
-_MAX_TICKS = 9
 
 
 def figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
@@ -114,8 +113,10 @@ def learning_rate(comparison: Comparison) -> Figure:
                 top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
                 axes.plot(rate, 1 - 0.035 * place, "x", color=colour, **top)
                 axes.update_datalim([(rate, 0)], updatey=False)
+    axes.margins(y=0.1)
     axes.set(xscale="log", xlabel=RATE, ylabel=f"final {_plain(comparison.metric)}, with 95% interval")
-    if len(ticks) <= _MAX_TICKS:
+    gaps = np.diff(np.log(sorted(ticks)))
+    if gaps.min() > gaps.sum() / 12:  # the rates that were tried, if their labels have room
         axes.set_xticks(list(ticks), list(ticks.values()))
         axes.xaxis.set_minor_formatter(NullFormatter())
     shown = dict(sorted(shown.items(), key=lambda item: item[0] == "diverged"))
@@ -176,7 +177,8 @@ def _tidied(figure: Figure, legend: dict[str, dict[str, Any]] | None = None) -> 
         axes.spines[["top", "right"]].set_visible(False)
     if legend:
         handles = [Line2D([], [], **style) for style in legend.values()]
-        columns = min(len(legend), max(1, int(figure.get_figwidth() / 3.6)))
+        widest = max(len(line) for label in legend for line in label.splitlines())
+        columns = min(len(legend), int(figure.get_figwidth() / (0.8 + 0.075 * widest)) or 1)
         figure.legend(
             handles, list(legend), loc="outside lower center", ncols=columns, frameon=False, fontsize=9
         )

@@ -45,7 +45,7 @@ def runs_csv(comparison: Comparison) -> str:
 def headline(comparison: Comparison) -> list[list[str]]:
     """The main table, header first."""
     tuned, digits = comparison.is_tuned, _digits(comparison)
-    header = ["arm", *["best lr"] * tuned, "seeds", comparison.metric, "difference", "verdict"]
+    header = ["arm", *["lr"] * tuned, "seeds", comparison.metric, "difference", "verdict"]
     table = [[*header, f"tokens to {comparison.target:,.{digits}f}"]]
     for row in comparison.rows:
         arm = row.arm
@@ -70,7 +70,7 @@ def markdown(comparison: Comparison, plots: Iterable[str]) -> str:
         "The intervals are not widened for the number of comparisons."
     )
     if comparison.is_tuned:
-        about.append("Each arm is at its own best learning rate, chosen on these same runs.")
+        about.append("Each arm is at the best learning rate that it tried, chosen on these same runs.")
     parts = [
         f"# {_escaped(comparison.metric)} by arm",
         _escaped(" ".join(about)),

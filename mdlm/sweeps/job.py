@@ -42,9 +42,9 @@ class Job:
                     return Line(name, process.INTERRUPTED)
                 folder = self._place(arm)
                 if not config["dry_run"] and (earlier := self._settled(arm, folder)):
-                    return Line(name, earlier, skipped=True)
+                    return Line(name, earlier, str(folder.parent), skipped=True)
                 log.info(f"=== {name}: {'dry run' if config['dry_run'] else folder}")
-                return Line(name, self._train(arm, folder, overrides))
+                return Line(name, self._train(arm, folder, overrides), str(folder.parent))
         except UserError as error:
             return Line(name, process.ending_of(error))
 

@@ -28,7 +28,7 @@ def flat(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def is_under(key: str, parents: Collection[str]) -> bool:
-    return any(f"{key}.".startswith(f"{parent}.") for parent in parents)
+    return any(f"{key}.".replace("/", ".").startswith(f"{parent}.") for parent in parents)
 
 
 def shapes_result(key: str) -> bool:

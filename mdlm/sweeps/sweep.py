@@ -26,6 +26,11 @@ from mdlm.sweeps.job import Job
 def sweeping(plan: Multirun) -> Iterator[tuple["Sweep", dict[str, Any]]]:
     if cluster.place(plan.nodes):
         plan = replace(plan, folder=_agreed(plan.folder))
+    if any(plan.folder.glob("metrics.jsonl")):
+        raise UserError(
+            f"{plan.folder} is one run's folder, and a sweep needs one for all its runs. "
+            f"If that run is one of them, use run_dir={plan.folder.parent}"
+        )
     hydra: dict[str, Any] = {"hydra.sweep.dir": plan.folder}
     gpus = []
     if "joblib" in plan.launcher:
@@ -56,7 +61,7 @@ def sweeping(plan: Multirun) -> Iterator[tuple["Sweep", dict[str, Any]]]:
     lines, interrupted = summary.read(mailbox), sweep.stop.exists()
     shutil.rmtree(mailbox)
     if lines and cluster.is_first_task():
-        summary.show(lines, plan.folder, interrupted)
+        summary.show(lines, plan, interrupted)
     if any(line.is_bad for line in lines):
         raise SystemExit(1)
 

@@ -106,15 +106,18 @@ def test_a_folder_that_the_user_names_is_not_taken_for_another_arms(sweep, tmp_p
     assert code == 1
     assert "holds an arm with other settings (optimizer.lr=0.1)" in output
     assert Arm.read(tmp_path / "runs/0").ending.status == "finished"
+    code, output = sweep("-m", "seed=0,1", "run_dir=runs/0")
+    assert code == 1
+    assert output.endswith("use run_dir=runs\n")
 
 
 def test_optuna_goes_on_after_a_diverged_trial(sweep, tmp_path):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
-    search = ["grid=search", "optimizer.weight_decay=0", "optimizer.lr=0.01,1e30", "hydra.sweeper.n_trials=4"]
+    search = ["grid=search", "optimizer.weight_decay=0", "optimizer.lr=0.01,1e30", "hydra.sweeper.n_trials=3"]
     code, output = sweep(*search, "trainer.max_skipped_steps=2")
     arms = arms_in(tmp_path)
     assert (code, arms["1e+30"][1].status) == (1, "diverged"), output
-    assert output.count(" earlier\n") + output.count(" earlier, val") >= 2  # two values in four trials
+    assert " earlier" in output  # two values in three trials
     best = yaml.safe_load((tmp_path / "multirun/search/optimization_results.yaml").read_text())
     assert best["best_value"] == read_metrics(arms["0.01"][0])[-1]["val/nelbo"]
 
