@@ -56,11 +56,11 @@ def node(nodes: int) -> Node | None:
 
 def is_only_task() -> bool:
     """False if torchrun or srun started this command several times over."""
-    return int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1
+    return int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS", "1")) == 1
 
 
 def is_first_task() -> bool:
-    return is_only_task() or int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID", 0)) == 0
+    return is_only_task() or int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID", "0")) == 0
 
 
 def meeting_point() -> tuple[str, int]:

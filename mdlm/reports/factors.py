@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from mdlm.reports.runs import Run
 from mdlm.sweeps.settings import LABELS, is_under, shapes_result
@@ -79,5 +79,5 @@ def order(text: str | None) -> tuple[float, str]:
     return (math.inf if (value := number(text)) is None else value, text or "")
 
 
-def without(settings: Settings, *keys: str) -> Hashable:
+def without(settings: Settings, *keys: str) -> tuple[tuple[str, str], ...]:
     return tuple((key, value) for key, value in settings.items() if key not in keys)

@@ -93,13 +93,14 @@ def curves(comparison: Comparison) -> Figure:
 
 
 def learning_rate(comparison: Comparison) -> Figure:
-    """A cross on the top edge is a rate at which a seed diverged."""
-    figure, shown, ticks = Figure(figsize=(8, 4.4), layout="constrained"), {}, {}
+    """A cross at the top is a rate at which a seed diverged."""
+    figure, shown = Figure(figsize=(8, 4.4), layout="constrained"), {}
+    tried: set[float] = set()
     axes = figure.subplots()
     for place, (name, style, arms) in enumerate(_rate_lines(comparison)):
         shown[_plain(name)] = style
         rates, results = [float(arm.settings[RATE]) for arm in arms], [arm.result for arm in arms]
-        ticks |= dict(zip(rates, (f"{rate:.3g}" for rate in rates), strict=True))
+        tried.update(rates)
         axes.plot(rates, [result.mean if result else math.nan for result in results], **style)
         for rate, result, arm in zip(rates, results, arms, strict=True):
             colour = style["color"]
@@ -110,14 +111,13 @@ def learning_rate(comparison: Comparison) -> Figure:
                 )
             if arm.diverged:
                 shown["diverged"] = {"color": "0.3", "marker": "x", "linestyle": ""}
-                top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
-                axes.plot(rate, 1 - 0.035 * place, "x", color=colour, **top)
+                axes.plot(rate, 0.97 - 0.035 * place, "x", color=colour, transform=axes.get_xaxis_transform())
                 axes.update_datalim([(rate, 0)], updatey=False)
     axes.margins(y=0.1)
     axes.set(xscale="log", xlabel=RATE, ylabel=f"final {_plain(comparison.metric)}, with 95% interval")
-    gaps = np.diff(np.log(sorted(ticks)))
+    gaps = np.diff(np.log(sorted(tried)))
     if gaps.min() > gaps.sum() / 12:  # the rates that were tried, if their labels have room
-        axes.set_xticks(list(ticks), list(ticks.values()))
+        axes.set_xticks(sorted(tried), [f"{rate:.3g}" for rate in sorted(tried)])
         axes.xaxis.set_minor_formatter(NullFormatter())
     shown = dict(sorted(shown.items(), key=lambda item: item[0] == "diverged"))
     return _tidied(figure, shown if len(shown) > 1 else None)

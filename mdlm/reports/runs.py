@@ -108,7 +108,11 @@ def _read(folder: Path) -> Run:
 
     last, steps = records[-1] if records else {}, values.get("trainer.steps")
     ended = recorded.ending.status if recorded else None
-    if records and (last["step"] == steps if steps else ended == "finished" or (folder / "model").is_dir()):
+    if steps is None:  # the run was given in epochs
+        is_whole = ended == "finished" or (folder / "model").is_dir()
+    else:
+        is_whole = settings.text(last.get("step")) == settings.text(steps)
+    if records and is_whole:
         status = "finished" if _is_number(last.get("val/nelbo", 0)) and ended != "diverged" else "diverged"
     elif ended in ("diverged", "failed", "crashed"):
         status = ended

@@ -116,7 +116,8 @@ def _tokens(comparison: Comparison, arm: Arm) -> str:
         return f"{reached} of {len(arm.finals)} seeds" if reached else "not reached" * bool(arm.finals)
     power = min(4, int(math.log10(max(tokens.mean, 1)) // 3))
     numbers = [
-        f"{each / 1000**power:.2f}{' kMBT'[power]}".strip() for each in (tokens.mean, tokens.margin or 0)
+        f"{each / 1000**power:.{2 if power else 0}f}{' kMBT'[power]}".strip()
+        for each in (tokens.mean, tokens.margin or 0)
     ]
     return numbers[0] if tokens.margin is None else " ± ".join(numbers)
 

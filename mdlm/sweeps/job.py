@@ -83,17 +83,17 @@ class Job:
             return None
         was, now = settings.flat(earlier.config), settings.flat(arm.config)
         changed = [
-            key for key in now if was.get(key) != now[key] and not settings.is_under(key, settings.LABELS)
+            key
+            for key in now | was
+            if was.get(key) != now.get(key) and not settings.is_under(key, settings.LABELS)
         ]
-        before = " ".join(f"{key}={settings.text(was.get(key))}" for key in changed)
+        differs = ", ".join(dict.fromkeys(".".join(key.split(".")[:2]) for key in changed))
         if earlier.fingerprint != arm.fingerprint:
-            raise UserError(
-                f"{folder} holds an arm with other settings ({before}). Give each arm its own folder."
-            )
+            raise UserError(f"{folder} holds an arm with another {differs}. Give each arm its own folder.")
         if earlier.ending.status not in ("finished", "diverged"):
             return None
         if changed:
-            log.warning(f"{arm.name} is not run again, though it had {before}. To repeat it, delete {folder}")
+            log.warning(f"{arm.name} ended earlier with another {differs}. To repeat it, delete {folder}")
         return earlier.ending
 
     def _train(self, arm: Arm, folder: Path, overrides: list[str]) -> Ending:

@@ -18,7 +18,7 @@ _CONDUCT = (
 
 
 def flat(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in node.items():
         if isinstance(value, Mapping):
             settings |= flat(value, f"{prefix}{key}.")

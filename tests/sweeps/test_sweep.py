@@ -93,7 +93,7 @@ def test_failures_stay_with_their_arms_and_a_second_run_does_only_what_is_left(s
 
     code, output = sweep(*keys, "+time_sampling.what=SIGTERM,none,killed", "seed=0", "trainer.eval_every=3")
     assert code == 0, output
-    assert "though it had trainer.eval_every=500" in output
+    assert "ended earlier with another trainer.eval_every." in output
     assert first_steps(arms["none"][0]) == [1]
     assert first_steps(arms["SIGTERM"][0])[1] > 1
     assert {weights_of(arms[name][0]) for name in ("SIGTERM", "none", "killed")} == {weights_of(alone)}
@@ -104,7 +104,7 @@ def test_failures_stay_with_their_arms_and_a_second_run_does_only_what_is_left(s
 def test_a_folder_that_the_user_names_is_not_taken_for_another_arms(sweep, tmp_path):
     code, output = sweep("-m", "optimizer.lr=0.1,0.2", "run_dir='runs/${seed}'", "trainer.steps=1")
     assert code == 1
-    assert "holds an arm with other settings (optimizer.lr=0.1)" in output
+    assert "holds an arm with another optimizer.lr." in output
     assert Arm.read(tmp_path / "runs/0").ending.status == "finished"
     code, output = sweep("-m", "seed=0,1", "run_dir=runs/0")
     assert code == 1
