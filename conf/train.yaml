@@ -15,9 +15,10 @@ defaults:
   - tracker: local
   - diagnostics: basic
   - recipe: shakespeare
+  - grid: null
 
 seed: 0
-run_dir: null  # null: a fresh folder under runs/, or Hydra's job folder in a multirun
+run_dir: null  # null: a fresh folder under runs/, or one for each arm of a sweep
 name: null  # in trackers; null: the run folder's name, or in a multirun what the sweep varies
 group: null  # in trackers; null: none, or in a multirun the sweep's name
 tags: []  # in trackers

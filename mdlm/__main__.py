@@ -11,6 +11,8 @@ COMMANDS = {
     "evaluate": "measure a trained model",
     "prepare": "tokenise text or chat into shards",
     "bench": "time a training step",
+    "report": "compare the arms of a sweep",
+    "dashboard": "create the wandb dashboard",
 }
 
 

@@ -9,7 +9,7 @@
 
 Groups, chosen as group=option:
   recipe model optimizer lr_schedule objective masking time_sampling weighting
-  data curriculum hardware sampler grid
+  data curriculum hardware sampler tracker diagnostics grid
 
 Common keys:
   data.path data.tokenizer trainer.steps trainer.batch_size trainer.seq_len optimizer.lr seed run_dir
@@ -21,8 +21,8 @@ from mdlm.config import command
 from mdlm.sweeps.sweep import sweeping
 
 _DATA_TEXT = ("path", "val_path", "tokenizer", "stage_dir", "separator", "text_field")
-_FOLDERS = ("run_dir", "init_from", "resume_from", "save.dir", "hydra.sweep.dir")
-LITERAL = (*_FOLDERS, *(f"data.{key}" for key in _DATA_TEXT))
+_FOLDERS = ("run_dir", "init_from", "resume_from", "save.dir", "hydra.sweep.dir", "tracker.aim.repo")
+LITERAL = (*_FOLDERS, "name", "group", *(f"data.{key}" for key in _DATA_TEXT))
 
 
 def train(config: command.Config) -> float | None:

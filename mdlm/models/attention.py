@@ -33,7 +33,7 @@ def block_mask(visibility: Visibility) -> BlockMask:
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (turn[row, key] <= turn[row, query]) & (turn[row, query] <= until[row, key])
 
-    create: Callable = _compiled(create_block_mask) if turn.is_cuda else create_block_mask
+    create = _compiled(create_block_mask) if turn.is_cuda else create_block_mask
     return create(sees, rows, None, length, length, device=turn.device)
 
 

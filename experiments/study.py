@@ -1,0 +1,97 @@
+"""What the studies share: their sizes, and sweeps that fill one folder. Starting a study again continues it."""
+
+import argparse
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mdlm.reports import compare, find_runs, write_report
+
+SEEDS = "seed=0,1,2"
+
+
+@dataclass(frozen=True)
+class Size:
+    keys: str
+    batch_size: int
+    rate: float  # where the search for a learning rate starts
+
+
+SIZES = {
+    "cpu": Size(
+        "recipe=shakespeare hardware=cpu hardware.precision=fp32 hardware.compile=true trainer.steps=400 "
+        "trainer.eval_every=100 trainer.eval_tokens=32768 save.best=false",
+        batch_size=16,
+        rate=0.01,
+    ),
+    "gpu": Size(
+        "recipe=slm388 curriculum=constant hardware=h100 trainer.steps=8000 trainer.seq_len=1024 "
+        "trainer.eval_every=1000 lr_schedule.warmup_steps=300",
+        batch_size=128,
+        rate=0.002,
+    ),
+}
+# Named, so that the studies mean the same whatever the recipes' defaults become.
+_BASELINE = "optimizer=muon_adamw masking=linear time_sampling=stratified weighting=elbo trainer.prompts=[]"
+
+
+class Study:
+    def __init__(self, launcher: str, description: str | None) -> None:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("size", choices=SIZES)
+        parser.add_argument(
+            "keys", nargs="*", help="more of train's keys, such as dry_run=true or a launcher"
+        )
+        options = parser.parse_args()
+        self.home, self.size, self.more = Path(launcher).parent, SIZES[options.size], options.keys
+        self.folder = Path("multirun", f"{self.home.name}_{options.size}")
+        self.is_dry, self.is_published = "dry_run=true" in self.more, options.size == "cpu"
+
+    def keys(self, arm: str) -> list[str]:
+        shape = f"trainer.batch_size={self.size.batch_size} optimizer.lr={self.size.rate}"
+        words = [*f"{_BASELINE} {self.size.keys} {shape} {arm}".split(), *self.more]
+        return list({word.partition("=")[0]: word for word in words}.values())
+
+    def sweep(self, arm: str, seeds: str = SEEDS) -> None:
+        keys = self.keys(f"{arm} {'seed=0' if self.is_dry else seeds}")
+        subprocess.run(
+            [sys.executable, "-m", "mdlm.train", "-m", f"run_dir={self.folder}", *keys], check=True
+        )
+
+    def tune(self, arm: str, start: float, seeds: str = SEEDS) -> float:
+        """The best learning rate on a grid of doublings, which grows until that rate is inside it."""
+        rates = [start / 2, start, start * 2]
+        while True:
+            self.sweep(f"{arm} optimizer.lr={','.join(map(str, rates))}", seeds)
+            if self.is_dry:
+                return start
+            best = min(rates, key=lambda rate: self._mean(arm.split(), rate, seeds))
+            if rates[0] < best < rates[-1]:
+                return best
+            rates = sorted([*rates, best / 2 if best == rates[0] else best * 2])
+
+    def report(self, baseline: str | None = None) -> None:
+        """The whole report stays with the runs; the study's own folder keeps the table and the plots."""
+        if self.is_dry:
+            return
+        files = write_report(compare(find_runs(self.folder), baseline=baseline), self.folder / "report")
+        for file in files:
+            if self.is_published and (file.suffix == ".png" or file.name == "results.csv"):
+                shutil.copy(file, self.home)
+
+    def _mean(self, arm: Sequence[str], rate: float, seeds: str) -> float:
+        """Over the runs that were started with exactly these keys."""
+        wanted = dict(word.split("=") for word in arm)
+        typed = {word.partition("=")[0] for word in self.keys(" ".join(arm))} - {"hydra/launcher"}
+        finals = [
+            run.final("val/nelbo") or float("inf")
+            for run in find_runs(self.folder)
+            if set(run.typed) - {"seed", "run_dir"} <= typed
+            and all(run.setting(key) == value for key, value in wanted.items())
+            and float(run.setting("optimizer.lr")) == rate
+            and run.seed in seeds.removeprefix("seed=").split(",")
+        ]
+        return sum(finals) / len(finals)
