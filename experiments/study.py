@@ -1,16 +1,18 @@
 """What the studies share: their sizes, and sweeps that fill one folder. Starting a study again continues it."""
 
 import argparse
+import math
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
-from mdlm.reports import compare, find_runs, write_report
+from mdlm.reports import Run, compare, find_runs, write_report
 
 SEEDS = "seed=0,1,2"
+_SETTLED = {"finished", "diverged"}
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,11 @@ class Study:
 
     def sweep(self, arm: str, seeds: str = SEEDS) -> None:
         keys = self.keys(f"{arm} {'seed=0' if self.is_dry else seeds}")
-        subprocess.run(
-            [sys.executable, "-m", "mdlm.train", "-m", f"run_dir={self.folder}", *keys], check=True
-        )
+        command = [sys.executable, "-m", "mdlm.train", "-m", f"run_dir={self.folder}", *keys]
+        status = subprocess.run(command).returncode
+        # A run that diverges is a result. Any other failure ends the study.
+        if status and (self.is_dry or {run.status for run in find_runs(self.folder)} - _SETTLED):
+            sys.exit(status)
 
     def tune(self, arm: str, start: float, seeds: str = SEEDS) -> float:
         """The best learning rate on a grid of doublings, which grows until that rate is inside it."""
@@ -68,7 +72,10 @@ class Study:
             self.sweep(f"{arm} optimizer.lr={','.join(map(str, rates))}", seeds)
             if self.is_dry:
                 return start
-            best = min(rates, key=lambda rate: self._mean(arm.split(), rate, seeds))
+            runs = {rate: self.runs_of(f"{arm} optimizer.lr={rate}", seeds) for rate in rates}
+            best = min(
+                rates, key=lambda rate: fmean(run.final("val/nelbo") or math.inf for run in runs[rate])
+            )
             if rates[0] < best < rates[-1]:
                 return best
             rates = sorted([*rates, best / 2 if best == rates[0] else best * 2])
@@ -82,16 +89,14 @@ class Study:
             if self.is_published and (file.suffix == ".png" or file.name == "results.csv"):
                 shutil.copy(file, self.home)
 
-    def _mean(self, arm: Sequence[str], rate: float, seeds: str) -> float:
-        """Over the runs that were started with exactly these keys."""
-        wanted = dict(word.split("=") for word in arm)
-        typed = {word.partition("=")[0] for word in self.keys(" ".join(arm))} - {"hydra/launcher"}
-        finals = [
-            run.final("val/nelbo") or float("inf")
+    def runs_of(self, arm: str, seeds: str = SEEDS) -> list[Run]:
+        """Those that have the arm's settings, and were started with no other."""
+        wanted = dict(word.split("=") for word in f"{_BASELINE} {arm}".split())
+        named = {"seed", "run_dir", *(word.partition("=")[0] for word in self.keys(arm))}
+        return [
+            run
             for run in find_runs(self.folder)
-            if set(run.typed) - {"seed", "run_dir"} <= typed
+            if set(run.typed) <= named
             and all(run.setting(key) == value for key, value in wanted.items())
-            and float(run.setting("optimizer.lr")) == rate
             and run.seed in seeds.removeprefix("seed=").split(",")
         ]
-        return sum(finals) / len(finals)

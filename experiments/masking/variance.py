@@ -1,0 +1,89 @@
+"""The variance of a step's gradient under each arm of the masking study, at the baseline's final weights.
+
+python -m experiments.masking.variance cpu
+"""
+
+import csv
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+
+from experiments.masking.run import arms
+from experiments.study import Study
+from mdlm.checkpoint.state import load_weights
+from mdlm.config.command import compose
+from mdlm.parallel.world import joined
+from mdlm.reports.intervals import estimate
+from mdlm.run import rank
+from mdlm.run.setup import Setup
+
+BATCHES = 64
+
+
+def variance(keys: list[str], model: Path) -> float:
+    """Summed over all weights, between batches of other rows and masks.
+
+    Each arm's loss is first scaled to give a token a mean weight of 1, which the ELBO's does already.
+    """
+    setup = Setup(compose("train", [*keys, "trainer.grad_clip=null"]))
+    stream = setup.make_stream()
+    with joined(setup.hardware) as world:
+        how = rank.choose_execution(setup, stream, world)
+        learner, feed = (
+            rank.make_learner(setup, stream, world, how),
+            rank.make_feed(setup, stream, world, how),
+        )
+        load_weights(learner, model)
+        total, squares, weight, tokens = 0.0, 0.0, 0.0, 0.0
+        for _, batches in feed.steps(range(1, BATCHES + 1)):
+            learner.backward(batches)
+            gradient = torch.cat([each.grad.flatten() for each in learner.weights.values()]).double()
+            learner.optimizer.zero_grad()
+            total, squares = total + gradient, squares + gradient @ gradient
+            weight += sum(batch.weights.sum() for batch in batches)
+            tokens += sum(batch.counts[0] for batch in batches)
+    scale = 1.0 if "weighting=elbo" in keys else float(tokens / weight)
+    return float(squares - total @ total / BATCHES) / (BATCHES - 1) * scale**2
+
+
+def plot(rows: list[dict], path: Path) -> None:
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for place, row in enumerate(rows):
+        seeds = [value for key, value in row.items() if key.startswith("seed")]
+        axes.plot(seeds, [place] * len(seeds), ".", color="0.6")
+        axes.plot(row["variance"], place, "o", color="C0")
+    axes.axvline(rows[0]["variance"], color="0.6", linestyle=":")
+    axes.set_yticks(range(len(rows)), [row["arm"].replace(" ", "\n") for row in rows])
+    axes.set(
+        xlabel="variance of a step's gradient (small dots are seeds)", xlim=0, ylim=(len(rows) - 0.5, -0.5)
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    study = Study(__file__, __doc__)
+    models = {run.seed: run.folder / "model" for run in study.runs_of("masking=linear")}
+    rows = []
+    for arm in arms(study.size.batch_size):
+        seeds = {
+            f"seed_{seed}": round(variance(study.keys(f"{arm} seed={seed}"), models[seed]), 4)
+            for seed in sorted(models)
+        }
+        mean = estimate(seeds.values())
+        rows.append(
+            {"arm": arm, "variance": round(mean.mean, 4), "margin_95": round(mean.margin, 4), **seeds}
+        )
+        print(rows[-1], flush=True)
+    folder = study.home if study.is_published else study.folder / "report"
+    with (folder / "variance.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    plot(rows, folder / "variance.png")
+
+
+if __name__ == "__main__":
+    main()
