@@ -120,7 +120,7 @@ def learning_rate(comparison: Comparison) -> Figure:
         axes.set_xticks(sorted(tried), [f"{rate:.3g}" for rate in sorted(tried)])
         axes.xaxis.set_minor_formatter(NullFormatter())
     shown = dict(sorted(shown.items(), key=lambda item: item[0] == "diverged"))
-    return _tidied(figure, shown if len(shown) > 1 else None)
+    return _tidied(figure, shown)
 
 
 def _rate_lines(comparison: Comparison) -> list[tuple[str, dict[str, Any], list[Arm]]]:
@@ -162,7 +162,11 @@ def _style(index: int) -> dict[str, Any]:
 
 
 def _label(comparison: Comparison, row: Row) -> str:
-    rate = f" (lr {row.arm.settings.get(RATE)})" if comparison.is_tuned and row.arm.finals else ""
+    rate = (
+        f" (lr\N{NO-BREAK SPACE}{row.arm.settings.get(RATE)})"
+        if comparison.is_tuned and row.arm.finals
+        else ""
+    )
     return _plain(row.name + rate)
 
 

@@ -1,5 +1,6 @@
 """A sweep from its first job to its summary. Hydra's launcher decides where each job's `Sweep.__call__` runs."""
 
+import logging
 import math
 import os
 import shutil
@@ -21,6 +22,8 @@ from mdlm.parallel import cluster, signals
 from mdlm.sweeps import locks, process, summary
 from mdlm.sweeps.job import Job
 
+log = logging.getLogger(__name__)
+
 
 @contextmanager
 def sweeping(plan: Multirun) -> Iterator[tuple["Sweep", dict[str, Any]]]:
@@ -30,6 +33,10 @@ def sweeping(plan: Multirun) -> Iterator[tuple["Sweep", dict[str, Any]]]:
         raise UserError(
             f"{plan.folder} is one run's folder, and a sweep needs one for all its runs. "
             f"If that run is one of them, use run_dir={plan.folder.parent}"
+        )
+    if plan.launcher.endswith("SlurmLauncher") and not shutil.which("srun"):
+        raise UserError(
+            "This machine has no Slurm. Use a login node, or rehearse with hydra/launcher=submitit_local."
         )
     hydra: dict[str, Any] = {"hydra.sweep.dir": plan.folder}
     gpus = []
@@ -43,6 +50,10 @@ def sweeping(plan: Multirun) -> Iterator[tuple["Sweep", dict[str, Any]]]:
         mailbox = Path(tempfile.mkdtemp(prefix=".sweep-", dir=plan.folder)).absolute()
     except OSError as error:
         raise UserError(f"{plan.folder} cannot be written: {error.strerror}. Name another run_dir.") from None
+    if "submitit" in plan.launcher:
+        log.info(
+            f"Each arm is a job, and writes its output under {plan.folder / '.submitit'}. Waiting for them."
+        )
     signals.received.clear()
     sweep = Sweep(plan, mailbox, gpus, os.getpid())
     try:
