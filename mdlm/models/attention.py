@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
         return scaled_dot_product_attention(queries, keys, values, attn_mask=mask, enable_gqa=grouped)
     # Flex attention is only fused when compiled; left alone it would form the whole score matrix.
     fuse = queries.is_cuda and not torch.compiler.is_compiling()
-    kernel: Callable = _compiled(flex_attention) if fuse else flex_attention
+    kernel: Any = _compiled(flex_attention) if fuse else flex_attention
     return kernel(queries, keys, values, block_mask=mask, enable_gqa=grouped)
 
 
