@@ -33,9 +33,12 @@ class MemoryCount(TorchDispatchMode):
         if DTensor in types:  # it comes back here as operations on its local part
             return NotImplemented
         result = function(*args, **(kwargs or {}))
+        peak = self.peak
         for tensor in tree_leaves(result):
             if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
                 self.note(tensor.untyped_storage())
+        if function is torch.ops.aten.add.Tensor and not torch.is_grad_enabled():
+            self.peak = peak  # autograd adds two real gradients in place, and two fake ones into a third
         return result
 
     def note(self, storage: UntypedStorage) -> None:
