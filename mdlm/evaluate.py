@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from mdlm.data import Corpus
     from mdlm.lm import LanguageModel
 
-LITERAL = ("checkpoint", "data.path", "data.tokenizer", "judge", "output")
+_DATA_TEXT = ("path", "tokenizer", "stage_dir", "separator", "text_field")
+LITERAL = ("checkpoint", "judge", "output", *(f"data.{key}" for key in _DATA_TEXT))
 
 
 @dataclass(frozen=True)
