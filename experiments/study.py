@@ -12,6 +12,7 @@ from statistics import fmean
 from mdlm.reports import Run, compare, find_runs, write_report
 
 SEEDS = "seed=0,1,2"
+_PUBLISHED = ("results.csv", "final.png", "learning_rate.png")
 _SETTLED = {"finished", "diverged"}
 
 
@@ -86,7 +87,7 @@ class Study:
             return
         files = write_report(compare(find_runs(self.folder), baseline=baseline), self.folder / "report")
         for file in files:
-            if self.is_published and (file.suffix == ".png" or file.name == "results.csv"):
+            if self.is_published and file.name in _PUBLISHED:
                 shutil.copy(file, self.home)
 
     def runs_of(self, arm: str, seeds: str = SEEDS) -> list[Run]:

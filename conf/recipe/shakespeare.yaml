@@ -2,6 +2,7 @@
 # The demo: a few minutes on two cores. It suits any text of a few hundred KB or more.
 defaults:
   - override /lr_schedule: linear
+  - override /masking: cosine  # the same bound with less noise: see experiments/masking
 
 trainer:
   steps: 2400
@@ -11,6 +12,6 @@ trainer:
   eval_draws: 2
   prompts: ["", ""]
 optimizer:
-  lr: 1.0e-2
+  lr: 7.0e-3
 lr_schedule:
   warmup_steps: 30

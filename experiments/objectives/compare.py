@@ -13,7 +13,7 @@ from mdlm.config.command import compose
 
 TEXT = Path(evaluate.__file__).parent / "assets" / "tinyshakespeare.txt"
 RESULTS = Path(__file__).with_name("results.json")
-OVERRIDES = ["draws=4", "samples=48", "precision=bf16"]
+OVERRIDES = ["draws=4", "samples=48"]
 KEPT = ("nelbo", "nelbo_stderr", "perplexity", "bits_per_byte", "tokens", "generated", "real", "model_step")
 
 

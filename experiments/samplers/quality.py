@@ -39,7 +39,7 @@ ARMS = {
 
 def measure(run: str, arms: list[str]) -> dict:
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    lm, judge = mdlm.load(run, precision="bf16"), Judge(JUDGE)
+    lm, judge = mdlm.load(run), Judge(JUDGE)
 
     def record(name: str, rows: list, **more: float) -> None:
         texts = [lm.decode(row) for row in rows]

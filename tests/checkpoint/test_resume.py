@@ -94,7 +94,7 @@ def test_nothing_is_pickled(whole):
         ("optimizer.lr=0.1", "optimizer.lr"),
         ("hardware.precision=bf16", "hardware.precision"),
         ("seed=1", "seed"),
-        ("masking=cosine", "masking"),
+        ("masking=linear", "masking"),
         ("objective=block objective.block_size=4", "objective.block_size"),
         ("trainer.steps=5", "trainer.steps"),
         ("trainer.batch_size=4", "trainer.batch_size"),

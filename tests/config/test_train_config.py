@@ -27,6 +27,7 @@ LEARNING_GROUPS = [
     "curriculum",
 ]
 LEARNING_KEYS = """seed=1 model.kv_heads=1 model.tied_head=false model.rope_theta=50 model.norm_eps=0.1
+    model.embedding_std=0.5 model.init_scale=2 optimizer.cautious=true optimizer.coefficients=polar_express
     optimizer.lr=0.1 optimizer.weight_decay=0.5 optimizer.betas=[0.5,0.5] optimizer.eps=0.1 optimizer.momentum=0.5
     optimizer.nesterov=false optimizer.ns_steps=2 optimizer.coefficients=[1.5,-0.5,0] optimizer.scaling=original
     lr_schedule.warmup_steps=3 lr_schedule.floor=0.5 objective.complementary=true
@@ -45,7 +46,7 @@ def other_options():
     chosen = {
         group: option for entry in defaults if isinstance(entry, dict) for group, option in entry.items()
     }
-    chosen["lr_schedule"] = "linear"  # the default recipe's
+    chosen |= {"lr_schedule": "linear", "masking": "cosine"}  # the default recipe's
     return [
         f"{group}={option}"
         for group in LEARNING_GROUPS
@@ -61,7 +62,7 @@ def test_every_option_and_key_trains_and_changes_the_result(default_weights, tmp
     assert read_metrics(tmp_path)[-1]["train/skipped_steps"] == 0
 
 
-@pytest.mark.parametrize(("size", "millions"), [("tiny", 0.8), ("small", 19), ("base", 85), ("large", 308)])
+@pytest.mark.parametrize(("size", "millions"), [("tiny", 0.33), ("small", 19), ("base", 85), ("large", 308)])
 def test_model_sizes(size, millions):
     model = Setup(command.compose("train", [f"model={size}"])).blueprint
     assert sum(p.numel() for p in model.layers.parameters()) / 1e6 == pytest.approx(millions, rel=0.02)

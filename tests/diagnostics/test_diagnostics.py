@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mdlm
 from mdlm import diagnostics as d
-from mdlm import diffusion
 from mdlm.diffusion import by_rate
 from mdlm.parallel import launch
 from mdlm.parallel.hardware import Hardware
@@ -214,13 +213,17 @@ def test_memory_is_dumped_even_when_the_step_fails(tmp_path):
     ]
 
 
-class Slow(diffusion.Stratified):
-    def times(self, draw, blocks):
-        time.sleep(0.5 * (draw.step == 2))
-        return super().times(draw, blocks)
-
-
 def test_a_wait_for_data_shows_in_its_own_step(tmp_path):
-    train(tmp_path, f"time_sampling._target_={__name__}.Slow")
-    waits = [r["perf/data_wait_share"] * 96 / r["perf/tokens_per_s"] for r in read_metrics(tmp_path)]
-    assert 0.5 > waits[1] > max(waits[2:]) + 0.1
+    speedometer, now, shares = subject_of(tmp_path).speedometer, [time.perf_counter()], []
+
+    def feed():
+        for seconds in (0, 3, 0):
+            now[0] += seconds
+            yield
+
+    with mock.patch("mdlm.tracking.speed.time", perf_counter=lambda: now[0]):
+        speedometer.read()
+        for _ in speedometer.waiting_for(feed()):
+            now[0] += 1  # the step itself
+            shares.append(speedometer.read()["perf/data_wait_share"])
+    assert shares == pytest.approx([0, 0.75, 0])
