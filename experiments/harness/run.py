@@ -43,7 +43,7 @@ def main(run: str, folder: Path, names: list[str]) -> None:
         for name in names:
             Path(scratch, f"{name}.yaml").write_text(yaml.safe_dump(local_task(name, folder)))
         command = [sys.executable, "-m", "mdlm.harness", "--model", "mdlm", "--batch_size", "auto"]
-        command += ["--model_args", f"checkpoint={run},draws={DRAWS},precision=bf16", "--limit", str(LIMIT)]
+        command += ["--model_args", f"checkpoint={run},draws={DRAWS}", "--limit", str(LIMIT)]
         command += ["--include_path", scratch, "--tasks", ",".join(f"{name}_local" for name in names)]
         offline = {**os.environ, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
         subprocess.run([*command, "--output_path", scratch], check=True, env=offline)

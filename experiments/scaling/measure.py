@@ -102,7 +102,7 @@ def dry_peak() -> None:
 def save() -> None:
     """Training takes one core, leaving one for the saving thread, as a GPU run leaves the host's."""
     torch.set_num_threads(1)
-    setup = setup_of(["trainer.batch_size=1"])
+    setup = setup_of(["trainer.batch_size=1", "optimizer=adamw"])
     stream = setup.make_stream()
     with joined(setup.hardware) as world, tempfile.TemporaryDirectory() as root:
         how = rank.choose_execution(setup, stream, world)
@@ -110,11 +110,12 @@ def save() -> None:
             rank.make_learner(setup, stream, world, how),
             rank.make_feed(setup, stream, world, how).batches(1),
         )
+        Path(root, "checkpoints").mkdir()
         saver = CheckpointSaver(
             Path(root), setup.save, learner, Description(setup.model_config(stream), None, {}, [])
         )
         times: dict[str, list[tuple[float, float]]] = {"none": [], "synchronous": [], "background": []}
-        for turn in range(6):
+        for turn in range(4):
             for index, kind in enumerate(times):
                 step, start = (3 * turn + index + 1) * setup.save.every, time.perf_counter()
                 if kind != "none":

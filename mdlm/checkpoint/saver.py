@@ -136,8 +136,8 @@ class CheckpointSaver:
         self.description.write_model(draft, step)
 
     def _summaries(self, folder: Path) -> dict[str, list[int]]:
-        """Each rank sums up the files that it wrote; torch numbers them from 1."""
-        mine = list(folder.rglob(f"shard-{self.world.rank + 1:05}-*"))
+        """Each rank sums up the files that it wrote."""
+        mine = list(folder.rglob(f"shard-{self.world.rank + 1:05}.*"))
         if self.world.is_main:
             mine += [
                 file for file in folder.iterdir() if file.is_file() and not file.name.startswith("shard-")

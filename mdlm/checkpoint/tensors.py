@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor
 
+from mdlm.checkpoint.writer import ShardWriter
 from mdlm.errors import UserError
 
 
@@ -62,14 +63,9 @@ def read(folder: Path, tensors: Mapping[str, Tensor]) -> None:
         dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
 
 
-def write(folder: Path, tensors: Mapping[str, Tensor], group: Any = None, file_bytes: int = 2**30) -> None:
+def write(folder: Path, tensors: Mapping[str, Tensor], group: Any = None) -> None:
     """Every rank of `group` calls this, and writes the slices that it holds."""
-    # The writer builds a file in memory, so large states go into several.
-    ranks, files, size = group.size() if group else 1, {}, 0
-    for name, tensor in tensors.items():
-        files[name] = 1 + size // (file_bytes * ranks)
-        size += tensor.numel() * tensor.element_size()
-    writer = dcp.HuggingFaceStorageWriter(str(folder), fqn_to_index_mapping=files, save_distributed=True)
+    writer = ShardWriter(folder, group.rank() if group else 0)
     with _plain_errors():
         dcp.save(dict(tensors), storage_writer=writer, process_group=group, no_dist=group is None)
 

@@ -142,6 +142,6 @@ def test_a_sharded_checkpoint_loads_as_a_model(launched, run):
 def test_a_missing_shard_is_never_taken_for_initial_weights(launched, tmp_path):
     copy = shutil.copytree(launched / "three" / "checkpoints" / "step_00000006", tmp_path / "copy")
     (copy / "checkpoint.json").unlink()
-    next(copy.glob("shard-00002-*")).unlink()
+    next(copy.glob("shard-00002.*")).unlink()
     with pytest.raises(UserError, match=r"missing: embedding.weight"):
         mdlm.load(copy)
