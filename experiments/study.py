@@ -19,6 +19,7 @@ _SETTLED = {"finished", "diverged"}
 @dataclass(frozen=True)
 class Size:
     keys: str
+    width: int  # of the recipe's model
     batch_size: int
     rate: float  # where the search for a learning rate starts
 
@@ -27,12 +28,14 @@ SIZES = {
     "cpu": Size(
         "recipe=shakespeare hardware=cpu hardware.precision=fp32 hardware.compile=true trainer.steps=400 "
         "trainer.eval_every=100 trainer.eval_tokens=32768 save.best=false",
+        width=96,
         batch_size=16,
         rate=0.01,
     ),
     "gpu": Size(
         "recipe=slm388 curriculum=constant hardware=h100 trainer.steps=8000 trainer.seq_len=1024 "
         "trainer.eval_every=1000 lr_schedule.warmup_steps=300",
+        width=512,
         batch_size=128,
         rate=0.002,
     ),
@@ -58,22 +61,22 @@ class Study:
         words = [*f"{_BASELINE} {self.size.keys} {shape} {arm}".split(), *self.more]
         return list({word.partition("=")[0]: word for word in words}.values())
 
-    def sweep(self, arm: str, seeds: str = SEEDS) -> None:
-        keys = self.keys(f"{arm} {'seed=0' if self.is_dry else seeds}")
+    def sweep(self, arm: str) -> None:
+        keys = self.keys(f"{arm} {'seed=0' if self.is_dry else SEEDS}")
         command = [sys.executable, "-m", "mdlm.train", "-m", f"run_dir={self.folder}", *keys]
         status = subprocess.run(command).returncode
         # A run that diverges is a result. Any other failure ends the study.
         if status and (self.is_dry or {run.status for run in find_runs(self.folder)} - _SETTLED):
             sys.exit(status)
 
-    def tune(self, arm: str, start: float, seeds: str = SEEDS) -> float:
+    def tune(self, arm: str, start: float) -> float:
         """The best learning rate on a grid of doublings, which grows until that rate is inside it."""
         rates = [start / 2, start, start * 2]
         while True:
-            self.sweep(f"{arm} optimizer.lr={','.join(map(str, rates))}", seeds)
+            self.sweep(f"{arm} optimizer.lr={','.join(map(str, rates))}")
             if self.is_dry:
                 return start
-            runs = {rate: self.runs_of(f"{arm} optimizer.lr={rate}", seeds) for rate in rates}
+            runs = {rate: self.runs_of(f"{arm} optimizer.lr={rate}") for rate in rates}
             best = min(
                 rates, key=lambda rate: fmean(run.final("val/nelbo") or math.inf for run in runs[rate])
             )
@@ -81,23 +84,21 @@ class Study:
                 return best
             rates = sorted([*rates, best / 2 if best == rates[0] else best * 2])
 
-    def report(self, baseline: str | None = None) -> None:
+    def report(self) -> None:
         """The whole report stays with the runs; the study's own folder keeps the table and the plots."""
         if self.is_dry:
             return
-        files = write_report(compare(find_runs(self.folder), baseline=baseline), self.folder / "report")
+        files = write_report(compare(find_runs(self.folder)), self.folder / "report")
         for file in files:
             if self.is_published and file.name in _PUBLISHED:
                 shutil.copy(file, self.home)
 
-    def runs_of(self, arm: str, seeds: str = SEEDS) -> list[Run]:
+    def runs_of(self, arm: str) -> list[Run]:
         """Those that have the arm's settings, and were started with no other."""
         wanted = dict(word.split("=") for word in f"{_BASELINE} {arm}".split())
         named = {"seed", "run_dir", *(word.partition("=")[0] for word in self.keys(arm))}
         return [
             run
             for run in find_runs(self.folder)
-            if set(run.typed) <= named
-            and all(run.setting(key) == value for key, value in wanted.items())
-            and run.seed in seeds.removeprefix("seed=").split(",")
+            if set(run.typed) <= named and all(run.setting(key) == value for key, value in wanted.items())
         ]

@@ -7,13 +7,11 @@ from experiments.study import Study
 
 AT_MUONS_RATE = [
     "optimizer.momentum=0.8,0.9,0.98",
-    "optimizer.ns_steps=3,8",
+    "optimizer.ns_steps=3",
     "optimizer.coefficients=polar_express",
     "optimizer=normuon_adamw",
     "optimizer.weight_decay=0.1 optimizer.cautious=false,true",  # the default decay is too small to tell
 ]
-# These change the size of the update, so each gets a rate of its own.
-AT_THEIR_OWN_RATE = ["optimizer.scaling=original", "optimizer.scaling=spectral"]
 
 
 def main() -> None:
@@ -22,8 +20,8 @@ def main() -> None:
     study.tune("optimizer=adamw", study.size.rate / 2)
     for arms in AT_MUONS_RATE:
         study.sweep(f"{arms} optimizer.lr={rate}")
-    for arm in AT_THEIR_OWN_RATE:
-        study.sweep(f"{arm} optimizer.lr={study.tune(arm, 2 * rate, seeds='seed=0')}")
+    # The rate at which these rules give a square matrix the baseline's update.
+    study.sweep(f"optimizer.scaling=original,spectral optimizer.lr={rate * 0.2 * study.size.width**0.5:.2g}")
     study.report()
 
 
