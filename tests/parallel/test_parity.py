@@ -51,8 +51,9 @@ def folder(tmp_path_factory):
 def config(folder, case, *layout):
     learned = CASES[case][0].format(chat=folder / "chat.json").split()
     steps = [] if "trainer.steps" in CASES[case][0] else ["trainer.steps=2"]
-    # A larger eps keeps AdamW from blowing rounding errors up where a gradient is next to nothing.
-    return config_of(*learned, *steps, "optimizer.eps=1e-4", *layout)
+    # Both optimisers blow rounding errors up where a gradient is next to nothing. At the demo's rate that
+    # moves the weights enough to show in the next step's gradients.
+    return config_of(*learned, *steps, "optimizer.eps=1e-4", "optimizer.lr=1e-3", *layout)
 
 
 @pytest.fixture(scope="module")

@@ -33,7 +33,7 @@ def test_intervals_hold_a_known_effect_95_times_in_100(effect):
         luck = 2 + rng.normal(0, 0.1, 3)
         finals = {"linear": luck + rng.normal(0, 0.002, 3), "cosine": luck + effect + rng.normal(0, 0.002, 3)}
         runs = [in_memory(name, seed, final) for name in finals for seed, final in enumerate(finals[name])]
-        comparison = compare(runs)
+        comparison = compare(runs, baseline="masking=linear")
         arm = comparison.rows[1].arm
         mean, gap = arm.result, comparison.difference(arm)
         held.append([abs(mean.mean - 2 - effect) <= mean.margin, abs(gap.mean - effect) <= gap.margin])
