@@ -4,5 +4,5 @@ hydra:
   sweeper:
     params:
       optimizer: muon_adamw,adamw
-      optimizer.lr: 0.001,0.002,0.004,0.008,0.016
+      optimizer.lr: 0.0025,0.005,0.01,0.02,0.04
       seed: 0,1,2
