@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from mdlm.checkpoint import folders, tensors
 from mdlm.checkpoint.model import CONFIG, ModelConfig, write_weights
 from mdlm.checkpoint.state import TRAINING, State, capture
+from mdlm.checkpoint.writer import shard_name
 from mdlm.data import Tokenizer
 from mdlm.errors import Count, Natural, UserError
 from mdlm.learner import Learner
@@ -137,7 +138,7 @@ class CheckpointSaver:
 
     def _summaries(self, folder: Path) -> dict[str, list[int]]:
         """Each rank sums up the files that it wrote."""
-        mine = list(folder.rglob(f"shard-{self.world.rank + 1:05}.*"))
+        mine = list(folder.rglob(shard_name(self.world.rank)))
         if self.world.is_main:
             mine += [
                 file for file in folder.iterdir() if file.is_file() and not file.name.startswith("shard-")

@@ -12,6 +12,10 @@ import torch.distributed.checkpoint as dcp
 from torch.futures import Future
 
 
+def shard_name(rank: int) -> str:
+    return f"shard-{rank + 1:05}.safetensors"
+
+
 class ShardWriter(dcp.HuggingFaceStorageWriter):
     """Writes straight from the tensors.
 
@@ -20,7 +24,7 @@ class ShardWriter(dcp.HuggingFaceStorageWriter):
 
     def __init__(self, folder: Path, rank: int) -> None:
         super().__init__(str(folder), save_distributed=True)
-        self.file = folder / f"shard-{rank + 1:05}.safetensors"
+        self.file = folder / shard_name(rank)
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[Any]]:
         slices: list[tuple[Any, Any]] = [(item, planner.resolve_data(item)) for item in plan.items]
