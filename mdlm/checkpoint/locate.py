@@ -4,12 +4,14 @@ import logging
 import re
 from pathlib import Path
 
-from mdlm.checkpoint import folders
+from mdlm.checkpoint import folders, foreign
 from mdlm.checkpoint.files import NewerFormat
 from mdlm.checkpoint.model import CONFIG, ModelConfig
 from mdlm.errors import UserError
 
 log = logging.getLogger(__name__)
+
+_FOREIGN_FORMATS: list[foreign.Format] = []
 
 
 def locate(name: str | Path, key: str = "checkpoint", verify: bool = True) -> Path:
@@ -20,6 +22,8 @@ def locate(name: str | Path, key: str = "checkpoint", verify: bool = True) -> Pa
     path = Path(name).expanduser()
     if not str(name) or not path.exists():
         path = _download(str(name), key)
+    if ours := foreign.converted(path, _FOREIGN_FORMATS):
+        return ours
     if path.is_file():
         raise UserError(f"{key}={name} is a file. Name the folder that holds it.")
     if (path / CONFIG).is_file():
