@@ -36,6 +36,14 @@ def _softmax_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Ten
     return losses, gradient
 
 
+def _softmax_loss_in_place(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for float32 logits in either order of memory, which it overwrites."""
+    logits -= logits.amax(-1, keepdim=True)
+    at_target = logits.gather(1, targets[:, None])[:, 0]
+    totals = logits.exp_().sum(-1)
+    return totals.log() - at_target, logits.mul_((weights / totals)[:, None])
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
@@ -55,16 +63,20 @@ class _WithGradient(torch.autograd.Function):
         losses = torch.empty_like(weights)
         hidden_grad = torch.empty_like(hidden)
         matrix_grad = torch.zeros_like(matrix, dtype=torch.float32)  # chunks add up in float32
+        # MKL's three products are a tenth faster with the vocabulary as the outer dimension.
+        by_class = hidden.is_cpu and hidden.dtype == torch.float32
+        softmax = _softmax_loss_in_place if by_class else softmax
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
-            losses[chunk], logits_grad = softmax(hidden[chunk] @ cast.T, targets[chunk], weights[chunk])
+            logits = (cast @ hidden[chunk].T).T if by_class else hidden[chunk] @ cast.T
+            losses[chunk], logits_grad = softmax(logits, targets[chunk], weights[chunk])
             # At the target the gradient is p - 1, formed in float32: bf16 would round it to 0 as p nears 1.
             at_target = weights[chunk] * torch.expm1(-losses[chunk])
             each_row = torch.arange(len(at_target), device=hidden.device)
             logits_grad[each_row, targets[chunk]] = at_target.to(logits_grad.dtype)
             torch.mm(logits_grad, cast, out=hidden_grad[chunk])
             _add_product(matrix_grad, logits_grad.T, hidden[chunk])
-            del logits_grad
+            del logits, logits_grad
         ctx.gradients = hidden_grad, matrix_grad
         ctx.mark_non_differentiable(losses)
         return (losses * weights).sum(), losses

@@ -20,6 +20,8 @@ _POLAR_EXPRESS = [
     (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
 ]
 _MARGIN = 1.02
+# Rounding errors in a Gram matrix grow by a squared each round, so it is formed afresh, and never used in bf16.
+_GRAM_ROUNDS = 3
 _BATCH_ELEMENTS = 2**27  # bounds the working memory of one batch
 
 
@@ -56,7 +58,19 @@ def orthogonalise(matrices: list[Tensor], rounds: Sequence[Coefficients]) -> lis
 def _iterate(x: Tensor, rounds: Sequence[Coefficients]) -> Tensor:
     """x: (batch, rows, columns) with rows <= columns."""
     x /= torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-7)
+    if x.dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
+        for start in range(0, len(rounds), _GRAM_ROUNDS):
+            x = _through_gram(x @ x.mT, rounds[start : start + _GRAM_ROUNDS]) @ x
+        return x
     for a, b, c in rounds:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _through_gram(gram: Tensor, rounds: Sequence[Coefficients]) -> Tensor:
+    """The square matrix by which these rounds multiply x, from x @ x.T alone: cheaper if x is wide."""
+    (a, b, c), *rest = rounds
+    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    factor.diagonal(dim1=1, dim2=2).add_(a)
+    return _through_gram(factor @ gram @ factor, rest) @ factor if rest else factor
