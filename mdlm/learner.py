@@ -25,9 +25,10 @@ class Learner:
         world: World,
         grad_clip: float | None = None,
         ema_decay: float | None = None,
+        before_pass: sharding.BeforePass = lambda last: None,
     ) -> None:
         self.scorer, self.optimizer, self.lr_share, self.world = scorer, optimizer, lr_share, world
-        self.grad_clip = grad_clip or math.inf
+        self.grad_clip, self.before_pass = grad_clip or math.inf, before_pass
         self.weights: dict[str, Tensor] = dict(scorer.model.named_parameters())
         self.average = WeightAverage(self.weights, ema_decay) if ema_decay else None
         self.peak_lrs = [group["lr"] for group in optimizer.param_groups]
@@ -60,7 +61,8 @@ class Learner:
         ranks of any size count for exactly what they hold.
         """
         world, sums = self.world, torch.zeros(4, device=self.world.device)
-        for batch in batches:
+        for number, batch in enumerate(batches, 1):
+            self.before_pass(number == len(batches))
             batch = batch.map(lambda tensor: tensor.to(world.device, non_blocking=True))
             loss, shares = self.scorer(batch)
             loss.backward()

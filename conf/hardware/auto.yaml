@@ -6,11 +6,14 @@ mesh:
   _target_: mdlm.parallel.hardware.Mesh
   replicate: 1  # copies of the model
   shard: -1  # devices that share one copy; -1: all that are left
-precision: auto  # fp32, or bf16 products over float32 weights; auto: bf16 where it is native
+precision: auto  # fp32, or tf32 or bf16 products over float32 weights; auto: bf16 where it is native
 compile: auto  # true, false; auto: if the run is long enough to repay it
 micro_batch_size: auto  # rows of trainer.seq_len in one pass on one device
 activation_checkpoint: auto  # none, full, ops, or n for every n-th layer; auto: only if a pass would not fit
 loss: auto  # cut, chunked
 attention: auto  # flex, sdpa: for block, causal and per-document attention
+sdpa: auto  # its kernel: flash, flash4 (FlashAttention 4), cudnn, efficient, math; auto: torch chooses
+cuda_graphs: auto  # true, false: replay each compiled layer; auto: on one GPU, if launching takes longer than running
+defer_reduction: auto  # true, false: gather weights and reduce gradients once a step; auto: if memory allows
 deterministic: false  # only deterministic kernels on CUDA
 accelerator: null  # the GPU that a dry run plans for

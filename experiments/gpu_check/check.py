@@ -1,11 +1,10 @@
 """Checks all that runs only on CUDA, with no network: make gpu-check
 
-Each adapter is compared with its portable twin, then short runs train, resume and print their MFU.
+Each adapter is compared with its portable twin, short runs train and resume, and then each choice is timed.
 `--rehearse` runs the same script at a toy size on the CPU, which shows only that the script itself works.
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import speed
 import torch
 
 from mdlm.parallel import kernels
@@ -28,9 +28,10 @@ class Checks:
         checks = {
             "cut-cross-entropy against the chunked loss": self.cut_loss,
             "flex attention against SDPA": self.flex_attention,
+            "SDPA's kernels against the formula": self.sdpa,
+            "CUDA graphs against eager layers": self.graphs,
             "training with the fast kernels and with their twins": self.training,
             "a resume from a background save": self.resume,
-            "speed": self.speed,
         }
         if not self.on_gpu:
             del checks["flex attention against SDPA"]  # it has no backward pass there
@@ -48,6 +49,14 @@ class Checks:
 
     def flex_attention(self) -> str:
         return _close(kernels.flex_error(self.device, torch.bfloat16), kernels.TOLERANCE)
+
+    def sdpa(self) -> str:
+        names = ("flash", "cudnn", "efficient") if self.on_gpu else ("flash",)
+        errors = {name: kernels.sdpa_error(self.device, torch.bfloat16, name) for name in names}
+        return "; ".join(f"{name}: {_close(error, kernels.TOLERANCE)}" for name, error in errors.items())
+
+    def graphs(self) -> str:
+        return _close(kernels.graphs_error(self.device), 1e-4)
 
     def training(self) -> str:
         fast = "hardware.loss=cut hardware.attention=flex hardware.compile=true" if self.on_gpu else ""
@@ -78,16 +87,6 @@ class Checks:
             verdicts.append(f"{precision} gradient norm: {_close(abs(one / two - 1), tolerance)}")
         return "; ".join(verdicts)
 
-    def speed(self) -> str:
-        size = "model=base trainer.seq_len=2048 trainer.batch_size=32 data.vocab_size=49152"
-        output = self.folder / "bench.json"
-        self._mdlm("bench", f"{size if self.on_gpu else 'hardware.compile=false timed=1'} output={output}")
-        result = json.loads(output.read_text())
-        return (
-            f"{result['tokens_per_s']:,.0f} tokens/s, MFU {result['mfu']:.1%}, "
-            f"{result['peak_memory_bytes'] / 2**30:.1f} GiB, {result['loss']} loss, compiled: {result['compiled']}"
-        )
-
     def _train(self, name: str, keys: str) -> Path:
         size = "trainer.steps=60" if self.on_gpu else "trainer.steps=12 trainer.batch_size=2"
         short = (
@@ -113,7 +112,12 @@ def _close(error: float, tolerance: float) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
-    rehearse = parser.parse_args().rehearse
+    parser.add_argument("--only", choices=["checks", "speed"])
+    parser.add_argument(
+        "--peer", type=Path, default=Path(".peer"), help="the folder that TorchDiff is installed in"
+    )
+    options = parser.parse_args()
+    rehearse = options.rehearse
     if not rehearse and not torch.cuda.is_available():
         print("There is no CUDA GPU here, so nothing was checked.")
         return 0
@@ -122,13 +126,17 @@ def main() -> int:
     )
     failures = 0
     with tempfile.TemporaryDirectory() as folder:
-        for name, check in Checks(torch.device("cpu" if rehearse else "cuda"), Path(folder)).all().items():
+        checks = Checks(torch.device("cpu" if rehearse else "cuda"), Path(folder)).all()
+        for name, check in checks.items() if options.only != "speed" else ():
             start = time.monotonic()
             try:
                 verdict = f"ok      {name}: {check()}"
             except Exception as error:  # go on, so that one run on a rented GPU shows every fault
                 verdict, failures = f"FAILED  {name}: {type(error).__name__}: {error}", failures + 1
             print(f"{verdict} ({time.monotonic() - start:.0f} s)", flush=True)
+        for line in speed.lines(Path(folder), options.peer, not rehearse) if options.only != "checks" else ():
+            failures += "FAILED" in line
+            print(line, flush=True)
     return 1 if failures else 0
 
 

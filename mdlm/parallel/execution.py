@@ -26,6 +26,9 @@ _COMPILE_FROM_FLOPS = {"cpu": 1e13, "mps": math.inf, "cuda": 5e15}
 # Without AMX, SDPA's fused CPU kernel is 2 to 4 times slower in bf16 than its plain products. Those keep
 # length × length scores, so they are used only up to this length.
 _UNFUSED_ATTENTION_UP_TO = 512
+# A GPU does this much, a layer's forward and backward pass, in about the time that Python takes to launch it.
+_GRAPHS_UP_TO_FLOPS = 2e11
+_DEFERRING_MAY_TAKE = 0.25  # of the memory that is left for activations
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Workload:
     expansion: float  # tokens through the network for each token of data
     uses_masks: bool
     flops: float
+    step_tokens: float = math.inf  # of data, in the largest step
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,14 @@ class Execution:
     compiled: bool = False
     cut_loss: bool = False
     flex: bool = False
+    sdpa: str = "auto"
+    graphed: bool = False
+    tf32: bool = False
+    defer_reduction: bool = False  # keep weights gathered and gradients unreduced until a step's last pass
 
     @property
     def precision(self) -> str:
-        return precision_name(self.dtype)
+        return "tf32" if self.tf32 else precision_name(self.dtype)
 
     def scorer(self, model: Denoiser) -> Scorer:
         loss = CutCrossEntropy() if self.cut_loss else ChunkedCrossEntropy(compiled=self.compiled)
@@ -66,11 +74,21 @@ def fit(
 ) -> Execution:
     """Choose the micro-batch and the activation checkpointing for a device with `memory` bytes."""
     free = _USABLE_MEMORY * memory - _fixed_bytes(model, hardware.mesh.shape(hardware.ranks)[1], dtype)
-    short = work.longest * work.expansion <= _UNFUSED_ATTENTION_UP_TO
+    whole = (4 + dtype.itemsize) * sum(parameter.numel() for parameter in model.parameters())
+    defer = (
+        whole <= _DEFERRING_MAY_TAKE * free
+        if hardware.defer_reduction == "auto"
+        else hardware.defer_reduction
+    )
+    defer = defer and hardware.ranks > 1
+    free -= whole if defer else 0
+    short = hardware.sdpa == "auto" and work.longest * work.expansion <= _UNFUSED_ATTENTION_UP_TO
     unfused = short and device_type == "cpu" and dtype == torch.bfloat16 and not devices.has_amx()
 
     def tokens_that_fit(recompute: str | int) -> int:
-        scores = 2 if unfused else 1  # at most as much again as the rest of a layer
+        scores = (
+            2 if unfused or hardware.sdpa == "math" else 1
+        )  # at most as much again as the rest of a layer
         return int(free / (scores * _activation_bytes(model, dtype, recompute) * work.expansion))
 
     asked = None if hardware.micro_batch_size == "auto" else hardware.micro_batch_size * work.seq_len
@@ -78,7 +96,13 @@ def fit(
     if recompute == "auto":
         recompute = "none" if tokens_that_fit("none") >= max(asked or 0, work.longest) else "full"
     enough = int(_ENOUGH_TOKENS[device_type] / work.expansion)
-    return Execution(dtype, recompute, asked or max(1, min(tokens_that_fit(recompute), enough)), unfused)
+    tokens = asked or max(1, min(tokens_that_fit(recompute), enough))
+    layer_flops = model.flops_per_token(work.longest) / len(model.layers)
+    small = min(tokens, work.step_tokens) * work.expansion * layer_flops <= _GRAPHS_UP_TO_FLOPS
+    graphed = small and recompute == "none" if hardware.cuda_graphs == "auto" else hardware.cuda_graphs
+    return Execution(
+        dtype, recompute, tokens, unfused, graphed=graphed and hardware.allows_graphs, defer_reduction=defer
+    )
 
 
 def with_hoped_kernels(how: Execution, hardware: Hardware, work: Workload, device_type: str) -> Execution:
@@ -86,13 +110,16 @@ def with_hoped_kernels(how: Execution, hardware: Hardware, work: Workload, devic
     on_cuda = device_type == "cuda"
     # The cut kernel needs 16-bit inputs, and adds its gradients up in no fixed order.
     suits_cut = on_cuda and how.dtype == torch.bfloat16 and not hardware.deterministic
+    repays = work.flops >= _COMPILE_FROM_FLOPS[device_type] or hardware.cuda_graphs is True
+    compiled = repays if hardware.compile == "auto" else hardware.compile
     return dataclasses.replace(
         how,
         cut_loss=suits_cut if hardware.loss == "auto" else hardware.loss == "cut",
         flex=on_cuda and work.uses_masks if hardware.attention == "auto" else hardware.attention == "flex",
-        compiled=work.flops >= _COMPILE_FROM_FLOPS[device_type]
-        if hardware.compile == "auto"
-        else hardware.compile,
+        compiled=compiled,
+        sdpa=hardware.sdpa,
+        tf32=hardware.precision == "tf32",
+        graphed=how.graphed and compiled,
     )
 
 
@@ -105,8 +132,11 @@ def with_working_kernels(how: Execution, hardware: Hardware, world: World, model
         required = getattr(hardware, key) != "auto"
         return kernels.passes(f"hardware.{key}={fast}", required, error, world, f"hardware.{key}={portable}")
 
+    if how.sdpa != "auto":
+        works("sdpa", how.sdpa, "auto", lambda: kernels.sdpa_error(device, dtype, how.sdpa, head_dim))
     return dataclasses.replace(
         how,
+        graphed=how.graphed and works("cuda_graphs", "true", "false", lambda: kernels.graphs_error(device)),
         cut_loss=how.cut_loss
         and works("loss", "cut", "chunked", lambda: kernels.cut_loss_error(device, dtype, classes)),
         flex=how.flex

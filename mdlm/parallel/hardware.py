@@ -36,7 +36,7 @@ class Hardware:
     processes: Count | Auto = "auto"
     nodes: Count = 1
     mesh: Mesh = field(default_factory=Mesh)
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
     compile: bool | Auto = "auto"
     micro_batch_size: Count | Auto = "auto"
     activation_checkpoint: Literal["auto", "none", "full", "ops"] | Count = "auto"
@@ -44,8 +44,20 @@ class Hardware:
     attention: Literal["auto", "flex", "sdpa"] = "auto"
     deterministic: bool = False
     accelerator: str | None = None
+    sdpa: Literal["auto", "flash", "flash4", "cudnn", "efficient", "math"] = "auto"
+    cuda_graphs: bool | Auto = "auto"
+    defer_reduction: bool | Auto = "auto"
 
     def __post_init__(self) -> None:
+        if self.precision == "tf32" and self.device_type != "cuda":
+            raise UserError("hardware.precision=tf32 needs a CUDA GPU. Use hardware.precision=fp32.")
+        if self.cuda_graphs is True and not (
+            self.allows_graphs and self.activation_checkpoint in ("auto", "none")
+        ):
+            raise UserError(
+                "hardware.cuda_graphs=true needs one CUDA GPU, compiled layers and no activation checkpointing. "
+                "Change those, or use hardware.cuda_graphs=auto."
+            )
         if self.accelerator and self.accelerator not in devices.ACCELERATORS:
             hint = did_you_mean(self.accelerator, devices.ACCELERATORS)
             raise UserError(f"hardware.accelerator={self.accelerator} is not known. {hint}")
@@ -70,6 +82,11 @@ class Hardware:
         if place and self.processes == "auto":
             return place.size
         return self.per_node * self.nodes
+
+    @property
+    def allows_graphs(self) -> bool:
+        """A graph replays fixed addresses, and FSDP gathers weights to new ones."""
+        return self.device_type == "cuda" and self.ranks == 1 and self.compile is not False
 
     def dtype(self, device: torch.device) -> torch.dtype:
         """Of matrix products. Weights, gradients and optimiser state are always float32."""

@@ -3,17 +3,20 @@
 Under `auto` an adapter that fails or disagrees is dropped with a warning. Asked for by name, it is an error.
 """
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 
 from mdlm.batch import Visibility
 from mdlm.errors import UserError
 from mdlm.loss import ChunkedCrossEntropy, CutCrossEntropy
 from mdlm.loss.cut import TOKENS_A_CALL
 from mdlm.models.attention import attend, block_mask, dense_mask
+from mdlm.parallel import layers
 from mdlm.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -64,6 +67,35 @@ def flex_error(device: torch.device, dtype: torch.dtype, head_dim: int = 64) -> 
         q, k, v = (tensor.clone().requires_grad_() for tensor in tensors)
         output = attend(q, k, v, mask)
         results.append([output, *torch.autograd.grad(output, [q, k, v], upstream)])
+    return _distance(*results)
+
+
+def sdpa_error(device: torch.device, dtype: torch.dtype, sdpa: str, head_dim: int = 64) -> float:
+    """One of SDPA's kernels, with no other to fall back on, against the formula in float32."""
+    layers.activate(sdpa)
+    *tensors, upstream = _normal(device, *[(2, 4, 320, head_dim)] * 4)
+    q, k, v = (tensor.requires_grad_() for tensor in tensors)
+    with sdpa_kernel(layers.SDPA_KERNELS[sdpa]):
+        fused = attend(q.to(dtype), k.to(dtype), v.to(dtype), None).float()
+    plain = (q @ k.mT * head_dim**-0.5).softmax(-1) @ v
+    return _distance(*([out, *torch.autograd.grad(out, [q, k, v], upstream)] for out in (fused, plain)))
+
+
+def graphs_error(device: torch.device) -> float:
+    """Gradients that add up over passes, through the graphs' warm-up, recording and replay."""
+    eager = nn.ModuleList(nn.Sequential(nn.Linear(64, 64), nn.SiLU()) for _ in range(2)).to(device)
+    graphed = copy.deepcopy(eager)
+    layers.prepare(graphed, compiled=True, graphed=True)
+    layers.release_gradients(graphed)
+    results: tuple[list[Tensor], list[Tensor]] = ([], [])
+    for (first, second), gradients in zip((graphed, eager), results, strict=True):
+        for step in _normal(device, *[(2, 32, 64)] * 3):
+            for inputs in step:
+                torch.compiler.cudagraph_mark_step_begin()
+                second(first(inputs.requires_grad_())).square().sum().backward()
+            for layer in (first, second):
+                gradients += [parameter.grad.clone() for parameter in layer.parameters()]
+                layer.zero_grad()
     return _distance(*results)
 
 

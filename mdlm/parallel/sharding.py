@@ -4,58 +4,62 @@ The order is fixed: activation checkpointing, compile, FSDP2, then storage and i
 wraps a module in another, so parameters keep their names on every layout.
 """
 
-import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from mdlm.loss import Scorer
 from mdlm.models import Denoiser
+from mdlm.parallel import layers
 from mdlm.parallel.execution import Execution
 from mdlm.parallel.world import World
 
+# To call before each forward pass of a step, with whether it is the step's last.
+BeforePass = Callable[[bool], None]
 
-def parallelise(scorer: Scorer, world: World, how: Execution) -> None:
-    layers = scorer.model.layers
-    plain = _forward_with_unfused_attention if how.unfused_attention else _forward
-    if how.unfused_attention:
-        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, for the CPU too
 
-    def recomputed(layer: nn.Module, *inputs: Any) -> Tensor:
-        if how.recompute == "ops":
-            return checkpoint(plain, layer, *inputs, use_reentrant=False, context_fn=_keep_products)
-        return checkpoint(plain, layer, *inputs, use_reentrant=False)
-
-    # Inductor's patterns would fuse the attention again.
-    options: Any = {"pattern_matcher": False} if how.unfused_attention else None
-    every = how.recompute if isinstance(how.recompute, int) else 1
-    for index, layer in enumerate(layers):
-        training = recomputed if how.recompute != "none" and index % every == 0 else plain
-        if how.compiled:  # static, so that a shape's kernels do not depend on the shapes that came before it
-            training = torch.compile(training, dynamic=False, options=options)
-        _replace_forward(layer, training, plain)
-    if how.compiled:  # the layers share their compiled code, but each curriculum phase adds a shape or two
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
+def parallelise(scorer: Scorer, world: World, how: Execution) -> BeforePass:
+    sdpa = "math" if how.unfused_attention else how.sdpa
+    layers.prepare(scorer.model.layers, how.recompute, sdpa, how.compiled, how.graphed)
     if world.mesh:
-        mesh = world.mesh if world.replicas > 1 else world.mesh["shard"]
-        # Inputs stay as they are: the residual stream and the rotary angles are float32.
-        policy = MixedPrecisionPolicy(scorer.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for layer in layers:
-            fully_shard(layer, mesh=mesh, mp_policy=policy)
-        # The embedding and the head are gathered in float32, where the mask's row can sum its many gradients.
-        fully_shard(scorer, mesh=mesh)
-        scorer.to_empty(device=world.device)
-    else:  # `to_empty` cannot swap the fake tensors of a dry run in, unless they are sharded
-        empty = {name: torch.empty_like(p, device=world.device) for name, p in scorer.named_parameters()}
-        scorer.load_state_dict(empty, assign=True)
+        return _shard(scorer, world, how.defer_reduction)
+    # `to_empty` cannot swap the fake tensors of a dry run in, unless they are sharded.
+    empty = {name: torch.empty_like(p, device=world.device) for name, p in scorer.named_parameters()}
+    scorer.load_state_dict(empty, assign=True)
+    if not how.graphed:
+        return lambda last: None
+    layers.release_gradients(scorer.model.layers)
+    return lambda last: torch.compiler.cudagraph_mark_step_begin()
+
+
+def _shard(scorer: Scorer, world: World, defer_reduction: bool) -> BeforePass:
+    assert world.mesh
+    mesh = world.mesh if world.replicas > 1 else world.mesh["shard"]
+    # Inputs stay as they are: the residual stream and the rotary angles are float32.
+    policy = MixedPrecisionPolicy(scorer.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    units: list[Any] = [
+        fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=not defer_reduction)
+        for layer in scorer.model.layers
+    ]
+    # The embedding and the head are gathered in float32, where the mask's row can sum its many gradients.
+    root: Any = fully_shard(scorer, mesh=mesh)
+    scorer.to_empty(device=world.device)
+    for unit, following in itertools.pairwise([root, *units]):  # in the backward pass FSDP does so unasked
+        unit.set_modules_to_forward_prefetch([following])
+
+    def before_pass(last: bool) -> None:
+        if defer_reduction:
+            root.set_requires_gradient_sync(last)
+            root.set_reshard_after_backward(last)
+            root.set_is_last_backward(last)
+
+    return before_pass
 
 
 def initialise(model: Denoiser, seed: int, world: World) -> None:
@@ -89,38 +93,7 @@ def inference(scorer: Scorer) -> Iterator[None]:
     with torch.no_grad():
         yield
     scorer.train()
-    if isinstance(scorer, FSDPModule):
-        scorer.reshard()
-
-
-def _forward(layer: nn.Module, *inputs: Any) -> Tensor:
-    return type(layer).forward(layer, *inputs)
-
-
-def _forward_with_unfused_attention(layer: nn.Module, *inputs: Any) -> Tensor:
-    with sdpa_kernel(SDPBackend.MATH):
-        return type(layer).forward(layer, *inputs)
-
-
-_aten = torch.ops.aten
-_keep_products = functools.partial(
-    create_selective_checkpoint_contexts,
-    [
-        _aten.mm.default,
-        _aten._scaled_dot_product_flash_attention_for_cpu.default,
-        _aten._scaled_dot_product_flash_attention.default,
-        _aten._scaled_dot_product_efficient_attention.default,
-        _aten._scaled_dot_product_cudnn_attention.default,
-    ],
-)
-
-
-def _replace_forward(
-    layer: nn.Module, training: Callable[..., Tensor], inference: Callable[..., Tensor]
-) -> None:
-    """Validation and sampling stay eager: they bring many shapes, and too little work to repay compiling."""
-
-    def forward(self: nn.Module, *inputs: Any) -> Tensor:
-        return (training if torch.is_grad_enabled() else inference)(self, *inputs)
-
-    layer.forward = MethodType(forward, layer)
+    for unit in scorer.modules():
+        if isinstance(unit, FSDPModule):
+            unit.unshard()  # ends any prefetch of a layer that did not run, whose weights would go stale
+            unit.reshard()

@@ -91,6 +91,7 @@ def joined(hardware: Hardware) -> Iterator[World]:
     if device.type == "cuda":
         device = torch.device("cuda", place.gpu if place else 0)
         torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high" if hardware.precision == "tf32" else "highest")
     if device.type == "cpu":
         devices.keep_freed_memory()
     if hardware.deterministic:

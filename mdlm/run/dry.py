@@ -22,7 +22,7 @@ def dry_run(setup: Setup) -> None:
     device, work = torch.device(hardware.device_type), setup.workload(stream)
     if device.type == "cuda" and (hardware.accelerator or not torch.cuda.is_available()):
         name = hardware.accelerator or _UNNAMED_GPU
-        dtype = torch.float32 if hardware.precision == "fp32" else torch.bfloat16
+        dtype = torch.float32 if hardware.precision in ("fp32", "tf32") else torch.bfloat16
         memory, flops = devices.ACCELERATORS[name].memory, devices.ACCELERATORS[name].flops
     else:
         device = device if device.type != "mps" or torch.backends.mps.is_available() else torch.device("cpu")

@@ -75,8 +75,11 @@ def show_execution(setup: Setup, stream: RowStream, how: Execution, device: str)
         f"{ranks} × {device}{mesh}, {how.precision}; {passes} × {-(-rows // passes)} rows a step on each",
     )
     recompute = f"every {how.recompute} layers" if isinstance(how.recompute, int) else how.recompute
+    attention = "flex" if how.flex else "SDPA" if how.sdpa == "auto" else f"SDPA ({how.sdpa})"
+    layers = "CUDA graphs" if how.graphed else "compiled" if how.compiled else "eager"
     line(
         "kernels",
-        f"{'cut-cross-entropy' if how.cut_loss else 'chunked'} loss, {'flex' if how.flex else 'SDPA'} attention, "
-        f"{'compiled' if how.compiled else 'eager'}, activation checkpointing {recompute}",
+        f"{'cut-cross-entropy' if how.cut_loss else 'chunked'} loss, {attention} attention, "
+        f"{layers}, activation checkpointing {recompute}"
+        + (", one reduction a step" if how.defer_reduction else ""),
     )

@@ -26,7 +26,7 @@ def make_learner(
     """Without `initialise` the weights hold no values yet, for the caller to load."""
     model = setup.make_model()
     scorer = how.scorer(model)
-    sharding.parallelise(scorer, world, how)
+    before_pass = sharding.parallelise(scorer, world, how)
     if initialise:
         sharding.initialise(model, setup.run.seed, world)
     optimizer = setup.make_optimizer(model, matrices_for(world, how.dtype))
@@ -38,6 +38,7 @@ def make_learner(
         world,
         trainer.grad_clip,
         trainer.ema_decay,
+        before_pass,
     )
 
 

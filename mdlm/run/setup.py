@@ -121,6 +121,7 @@ class Setup:
             expansion=expansion,
             uses_masks=any(probe.visibility for probe in probes),
             flops=flops * stream.tokens(stream.steps) / self.hardware.ranks,
+            step_tokens=max(rows * length for rows, length in stream.shapes()) / self.hardware.ranks,
         )
 
     def model_config(self, stream: RowStream) -> ModelConfig:
@@ -153,7 +154,9 @@ class Setup:
         for key in ("batch_size", "seq_len", "grad_clip", "ema_decay"):
             settings[f"trainer.{key}"] = getattr(self.trainer, key)
         settings |= {STEPS: steps, "seed": self.run.seed, "init_from": self.run.init_from}
-        settings["hardware.precision"] = precision_name(dtype)
+        settings["hardware.precision"] = (
+            "tf32" if self.hardware.precision == "tf32" else precision_name(dtype)
+        )
         settings["data"] = f"content {self.corpus.fingerprint[:16]}, weights {self.corpus.weights}"
         return json.loads(json.dumps(without_secrets(settings)))
 

@@ -35,7 +35,7 @@ class Speedometer:
         self.tokens += batch_size * seq_len
         flops = sum(
             batch.tokens.numel() * self.model.flops_per_token(batch.attended)
-            + int(batch.weights.count_nonzero()) * self.model.head_flops()
+            + int(batch.masked.sum()) * self.model.head_flops()
             for batch in batches
         )
         # This rank's rows stand for everyone's.

@@ -24,6 +24,10 @@ CASES = {
     "adamw, untied": ("optimizer=adamw model.tied_head=false", ""),
     "normuon": ("optimizer=normuon_adamw model.kv_heads=1", ""),
     "uneven accumulation": ("trainer.batch_size=11 model.kv_heads=1", "hardware.micro_batch_size=2"),
+    "reduced in every pass": (
+        "trainer.batch_size=11",
+        "hardware.micro_batch_size=2 hardware.defer_reduction=false",
+    ),
     "fewer rows than ranks": ("trainer.batch_size=1 model.heads=8 trainer.grad_clip=null", ""),
     "sft": (CHAT, "hardware.micro_batch_size=1 hardware.activation_checkpoint=full"),
     "longer rows, averaged": (f"{LONGER} trainer.ema_decay=0.5", "hardware.activation_checkpoint=2"),

@@ -1,0 +1,101 @@
+"""How a layer runs: its attention kernel, activation checkpointing, compile and CUDA graphs."""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+SDPA_KERNELS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "flash4": SDPBackend.FLASH_ATTENTION,  # once activated, it stands in for torch's own
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+_MOST_SHAPES = 64  # past this many, torch runs new ones eagerly
+
+
+def prepare(
+    layers: nn.ModuleList,
+    recompute: str | int = "none",
+    sdpa: str = "auto",
+    compiled: bool = False,
+    graphed: bool = False,
+) -> None:
+    plain = _forward if sdpa == "auto" else _forward_preferring(sdpa)
+
+    def recomputed(layer: nn.Module, *inputs: Any) -> Tensor:
+        if recompute == "ops":
+            return checkpoint(plain, layer, *inputs, use_reentrant=False, context_fn=_keep_products)
+        return checkpoint(plain, layer, *inputs, use_reentrant=False)
+
+    # Inductor's patterns would fuse the attention again.
+    options: Any = {"pattern_matcher": sdpa != "math", "triton.cudagraphs": graphed}
+    every = recompute if isinstance(recompute, int) else 1
+    for index, layer in enumerate(layers):
+        training = recomputed if recompute != "none" and index % every == 0 else plain
+        if compiled:  # static, so that a shape's kernels do not depend on the shapes that came before it
+            training = torch.compile(training, dynamic=False, options=options)
+        _replace_forward(layer, training, plain)
+    if compiled:  # the layers share their compiled code, but each curriculum phase adds a shape or two
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_SHAPES)
+
+
+def release_gradients(layers: nn.ModuleList) -> None:
+    """A CUDA graph writes its gradients to the same memory in every pass, so `.grad` must be a copy."""
+    for parameter in layers.parameters():
+        if parameter.requires_grad:
+            parameter.register_hook(torch.clone)
+
+
+def activate(sdpa: str) -> None:
+    """The switches of a kernel that hold for the whole process."""
+    if sdpa == "flash4":
+        torch.nn.attention.activate_flash_attention_impl("FA4")
+    if sdpa == "math":
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its name, for the CPU too
+
+
+def _forward(layer: nn.Module, *inputs: Any) -> Tensor:
+    return type(layer).forward(layer, *inputs)
+
+
+def _forward_preferring(sdpa: str) -> Callable[..., Tensor]:
+    activate(sdpa)
+    # Only a preference, since the flash kernels take no mask, and validation and sampling bring masks.
+    order = list(dict.fromkeys([SDPA_KERNELS[sdpa], SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
+
+    def forward(layer: nn.Module, *inputs: Any) -> Tensor:
+        with sdpa_kernel(order, set_priority=True):
+            return type(layer).forward(layer, *inputs)
+
+    return forward
+
+
+_aten = torch.ops.aten
+_keep_products = functools.partial(
+    create_selective_checkpoint_contexts,
+    [
+        _aten.mm.default,
+        _aten._scaled_dot_product_flash_attention_for_cpu.default,
+        _aten._scaled_dot_product_flash_attention.default,
+        _aten._scaled_dot_product_efficient_attention.default,
+        _aten._scaled_dot_product_cudnn_attention.default,
+    ],
+)
+
+
+def _replace_forward(
+    layer: nn.Module, training: Callable[..., Tensor], inference: Callable[..., Tensor]
+) -> None:
+    """Validation and sampling stay eager: they bring many shapes, and too little work to repay compiling."""
+
+    def forward(self: nn.Module, *inputs: Any) -> Tensor:
+        return (training if torch.is_grad_enabled() else inference)(self, *inputs)
+
+    layer.forward = MethodType(forward, layer)

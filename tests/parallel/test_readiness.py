@@ -1,0 +1,159 @@
+"""What keeps a GPU busy, as far as a CPU can show it."""
+
+import dataclasses
+import functools
+import threading
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mdlm.errors import UserError
+from mdlm.learner import Learner
+from mdlm.parallel import execution, kernels, simulation
+from mdlm.parallel.devices import GIB
+from mdlm.parallel.hardware import Hardware
+from mdlm.parallel.world import World
+from mdlm.run import rank
+from tests.toys import setup_of, train
+
+CPU = World(torch.device("cpu"))
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.append(str(function))
+        return function(*args, **(kwargs or {}))
+
+    def count(self, part):
+        return sum(part in name for name in self.names)
+
+
+def parts(*overrides, world=CPU):
+    setup = setup_of(*overrides)
+    stream = setup.make_stream()
+    how = rank.choose_execution(setup, stream, world)
+    return rank.make_learner(setup, stream, world, how), rank.make_feed(setup, stream, world, how)
+
+
+@pytest.mark.parametrize("keys", ["objective=mdlm", "objective=block objective.block_size=4"])
+def test_a_whole_curriculum_compiles_one_unbroken_graph_for_each_shape(monkeypatch, keys):
+    graphs, real_compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def strict(function, options=None, **settings):  # with fullgraph, a break is an error
+        return real_compile(function, backend=backend, fullgraph=True, **settings)
+
+    monkeypatch.setattr(torch, "compile", strict)
+    monkeypatch.setattr(kernels, "compile_error", lambda device: 0.0)
+    torch.compiler.reset()
+    learner, feed = parts(
+        *keys.split(), "curriculum=slm388", "trainer.steps=17", "hardware.compile=true", "model.layers=3"
+    )
+    for step in range(1, 18):
+        learner.update(step, feed.batches(step))
+    torch.compiler.reset()
+    assert len(graphs) == len(feed.stream.shapes()) == 2
+
+
+def test_no_tensor_is_read_between_logged_steps(tmp_path, monkeypatch):
+    reads, now, update = set(), [0], Learner.update
+    readers = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
+
+    class Reads(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if (
+                getattr(function, "__name__", "") in readers
+                and threading.current_thread() is threading.main_thread()
+            ):
+                reads.add(now[0])
+            return function(*args, **(kwargs or {}))
+
+    def noting(self, step, batches):
+        now[0] = step
+        update(self, step, batches)
+
+    monkeypatch.setattr(Learner, "update", noting)
+    with Reads():
+        train(
+            tmp_path,
+            "trainer.steps=8",
+            "trainer.log_every=4",
+            "trainer.ema_decay=0.9",
+            "hardware.micro_batch_size=2",
+        )
+    assert reads - {0} == {4, 8}
+
+
+@functools.cache
+def collectives(*keys):
+    """On rank 0 of 4: the gathers and reductions of a step's passes, and all collectives of the optimiser."""
+    setup = setup_of("hardware.processes=4", "trainer.batch_size=12", "hardware.micro_batch_size=1", *keys)
+    stream = setup.make_stream()
+    how = execution.fit(
+        setup.hardware, setup.blueprint, setup.workload(stream), "cpu", torch.float32, 8 * GIB
+    )
+    batches = rank.make_feed(setup, stream, dataclasses.replace(CPU, size=4), how).batches(1)
+    with simulation.simulated(setup.mesh_shape) as run:
+        learner = rank.make_learner(setup, stream, run.world, how, initialise=False)
+        with Operations() as passes:
+            learner.backward([batch.map(run.fake) for batch in batches])
+        with Operations() as update:
+            learner.optimizer.step()
+    return passes.count("allgather"), passes.count("reduce_scatter"), update.count("c10d")
+
+
+def test_the_optimiser_talks_twice_at_any_depth():
+    assert collectives("model.layers=2")[2] == collectives("model.layers=5")[2] == 2
+
+
+def test_three_passes_gather_and_reduce_once_where_memory_allows():
+    assert collectives("model.layers=2")[:2] == (3, 3)  # two layers, and the rest
+    assert collectives("hardware.defer_reduction=false")[:2] == (3 * 5, 3 * 3)
+
+
+def test_auto_defers_and_graphs_only_where_it_pays():
+    def chosen(model, ranks, memory, rows=8):
+        setup = setup_of(f"trainer.batch_size={rows}", "trainer.seq_len=512", *model.split())
+        hardware, work = Hardware(device="cuda", processes=ranks), setup.workload(setup.make_stream())
+        how = execution.fit(hardware, setup.blueprint, work, "cuda", torch.bfloat16, memory * GIB)
+        return how.defer_reduction, how.graphed
+
+    wide = "model.dim=4096 model.ff_dim=11008 model.layers=16"
+    assert chosen("", 1, 80) == (False, True)
+    assert chosen(wide, 1, 80) == (False, False)
+    assert chosen(wide, 8, 140) == (True, False)
+    assert chosen(wide, 8, 40) == (False, False)
+
+
+def test_the_attention_kernel_is_the_one_asked_for():
+    gradients = {}
+    for name, fused in (("flash", 2), ("math", 0)):
+        learner, feed = parts(f"hardware.sdpa={name}")
+        with Operations() as seen:
+            learner.backward(feed.batches(1))
+        assert seen.count("flash_attention_for_cpu.") == fused
+        gradients[name] = [weight.grad for weight in learner.weights.values()]
+    torch.testing.assert_close(gradients["flash"], gradients["math"])
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("sdpa=cudnn", "hardware.sdpa=cudnn does not work here.*hardware.sdpa=auto"),
+        ("sdpa=flash4", "hardware.sdpa=flash4 does not work here.*flash_attn"),
+        ("precision=tf32", "needs a CUDA GPU"),
+        ("cuda_graphs=true", "needs one CUDA GPU"),
+    ],
+)
+def test_what_only_a_gpu_has_is_refused(key, message):
+    with pytest.raises(UserError, match=message):
+        parts(f"hardware.{key}")
