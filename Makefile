@@ -25,10 +25,10 @@ dist: $(VENV)/.dev
 	$(BIN)/python -m build
 	$(BIN)/twine check --strict dist/*
 
-bench-peer: $(VENV)/.core .peer/torchdiff  ## time a step beside TorchDiff's
+bench-peer: $(VENV)/.dev .peer/torchdiff  ## time a step beside TorchDiff's
 	$(BIN)/python experiments/peer/compare.py --peer .peer
 
-gpu-check: $(VENV)/.core  ## check the CUDA-only code on a GPU
+gpu-check: $(VENV)/.core .peer/torchdiff  ## check and time the CUDA-only code on a GPU
 	$(BIN)/python experiments/gpu_check/check.py
 
 $(BIN)/python:

@@ -2,6 +2,16 @@
 
 from mdlm.models.attention import Cache, Mask
 from mdlm.models.denoiser import Denoiser, ParameterSpec, Projection, Role
+from mdlm.models.local import LocalTransformer
 from mdlm.models.transformer import Transformer
 
-__all__ = ["Cache", "Denoiser", "Mask", "ParameterSpec", "Projection", "Role", "Transformer"]
+__all__ = [
+    "Cache",
+    "Denoiser",
+    "LocalTransformer",
+    "Mask",
+    "ParameterSpec",
+    "Projection",
+    "Role",
+    "Transformer",
+]

@@ -1,0 +1,12 @@
+# tiny, with its neighbours handed to each token: for short runs on bytes. It takes objective=mdlm alone.
+_target_: mdlm.models.LocalTransformer
+dim: 96
+layers: 3
+heads: 2
+ff_dim: 256
+attention_every: 3  # layers; the others mix tokens by convolution alone
+convolution_reach: 2  # tokens on each side, before every MLP
+norm_eps: 1.0e-6
+rope_theta: 100.0
+embedding_std: 0.08  # at the start
+init_scale: 0.3  # of the hidden matrices at the start
