@@ -17,11 +17,11 @@ class Format(Protocol):
         """Write the model's config.json, tokenizer and weights into the empty `folder`."""
 
 
-def converted(path: Path, formats: Sequence[Format]) -> Path | None:
+def converted(path: Path, formats: Sequence[Format], shelf: str = "models") -> Path | None:
     """The folder that holds `path` as a model of ours, if one of `formats` knows it."""
     for kind in formats:
         if files := kind.files(path):
-            folder = cache_path("models", digest(__version__, *map(stamp, files)), "model")
+            folder = cache_path(shelf, digest(__version__, *map(stamp, files)), "model")
             with writing_to(folder.parent, MOVE_CACHE):
                 if not folder.exists():
                     _convert(kind, path, folder)

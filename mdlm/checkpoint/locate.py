@@ -6,22 +6,31 @@ from pathlib import Path
 
 from mdlm.checkpoint import folders, foreign
 from mdlm.checkpoint.files import NewerFormat
+from mdlm.checkpoint.llama import Llama
 from mdlm.checkpoint.model import CONFIG, ModelConfig
 from mdlm.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_FOREIGN_FORMATS: list[foreign.Format] = []
+_FOREIGN_FORMATS: list[foreign.Format] = [Llama()]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
 
 
-def locate(name: str | Path, key: str = "checkpoint", verify: bool = True) -> Path:
+def locate(name: str | Path, key: str = "checkpoint", verify: bool = True, weights: bool = True) -> Path:
     """A run folder gives its newest weights. A model's folder, a checkpoint's or a Hub repo gives itself.
 
-    Without `verify`, a checkpoint's weights are not read through to check them.
+    Without `verify`, a checkpoint's weights are not read through to check them. Without `weights`, the
+    folder may hold only a config and a tokenizer, which spares a download and a conversion.
     """
     path = Path(name).expanduser()
-    if not str(name) or not path.exists():
-        path = _download(str(name), key)
+    if on_hub := not str(name) or not path.exists():
+        path = _download(str(name), key, _SMALL_FILES)
+    if on_hub or not weights:  # an architecture is refused before its weights are fetched
+        outline = foreign.converted(path, [Llama(weights=False)], shelf="outlines")
+        if not weights and (outline or ModelConfig.is_in(path)):
+            path, on_hub = outline or path, False
+    if on_hub:
+        path = _download(str(name), key, [*_SMALL_FILES, "*.safetensors"])
     if ours := foreign.converted(path, _FOREIGN_FORMATS):
         return ours
     if path.is_file():
@@ -66,7 +75,7 @@ def _damage(folder: Path, weights: bool) -> str | None:
     return manifest.damage(folder, names)
 
 
-def _download(name: str, key: str) -> Path:
+def _download(name: str, key: str, patterns: list[str]) -> Path:
     missing = f"{key}={name} does not exist"
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).parent.exists():
         raise UserError(
@@ -75,8 +84,8 @@ def _download(name: str, key: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        patterns = ["*.json", "*.jinja", "*.safetensors"]
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        unwanted = ["*/*", "consolidated*"]  # Mistral's repos hold their weights a second time
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=unwanted))
     except Exception as error:  # the client raises its HTTP library's errors too, which differ by version
         raise UserError(
             f"{missing} on disk, and the Hub did not serve it ({type(error).__name__}). "

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import pkgutil
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from mdlm.checkpoint import tensors
 from mdlm.checkpoint.files import read_versioned, write_versioned, write_whole
 from mdlm.config.instantiate import checked, instantiate
 from mdlm.data import Tokenizer, load_tokenizer
-from mdlm.diffusion import Factorization
+from mdlm.diffusion import Factorization, NextToken
 from mdlm.errors import Count, Natural, UserError
 from mdlm.models import Denoiser
 from mdlm.vocabulary import Vocabulary
@@ -24,6 +25,9 @@ from mdlm.vocabulary import Vocabulary
 CONFIG = "config.json"
 _FORMAT, _VERSION = "mdlm-model", 1
 _FILE_BYTES = 4 * 2**30
+TRANSFORMER = "mdlm.models.Transformer"
+# An export's config.json serves transformers too, which may add to it when it saves the model again.
+_KEYS_OF_TRANSFORMERS = ("model_type", "architectures", "auto_map", "dtype", "transformers_version")
 
 
 @dataclass(frozen=True)
@@ -40,14 +44,21 @@ class ModelConfig:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.vocab_size, self.mask_id)
 
-    def write(self, folder: Path, tokenizer: Tokenizer | None) -> None:
+    def write(self, folder: Path, tokenizer: Tokenizer | None, **for_transformers: Any) -> None:
         if tokenizer is not None:
             tokenizer.save(folder)
-        write_versioned(folder / CONFIG, _FORMAT, _VERSION, dataclasses.asdict(self))
+        write_versioned(folder / CONFIG, _FORMAT, _VERSION, dataclasses.asdict(self) | for_transformers)
+
+    @staticmethod
+    def is_in(folder: Path) -> bool:
+        with suppress(UserError):
+            return bool(ModelConfig.read(folder))
+        return False
 
     @staticmethod
     def read(folder: Path) -> "ModelConfig":
         content = read_versioned(folder / CONFIG, _FORMAT, _VERSION)
+        content = {key: value for key, value in content.items() if key not in _KEYS_OF_TRANSFORMERS}
         try:
             # The two recipes stay plain data here: nothing that a file names is imported before `vet`.
             recipes: dict[str, Any] = {key: dict(content.pop(key)) for key in ("model", "factorization")}
@@ -57,11 +68,15 @@ class ModelConfig:
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{folder / CONFIG} is damaged: {error} Restore it from a copy.") from None
 
+    @property
+    def has_own_network(self) -> bool:
+        return _is_own(self.model, Denoiser)
+
     def vet(self, folder: Path) -> None:
         """Refuse a config that names anything but this package's own networks and factorizations."""
         for recipe, kind in ((self.model, Denoiser), (self.factorization, Factorization)):
-            name = str(recipe.get("_target_"))
-            if _names_code(list(recipe.values())) or not _is_own(name, kind):
+            if not _is_own(recipe, kind):
+                name = recipe.get("_target_")
                 raise UserError(
                     f"{folder / CONFIG} names code that is not one of mdlm's own classes ({name}), and loading "
                     "would run it. If you trust its author, pass trust_code=true."
@@ -87,16 +102,30 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     return load_tokenizer(str(folder)) if ModelConfig.read(folder).has_tokenizer else None
 
 
+def blueprint(recipe: dict[str, Any], vocabulary: Vocabulary) -> Denoiser:
+    """The network with shapes and no storage."""
+    with torch.device("meta"):
+        return instantiate(recipe, "model", vocabulary=vocabulary)
+
+
+def check_shift(model: Denoiser, factorization: Factorization) -> None:
+    if getattr(model, "shift", False) and isinstance(factorization, NextToken):
+        raise UserError(
+            "The autoregressive objective shifts the input already, so with model.shift=true each token would "
+            "be predicted from two places back. Leave model.shift out."
+        )
+
+
 def load_model(folder: Path, device: torch.device | str = "cpu", trust_code: bool = False) -> StoredModel:
     config = ModelConfig.read(folder)
     if not trust_code:
         config.vet(folder)
-    with torch.device("meta"):
-        model = instantiate(config.model, "model", vocabulary=config.vocabulary)
+    model = blueprint(config.model, config.vocabulary)
     tensors.check_fit(folder, dict(model.named_parameters()))
     model.to_empty(device=device).eval()
     tensors.read(folder, dict(model.named_parameters()))
     factorization = instantiate(config.factorization, "factorization")
+    check_shift(model, factorization)
     return StoredModel(model, factorization, read_tokenizer(folder), config.context, config.step)
 
 
@@ -130,8 +159,9 @@ def _names_code(value: Any) -> bool:
     return '"_target_"' in json.dumps(value)
 
 
-def _is_own(name: str, kind: type) -> bool:
-    if not name.startswith(kind.__module__.rpartition(".")[0] + "."):
+def _is_own(recipe: dict[str, Any], kind: type) -> bool:
+    name = str(recipe.get("_target_"))
+    if _names_code(list(recipe.values())) or not name.startswith(kind.__module__.rpartition(".")[0] + "."):
         return False
     try:
         target = pkgutil.resolve_name(name)

@@ -15,6 +15,8 @@ from torch import Tensor
 from mdlm.checkpoint.writer import ShardWriter
 from mdlm.errors import UserError
 
+Shapes = Mapping[str, tuple[int, ...]]
+
 
 def stored(folder: Path) -> dict[str, tuple[torch.Size, torch.dtype]]:
     """The shape and dtype of each tensor that `folder` holds completely."""
@@ -34,14 +36,22 @@ def stored(folder: Path) -> dict[str, tuple[torch.Size, torch.dtype]]:
 
 def check_fit(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     """Refuse, by name, unless `folder` holds exactly these tensors."""
-    shapes = {name: tuple(shape) for name, (shape, _) in stored(folder).items()}
+    check_shapes(
+        folder,
+        {name: tuple(shape) for name, (shape, _) in stored(folder).items()},
+        {name: tuple(tensor.shape) for name, tensor in tensors.items()},
+        "Use the model settings and the tokenizer that they were trained with: see its config.json.",
+    )
+
+
+def check_shapes(folder: Path, shapes: Shapes, wanted: Shapes, fix: str) -> None:
     problems = {
-        "missing": [name for name in tensors if name not in shapes],
-        "unexpected": [name for name in shapes if name not in tensors],
+        "missing": [name for name in wanted if name not in shapes],
+        "unexpected": [name for name in shapes if name not in wanted],
         "of another shape": [
-            f"{name} is {shapes[name]}, not {tuple(tensor.shape)}"
-            for name, tensor in tensors.items()
-            if shapes.get(name, tensor.shape) != tuple(tensor.shape)
+            f"{name} is {shapes[name]}, not {shape}"
+            for name, shape in wanted.items()
+            if shapes.get(name, shape) != shape
         ],
     }
     lines = [
@@ -50,10 +60,7 @@ def check_fit(folder: Path, tensors: Mapping[str, Tensor]) -> None:
         if names
     ]
     if lines:
-        raise UserError(
-            f"The weights in {folder} do not fit the model.{''.join(lines)}\n"
-            "Use the model settings and the tokenizer that they were trained with: see its config.json."
-        )
+        raise UserError(f"The weights in {folder} do not fit the model.{''.join(lines)}\n{fix}")
 
 
 def read(folder: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -61,6 +68,17 @@ def read(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     with _plain_errors(), torch.no_grad():
         state = {name: tensor.detach() for name, tensor in tensors.items()}
         dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+
+
+def stream(folder: Path, bytes_at_once: int) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor whole, read a group at a time, since each reading parses the headers of all files."""
+    group: dict[str, Tensor] = {}
+    found = stored(folder)
+    for count, (name, (shape, dtype)) in enumerate(found.items(), start=1):
+        group[name] = torch.empty(shape, dtype=dtype)
+        if count == len(found) or sum(tensor.nbytes for tensor in group.values()) >= bytes_at_once:
+            read(folder, group)
+            yield from ((name, group.pop(name)) for name in list(group))
 
 
 def write(folder: Path, tensors: Mapping[str, Tensor], group: Any = None) -> None:

@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 from torch.nn.functional import scaled_dot_product_attention
 
 from mdlm.batch import Visibility
+from mdlm.models.rope import RopeScaling
 
 # None: all see all. Booleans, (B, 1, queries, keys), go to SDPA, and a block mask to flex attention.
 Mask: TypeAlias = Tensor | BlockMask | None
@@ -52,11 +53,14 @@ def _compiled(function: Callable) -> Callable:
     return torch.compile(function)
 
 
-def rotary_angles(positions: Tensor, head_dim: int, theta: float) -> tuple[Tensor, Tensor]:
+def rotary_angles(
+    positions: Tensor, head_dim: int, theta: float, scaling: RopeScaling | None = None
+) -> tuple[Tensor, Tensor]:
     """(B, L) to the cosines and sines, (B, L, 1, E/2)."""
     frequencies = theta ** (-torch.arange(0, head_dim, 2, device=positions.device) / head_dim)
-    angles = positions[:, :, None, None] * frequencies
-    return angles.cos(), angles.sin()
+    angles = positions[:, :, None, None] * (scaling.applied(frequencies, theta) if scaling else frequencies)
+    gain = scaling.gain if scaling else 1
+    return gain * angles.cos(), gain * angles.sin()
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from mdlm.errors import Count, Positive, UserError
 from mdlm.models.attention import Cache, Mask, attend, rotary_angles, rotate
 from mdlm.models.denoiser import Denoiser, Projection
+from mdlm.models.rope import RopeScaling
+from mdlm.models.shift import predecessors
 from mdlm.vocabulary import Vocabulary
 
 
@@ -20,14 +22,34 @@ class RMSNorm(nn.RMSNorm):
         return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps)
 
 
+def _projection(inputs: int, parts: Sequence[int], bias: bool, init_scale: float = 1.0) -> Projection:
+    projection = Projection(inputs, parts, init_scale)
+    if bias:
+        projection.bias = nn.Parameter(torch.zeros(sum(parts)))
+    return projection
+
+
 class Attention(nn.Module):
-    def __init__(self, dim: int, heads: int, kv_heads: int, eps: float, out_scale: float) -> None:
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        kv_heads: int,
+        eps: float,
+        out_scale: float,
+        head_dim: int | None = None,
+        qk_norm: bool = True,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+    ) -> None:
         super().__init__()
-        self.head_dim = dim // heads
-        self.qkv = Projection(dim, [dim, kv_heads * self.head_dim, kv_heads * self.head_dim])
-        self.query_norm = RMSNorm(self.head_dim, eps)
-        self.key_norm = RMSNorm(self.head_dim, eps)
-        self.out = Projection(dim, [dim], out_scale)
+        self.head_dim = head_dim or dim // heads
+        self.qkv = _projection(
+            dim, [count * self.head_dim for count in (heads, kv_heads, kv_heads)], qkv_bias
+        )
+        self.query_norm = RMSNorm(self.head_dim, eps) if qk_norm else nn.Identity()
+        self.key_norm = RMSNorm(self.head_dim, eps) if qk_norm else nn.Identity()
+        self.out = _projection(heads * self.head_dim, [dim], out_bias, out_scale)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, cache: Cache | None) -> Tensor:
         q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in self.qkv(x).split(self.qkv.parts, -1))
@@ -40,10 +62,10 @@ class Attention(nn.Module):
 
 
 class SwiGLU(nn.Module):
-    def __init__(self, dim: int, ff_dim: int, out_scale: float) -> None:
+    def __init__(self, dim: int, ff_dim: int, out_scale: float, bias: bool = False) -> None:
         super().__init__()
-        self.gate_up = Projection(dim, [ff_dim, ff_dim])
-        self.down = Projection(ff_dim, [dim], out_scale)
+        self.gate_up = _projection(dim, [ff_dim, ff_dim], bias)
+        self.down = _projection(ff_dim, [dim], bias, out_scale)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x).chunk(2, dim=-1)
@@ -77,25 +99,35 @@ class Transformer(Denoiser):
         norm_eps: Positive = 1e-6,
         embedding_std: Positive = Denoiser.embedding_std,
         init_scale: Positive = Denoiser.init_scale,
+        head_dim: Count | None = None,
+        qk_norm: bool = True,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        mlp_bias: bool = False,
+        rope_scaling: RopeScaling | None = None,
+        shift: bool = False,
     ) -> None:
         super().__init__(vocabulary)
         kv_heads = kv_heads or heads
-        if dim % (2 * heads):
+        if head_dim and head_dim % 2:
+            raise UserError(f"model.head_dim={head_dim} is odd, and RoPE turns pairs. Make it even.")
+        if not head_dim and dim % (2 * heads):
             raise UserError(
                 f"model.dim={dim} does not split into model.heads={heads} heads of an even size. "
                 f"Make model.dim a multiple of {2 * heads}."
             )
         if heads % kv_heads:
             raise UserError(f"model.kv_heads={kv_heads} must divide model.heads={heads}. Change one of them.")
-        self.head_dim, self.rope_theta = dim // heads, rope_theta
+        self.heads, self.head_dim, self.shift = heads, head_dim or dim // heads, shift
+        self.rope_theta, self.rope_scaling = rope_theta, rope_scaling
         self.embedding_std, self.init_scale = embedding_std, init_scale
         out_scale = 1 / math.sqrt(2 * layers)  # keeps the residual stream's variance level with depth (GPT-2)
         self.embedding = nn.Embedding(vocabulary.inputs, dim)
         self.layers = nn.ModuleList(
             Layer(
                 dim,
-                Attention(dim, heads, kv_heads, norm_eps, out_scale),
-                SwiGLU(dim, ff_dim, out_scale),
+                Attention(dim, heads, kv_heads, norm_eps, out_scale, head_dim, qk_norm, qkv_bias, out_bias),
+                SwiGLU(dim, ff_dim, out_scale, mlp_bias),
                 norm_eps,
             )
             for _ in range(layers)
@@ -112,11 +144,16 @@ class Transformer(Denoiser):
     ) -> Tensor:
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        cos, sin = rotary_angles(positions, self.head_dim, self.rope_theta)
+        cos, sin = rotary_angles(positions, self.head_dim, self.rope_theta, self.rope_scaling)
         x = self.embedding(tokens).float()  # the residual stream is float32 at any precision
         for index, layer in enumerate(self.layers):
             x = layer(x, cos, sin, mask, caches[index] if caches else None)
+        if self.shift:
+            x = x.take_along_dim(predecessors(positions.expand_as(tokens), mask)[..., None], dim=1)
         return self.norm(x)
 
     def head(self) -> Tensor:
         return (self.output or self.embedding).weight
+
+    def flops_per_token(self, attended: float) -> float:
+        return super().flops_per_token(0) + 12 * len(self.layers) * self.heads * self.head_dim * attended

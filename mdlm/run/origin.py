@@ -1,5 +1,6 @@
 """What a run takes over from the model that `init_from` or `resume_from` names, beside its weights."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -7,13 +8,15 @@ from typing import Any
 
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.locate import locate
-from mdlm.checkpoint.model import ModelConfig, read_tokenizer, recipe_of
+from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, read_tokenizer, recipe_of
 from mdlm.data import Corpus, Tokenizer
-from mdlm.diffusion import Factorization
+from mdlm.diffusion import Factorization, NextToken
 from mdlm.errors import UserError
 
+log = logging.getLogger(__name__)
 
-def folder(config: Mapping[str, Any]) -> Path | None:
+
+def folder(config: Mapping[str, Any], weights: bool = True) -> Path | None:
     """Where that model's config and tokenizer are. Once the run has saved, the original may be deleted."""
     key = next((key for key in ("init_from", "resume_from") if config[key] is not None), None)
     if key is None:
@@ -23,29 +26,53 @@ def folder(config: Mapping[str, Any]) -> Path | None:
             with suppress(UserError):
                 read_tokenizer(own)
                 return own
-    return locate(str(config[key]), key, verify=False)
+    return locate(str(config[key]), key, verify=False, weights=weights and not config["dry_run"])
 
 
 def architecture(config: Mapping[str, Any], typed: set[str]) -> dict[str, Any]:
     """The `model` group: that model's, under whatever was `typed` on the command line."""
-    source = folder(config)
-    if source is None or typed & {"model", "model._target_"}:
-        return config["model"]
-    stored = ModelConfig.read(source)
-    if stored.model.get("_target_") != config["model"]["_target_"] or "_target_" in str(
-        list(stored.model.values())
-    ):
-        raise UserError(
-            f"{source} holds a {stored.model.get('_target_')}, and a stored file may not choose the code that "
-            "runs. Name the architecture yourself, with model=NAME."
-        )
-    return stored.model | {key: value for key, value in config["model"].items() if f"model.{key}" in typed}
+    model, source = config["model"], folder(config, weights=False)
+    stored = ModelConfig.read(source) if source else None
+    if stored and not typed & {"model", "model._target_"}:
+        target, nested = stored.model.get("_target_"), "_target_" in str(list(stored.model.values()))
+        if not stored.has_own_network and (target != model["_target_"] or nested):
+            raise UserError(
+                f"{source} holds a {target}, and a stored file may not choose the code that runs. "
+                "Name the architecture yourself, with model=NAME."
+            )
+        model = _overlaid(stored.model, model, typed, "model")
+    if isinstance(model, dict) and model.get("_target_") == TRANSFORMER and "model.shift" not in typed:
+        shift = _needs_shift(config, stored)
+        if shift != model.get("shift", False):
+            log.info(
+                f"model.shift={str(shift).lower()} suits these weights and this objective, so it is used."
+            )
+            model = model | {"shift": shift}
+    return model
+
+
+def _overlaid(stored: dict[str, Any], given: dict[str, Any], typed: set[str], group: str) -> dict[str, Any]:
+    changed = {key: value for key, value in given.items() if f"{group}.{key}" in typed}
+    for key in given.keys() - changed.keys():
+        if any(name.startswith(f"{group}.{key}.") for name in typed):
+            changed[key] = _overlaid(stored.get(key) or {}, given[key], typed, f"{group}.{key}")
+    return stored | changed
+
+
+def _needs_shift(config: Mapping[str, Any], stored: ModelConfig | None) -> bool:
+    """Weights that predict the next token need one shift: the autoregressive objective's, or the network's."""
+    if config.get("objective") == {"_target_": "mdlm.diffusion.Autoregressive"}:
+        return False
+    if stored is None:
+        return config["model"].get("shift", False)
+    return stored.model.get("shift") or stored.factorization == recipe_of(NextToken())
 
 
 def check_objective(source: Path, factorization: Factorization) -> None:
     """For when no objective was named: going on with another than the model's would be an accident."""
-    stored = ModelConfig.read(source).factorization
-    if stored != recipe_of(factorization):
+    config = ModelConfig.read(source)
+    stored = config.factorization
+    if config.step and stored != recipe_of(factorization):  # an import has had none of our objectives
         name = str(stored.get("_target_")).rpartition(".")[2]
         size = f" of {stored['block_size']}" if "block_size" in stored else ""
         raise UserError(

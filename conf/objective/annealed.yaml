@@ -1,0 +1,7 @@
+# For init_from an autoregressive model: attention is causal at first, and opens up step by step.
+defaults:
+  - mdlm
+  - _self_
+
+_target_: mdlm.diffusion.annealing.Annealed
+anneal_steps: 1000  # after these, all see all; keep it well below trainer.steps
