@@ -5,12 +5,14 @@ Where a key is absent, its default is the one that transformers has for that `mo
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 
 from mdlm.checkpoint.model import TRANSFORMER
-from mdlm.errors import Count, Positive, UserError
+from mdlm.errors import Positive, UserError
+
+_Size = Annotated[int, pydantic.Field(gt=0, le=2**24)]
 
 # For each model_type: its defaults, and the keys that it has no use for, with the values that it behaves as.
 _PLAIN = {"attention_bias": False, "mlp_bias": False}
@@ -45,7 +47,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 class _Rope(pydantic.BaseModel):
     rope_theta: float = pydantic.Field(10_000.0, gt=1)
     factor: Positive | None = None
-    original_max_position_embeddings: Count
+    original_max_position_embeddings: _Size
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
     beta_slow: Positive = 1.0
@@ -56,20 +58,20 @@ class _Rope(pydantic.BaseModel):
 
 
 class _Config(pydantic.BaseModel):
-    vocab_size: Count
-    hidden_size: Count
-    intermediate_size: Count
+    vocab_size: _Size
+    hidden_size: _Size
+    intermediate_size: _Size
     num_hidden_layers: int = pydantic.Field(gt=0, le=1024)
-    num_attention_heads: Count
-    num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
-    max_position_embeddings: Count = 32768
+    num_attention_heads: _Size
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    max_position_embeddings: _Size = 32768
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
-    sliding_window: Count | None = 4096
+    sliding_window: _Size | None = 4096
     use_sliding_window: bool = False
     rope_parameters: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None  # its name before transformers 5

@@ -3,6 +3,7 @@
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
 from mdlm.checkpoint import folders, foreign
 from mdlm.checkpoint.files import NewerFormat
@@ -24,13 +25,15 @@ def locate(name: str | Path, key: str = "checkpoint", verify: bool = True, weigh
     """
     path = Path(name).expanduser()
     if on_hub := not str(name) or not path.exists():
-        path = _download(str(name), key, _SMALL_FILES)
+        path = _download(str(name), key, _SMALL_FILES, quiet=True)
     if on_hub or not weights:  # an architecture is refused before its weights are fetched
         outline = foreign.converted(path, [Llama(weights=False)], shelf="outlines")
         if not weights and (outline or ModelConfig.is_in(path)):
             path, on_hub = outline or path, False
     if on_hub:
-        path = _download(str(name), key, [*_SMALL_FILES, "*.safetensors"])
+        path = _download(
+            str(name), key, [*_SMALL_FILES, "*.safetensors"], quiet=any(path.glob("*.safetensors"))
+        )
     if ours := foreign.converted(path, _FOREIGN_FORMATS):
         return ours
     if path.is_file():
@@ -75,17 +78,23 @@ def _damage(folder: Path, weights: bool) -> str | None:
     return manifest.damage(folder, names)
 
 
-def _download(name: str, key: str, patterns: list[str]) -> Path:
+def _download(name: str, key: str, patterns: list[str], quiet: bool) -> Path:
     missing = f"{key}={name} does not exist"
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).parent.exists():
         raise UserError(
             f"{missing}. Name a run folder, a checkpoint's folder, a model's folder or a Hub repo."
         )
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, utils
+
+    class Bar(utils.tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | ({"disable": True} if quiet else {}))
 
     try:
         unwanted = ["*/*", "consolidated*"]  # Mistral's repos hold their weights a second time
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=unwanted))
+        return Path(
+            snapshot_download(name, allow_patterns=patterns, ignore_patterns=unwanted, tqdm_class=Bar)
+        )
     except Exception as error:  # the client raises its HTTP library's errors too, which differ by version
         raise UserError(
             f"{missing} on disk, and the Hub did not serve it ({type(error).__name__}). "

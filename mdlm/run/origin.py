@@ -81,6 +81,13 @@ def check_objective(source: Path, factorization: Factorization) -> None:
         )
 
 
+def check_rate(source: Path, config: Mapping[str, Any]) -> None:
+    """For when no rate was named: the default recipe's is for a small model that starts from nothing."""
+    stored, rate = ModelConfig.read(source), config["optimizer"].get("lr", 0)
+    if not stored.step and stored.model.get("shift") and rate > 1e-3:
+        log.warning(f"optimizer.lr={rate} is high for pretrained weights. Add recipe=adapt, or name a rate.")
+
+
 def check_vocabulary(source: Path, corpus: Corpus) -> None:
     stored, theirs, ours = ModelConfig.read(source), read_tokenizer(source), corpus.tokenizer
     if theirs and ours and theirs.fingerprint != ours.fingerprint and not _same_ids(theirs, ours):
@@ -93,6 +100,8 @@ def check_vocabulary(source: Path, corpus: Corpus) -> None:
             f"{source} has {stored.vocab_size} tokens and mask id {stored.mask_id}; the data has "
             f"{corpus.vocabulary.size} and {corpus.vocabulary.mask_id}. "
             f"Set data.vocab_size={stored.vocab_size} data.mask_id={stored.mask_id}."
+            + " It has no tokenizer, so for text name its own with data.tokenizer."
+            * bool(ours and not theirs)
         )
 
 

@@ -1,0 +1,144 @@
+"""A model for others: weights in a chosen precision, config, tokenizer, a card, and code for transformers."""
+
+import dataclasses
+import inspect
+import logging
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mdlm import models
+from mdlm.checkpoint import folders, tensors
+from mdlm.checkpoint.card import model_card
+from mdlm.checkpoint.history import RECORD, History, public_place
+from mdlm.checkpoint.model import CONFIG, TRANSFORMER, ModelConfig, blueprint, read_tokenizer, write_weights
+from mdlm.errors import UserError
+from mdlm.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+CARD = "README.md"
+# What modeling_mdlm.py implements. It is listed here too, since an export must not need transformers.
+PORTABLE_OPTIONS = """_target_ dim layers heads ff_dim kv_heads head_dim tied_head rope_theta rope_scaling norm_eps
+    qk_norm qkv_bias out_bias mlp_bias shift embedding_std init_scale""".split()  # noqa: SIM905
+_PORTABLE_FACTORIZATIONS = [f"mdlm.diffusion.{name}" for name in ("WholeRow", "Blocks", "NextToken")]
+_CODE = ("modeling_mdlm.py", "rope.py")
+_FOR_TRANSFORMERS = {
+    "model_type": "mdlm",
+    "architectures": ["MdlmModel"],
+    "auto_map": {
+        "AutoConfig": "modeling_mdlm.MdlmConfig",
+        "AutoModel": "modeling_mdlm.MdlmModel",
+        "AutoModelForMaskedLM": "modeling_mdlm.MdlmModel",
+    },
+}
+_FILES = (
+    CONFIG,
+    "model.safetensors*",
+    "model-*.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    *_CODE,
+)
+_BYTES_AT_ONCE, _FILE_BYTES = 2**28, 2**31
+
+
+def write_release(source: Path, output: Path, dtype: torch.dtype) -> None:
+    """`source` is a folder that `locate` returned. `output` is new, empty, or an earlier release.
+
+    The release is built in a hidden folder and then moved into place, with config.json last.
+    """
+    config = ModelConfig.read(source)
+    if config.has_own_network:  # a user's class is not imported, so its tensors are copied as they are
+        tensors.check_fit(source, dict(blueprint(config.model, config.vocabulary).named_parameters()))
+    draft = output / ".release.partial"
+    try:
+        _check_output(source, output)
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        _write(source, config, draft, dtype)
+        for file in [file for pattern in (*_FILES, CARD) for file in output.glob(pattern)]:
+            file.unlink()
+        # The record comes first, so that an interrupted move is known for a release and can be replaced.
+        for file in sorted(draft.iterdir(), key=lambda file: (file.name != RECORD, file.name == CONFIG)):
+            shutil.move(file, output / file.name)
+    except OSError as error:
+        raise UserError(
+            f"output={output} cannot be written: {error.strerror or error}. Make room, or name another folder."
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _check_output(source: Path, output: Path) -> None:
+    if output.resolve() == source.resolve():
+        raise UserError(f"output={output} is the model that is being exported. Name another folder.")
+    if (output / RECORD).exists():
+        written = History.read(output).card
+        if (output / CARD).exists() and folders.summary(output / CARD) != written:
+            raise UserError(
+                f"{output / CARD} has been edited, and would be lost. Move it, or name another output."
+            )
+    elif output.exists() and (found := [file for file in output.iterdir() if not file.name.startswith(".")]):
+        raise UserError(
+            f"output={output} holds {found[0].name}, and is not an earlier export. Name a new or empty folder."
+        )
+
+
+def _write(source: Path, config: ModelConfig, folder: Path, dtype: torch.dtype) -> None:
+    precision, history, tokenizer = (
+        str(dtype).removeprefix("torch."),
+        History.of(source, config.step),
+        read_tokenizer(source),
+    )
+    parameters = sum(math.prod(shape) for shape, _ in tensors.stored(source).values())
+    if not parameters:
+        raise UserError(f"{source} holds no weights. Restore them from a copy.")
+    write_weights(folder, _rounded(source, dtype), _FILE_BYTES)
+    for_transformers: dict[str, Any] = {}
+    if obstacle := _not_portable(config):
+        log.warning(f"The code for transformers does not know {obstacle}, so this export loads only in mdlm.")
+    else:
+        known = {key: value for key, value in config.model.items() if key in PORTABLE_OPTIONS}
+        config, for_transformers = (
+            dataclasses.replace(config, model=known),
+            _FOR_TRANSFORMERS | {"dtype": precision},
+        )
+        for name in _CODE:
+            shutil.copyfile(Path(models.__file__).with_name(name), folder / name)
+    if tokenizer:
+        tokenizer.name = public_place(tokenizer.name)
+    config.write(folder, tokenizer, **for_transformers)
+    card = model_card(config, history, parameters, precision, portable=not obstacle)
+    (folder / CARD).write_text(card, encoding="utf-8")
+    dataclasses.replace(history, card=folders.summary(folder / CARD)).write(folder)
+
+
+def _rounded(source: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors.stream(source, _BYTES_AT_ONCE):
+        if not tensor.isfinite().all():
+            raise UserError(f"{name} in {source} is not finite: its training diverged. Use earlier weights.")
+        if not (tensor := tensor.to(dtype) if tensor.is_floating_point() else tensor).isfinite().all():
+            raise UserError(
+                f"{name} holds values too large for {dtype}. Set dtype=bfloat16 or dtype=float32."
+            )
+        yield name, tensor
+
+
+def _not_portable(config: ModelConfig) -> str | None:
+    """The first class or option that the code for transformers lacks. An option at its default changes nothing."""
+    for recipe, known in ((config.model, [TRANSFORMER]), (config.factorization, _PORTABLE_FACTORIZATIONS)):
+        if recipe.get("_target_") not in known:
+            return str(recipe.get("_target_"))
+    if config.vocabulary != Vocabulary(config.vocab_size, config.mask_id):
+        return "this kind of vocabulary"
+    parameters = inspect.signature(models.Transformer).parameters
+    for key, value in config.model.items():
+        if key not in PORTABLE_OPTIONS and (key not in parameters or value != parameters[key].default):
+            return f"model.{key}={value}"
+    return None

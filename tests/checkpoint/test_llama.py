@@ -1,0 +1,227 @@
+import hashlib
+import json
+import os
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+
+import mdlm
+from mdlm.checkpoint.llama_config import translate
+from mdlm.checkpoint.model import ModelConfig
+from mdlm.config.command import compose
+from mdlm.errors import UserError
+from mdlm.sampling import Sampler
+from tests.checkpoint.pretrained import IDS, assert_same, edit_config, saved, transformers
+from tests.toys import TINY, setup_of, train
+
+STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 50.0}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0, **STRETCHED}
+YARN = {"rope_type": "yarn", **STRETCHED}
+
+
+@pytest.fixture(autouse=True)
+def no_typed_shape(monkeypatch):
+    monkeypatch.setattr("tests.toys.TINY", [key for key in TINY if not key.startswith("model.")])
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, saved(folder, tie_word_embeddings=True)
+
+
+@pytest.fixture
+def copy(llama, tmp_path):
+    return shutil.copytree(llama[0], tmp_path / "copy")
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "shard_size": "8KB", "rms_norm_eps": 0.1}),
+        ("llama", {"rope_parameters": LLAMA3, "head_dim": 16, "tie_word_embeddings": True}),
+        ("mistral", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}, "tokenizer": False}),
+        ("qwen2", {"rope_parameters": YARN | {"beta_fast": 1.5, "beta_slow": 0.2}}),
+        ("qwen3", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}, "head_dim": 16}),
+        ("seed_oss", {"head_dim": 10}),
+        ("seed_oss", {"head_dim": 10, "attention_bias": False, "attention_out_bias": True}),
+    ],
+)
+def test_an_import_gives_the_logits_of_transformers(tmp_path, family, settings):
+    theirs, lm = saved(tmp_path, family, **settings), mdlm.load(tmp_path)
+    assert lm.vocab_size == lm.mask_id == (257 if lm.tokenizer else 264)
+    assert_same(lm.logits(IDS)[:, 1:], theirs(IDS).logits[:, :-1, : lm.vocab_size])
+    assert torch.allclose(lm.model.embedding.weight[-1], lm.model.embedding.weight[:-1].mean(0), atol=1e-6)
+
+
+def test_files_as_older_releases_saved_them(copy):
+    edit_config(
+        copy, rope_parameters=..., head_dim=..., rope_theta=70, rope_scaling={"type": "yarn", "factor": 2}
+    )
+    weights = {name: tensor.bfloat16() for name, tensor in load_file(copy / "model.safetensors").items()}
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(3)
+    save_file(weights, copy / "model.safetensors", {"format": "pt"})
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(copy, dtype=torch.float32)
+    (copy / "config.json").write_text((copy / "config.json").read_text(), encoding="utf-8-sig")
+    assert_same(mdlm.load(copy).logits(IDS)[:, 1:], theirs(IDS).logits[:, :-1, :257])
+
+
+def test_the_shift_survives_training_saving_and_sampling(llama, tmp_path):
+    folder, theirs = llama
+    keys = [f"init_from={folder}", "optimizer.lr=0", "trainer.steps=1"]
+    train(tmp_path / "causal", *keys, "objective=block", "objective.block_size=1")
+    lm, expected = mdlm.load(tmp_path / "causal"), IDS[:1, :5]
+    masked = IDS[:, :9].where(torch.arange(9) < 8, lm.mask_id)
+    assert_same(lm.logits(masked)[:, -1], theirs(IDS[:, :8]).logits[:, -1, :257])
+    for _ in range(8):
+        expected = torch.hstack([expected, theirs(expected).logits[:, -1:, :257].argmax(-1)])
+    canvas = lm.canvas(IDS[0, :5].tolist(), 8)
+    Sampler(temperature=0, stop_at_eos=False).fill(lm.network, [canvas])
+    assert canvas.tokens.tolist() == expected[0].tolist()
+
+    # The autoregressive objective brings its own shift, and diffusion takes the network's up again after it.
+    train(tmp_path / "next", *keys, "objective=autoregressive")
+    train(tmp_path / "open", *keys[1:], f"init_from={tmp_path / 'next'}", "objective=mdlm")
+    start = lm.model.embedding.weight.detach()[torch.hstack([torch.full((2, 1), 257), IDS[:, :-1]])]
+    assert_same(mdlm.load(tmp_path / "next").logits(IDS), theirs(inputs_embeds=start).logits[..., :257])
+    opened = mdlm.load(tmp_path / "open")
+    all_see_all = theirs(IDS, attention_mask=torch.zeros(2, 1, 24, 24)).logits[:, :-1, :257]
+    assert_same(opened.logits(IDS)[:, 1:], all_see_all)
+    assert opened.context == 16
+    with pytest.raises(UserError, match="two places back"):
+        setup_of(*keys, "objective=autoregressive", "+model.shift=true")
+
+
+def test_the_demos_rate_draws_a_warning(llama, caplog):
+    setup_of(f"init_from={llama[0]}", "recipe=adapt", "data.path=bundled:tinyshakespeare")
+    assert not caplog.text
+    setup_of(f"init_from={llama[0]}")
+    assert "Add recipe=adapt" in caplog.text
+
+
+def test_typed_keys_lie_over_the_stored_architecture(copy):
+    edit_config(copy, rope_parameters=YARN)
+    model = setup_of(f"init_from={copy}", "+model.rope_scaling.factor=8", "+model.shift=false").blueprint
+    assert (model.rope_scaling.kind, model.rope_scaling.factor, model.shift) == ("yarn", 8, False)
+    assert setup_of(f"init_from={copy}", "model=tiny").blueprint.shift
+    for mistake in ("+model.rope_scaling.factr=8", "+model.rope_scaling.factor=0", "+model.head_dim=5"):
+        with pytest.raises(UserError, match=r"model\.(rope_scaling|head_dim)="):
+            setup_of(f"init_from={copy}", mistake)
+
+
+def test_a_stored_class_of_our_own_needs_no_model_key(llama, tmp_path):
+    shutil.copytree(mdlm.load(llama[0]).origin["folder"], tmp_path / "model")
+    model, other_name = ModelConfig.read(tmp_path / "model").model, "mdlm.models.transformer.Transformer"
+    edit_config(tmp_path / "model", model=model | {"_target_": other_name})
+    assert setup_of(f"init_from={tmp_path}").config["model"]["_target_"] == other_name
+    edit_config(tmp_path / "model", model=model | {"_target_": "mdlm.models.Projection"})
+    with pytest.raises(UserError, match="may not choose the code"):
+        setup_of(f"init_from={tmp_path}")
+
+
+def test_the_smollm2_option_is_what_its_published_config_says():
+    published = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
+    published |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
+    published |= {"rms_norm_eps": 1e-5, "rope_theta": 100000, "tie_word_embeddings": True}
+    imported = translate(published, Path())[0] | {"shift": False}
+    assert imported.items() <= compose("train", ["model=smollm2_135m"])["model"].items()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type=gemma"),
+        ({"hidden_act": "gelu", "is_causal": False}, "hidden_act=gelu, is_causal=False"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "rope_type=dynamic"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({"model_type": "mistral", "sliding_window": 32}, "sliding_window=32"),
+        ({"model_type": "qwen2", "sliding_window": 32, "use_sliding_window": True}, "sliding_window=32"),
+        ({"hidden_size": ..., "num_hidden_layers": 10**9}, "hidden_size: .*num_hidden_layers: "),
+        ({"vocab_size": 100}, "257 ids, and the model has vocab_size=100"),
+        ({"num_hidden_layers": 1}, "unexpected: layers.1.input_layernorm.weight"),
+        ({"tie_word_embeddings": False}, "missing: lm_head.weight"),
+        ({"num_key_value_heads": 4}, r"layers.0.self_attn.k_proj.weight is \(12, 24\), not \(24, 24\)"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(copy, changes, message):
+    edit_config(copy, **changes)
+    for attempt in (lambda: mdlm.load(copy), lambda: setup_of(f"init_from={copy}", "dry_run=true")):
+        with pytest.raises(UserError, match=message):
+            attempt()
+
+
+def test_nothing_runs_on_weights_that_failed_to_load(copy):
+    file, norm = copy / "model.safetensors", "model.norm.weight"
+    whole, weights = file.read_bytes(), {name: tensor.clone() for name, tensor in load_file(file).items()}
+    renamed = {name.replace("model.norm", "model.ln_f"): tensor for name, tensor in weights.items()}
+    index = json.dumps({"weight_map": {norm: "../copy/model-2.safetensors"}})
+    for spoil, message in [
+        (lambda: save_file(renamed, file), "missing: norm.weight\n  unexpected: ln_f.weight"),
+        (lambda: save_file(weights | {"lm_head.weight": torch.ones(264, 24)}, file), "unexpected: lm_head"),
+        (lambda: save_file(weights | {norm: weights[norm].to(torch.int8)}, file), "norm.weight as I8"),
+        (lambda: save_file(weights | {norm: weights[norm] * torch.nan}, file), "not finite in model.norm"),
+        (lambda: file.write_bytes(whole[:-9]), "model.safetensors cannot be read"),
+        (lambda: file.rename(copy / "pytorch_model.bin"), "Pickled weights"),
+        (lambda: (copy / "model.safetensors.index.json").write_text(index), "lists .*model-2.safetensors"),
+    ]:
+        spoil()
+        with pytest.raises(UserError, match=message):
+            mdlm.load(copy)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Serves a sharded model on loopback as any repo. Gives the model, and the names of the files fetched."""
+    theirs, fetched, commit = saved(tmp_path / "repo", shard_size="30KB"), [], "c" * 40
+    files = {file.name: file.read_bytes() for file in (tmp_path / "repo").iterdir()}
+    files["consolidated.safetensors"] = b"the same weights again"
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.rpartition("/")[2]
+            tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": commit} for n in files]
+            info = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+            body = files.get(name) or json.dumps(tree if "/tree/" in self.path else info).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", len(body))
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("X-Repo-Commit", commit)
+            self.end_headers()
+            if self.command == "GET":
+                fetched.append(name)
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setenv("MDLM_CACHE", str(tmp_path / "cache"))
+        yield theirs, fetched
+        server.shutdown()
+
+
+def test_a_dry_run_fetches_no_weights_and_a_real_one_fetches_them_once(hub):
+    theirs, fetched = hub
+    assert setup_of("init_from=some/model", "dry_run=true").blueprint.head().shape == (257, 24)
+    assert not [name for name in fetched if name.endswith(".safetensors")]
+    assert not list(Path(os.environ["MDLM_CACHE"]).rglob("*.safetensors"))
+    for _ in range(2):
+        assert_same(mdlm.load("some/model").logits(IDS)[:, 1:], theirs(IDS).logits[:, :-1, :257])
+    weights = [name for name in fetched if name.endswith(".safetensors")]
+    assert len(weights) == len(set(weights)) > 1
+    assert "consolidated.safetensors" not in weights

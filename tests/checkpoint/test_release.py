@@ -1,0 +1,207 @@
+import dataclasses
+import inspect
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import mdlm
+from mdlm.checkpoint import release
+from mdlm.checkpoint.locate import locate
+from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, blueprint, recipe_of, write_weights
+from mdlm.config.command import compose
+from mdlm.diffusion import Blocks, NextToken, WholeRow
+from mdlm.errors import UserError
+from mdlm.export import main
+from mdlm.models import Transformer
+from mdlm.tracking import read_metrics
+from tests.checkpoint.pretrained import IDS, assert_same, edit_config, transformers
+from tests.toys import train
+
+SHAPE = {"_target_": TRANSFORMER, "dim": 24, "layers": 2, "heads": 4, "ff_dim": 20}
+IMPORTED = {
+    "kv_heads": 2,
+    "head_dim": 10,
+    "qk_norm": False,
+    "qkv_bias": True,
+    "mlp_bias": True,
+    "shift": True,
+}
+YARN = {"kind": "yarn", "factor": 4, "original_context": 16, "low": 0.2, "high": 1.5, "gain": 1.2}
+
+
+def export(checkpoint, output, *more):
+    main(compose("export", [f"checkpoint={checkpoint}", f"output={output}", *more], ["checkpoint", "output"]))
+    return (output / "README.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("private")
+    (folder / "diary.txt").write_text("Dear diary, nothing happened today. " * 60)
+    mdlm.data.load_tokenizer("bytes").save(folder / "words")
+    (folder / "words" / "tokenizer_config.json").unlink()  # it is then known by its path
+    keys = [f"data.path={folder / 'diary.txt'}", f"data.tokenizer={folder / 'words'}"]
+    train(folder / "run", *keys, "trainer.steps=4", "save.every=2")
+    return folder / "run"
+
+
+@pytest.fixture
+def without_mdlm(tmp_path, monkeypatch):
+    """Calls a function of transformers while this package cannot be imported."""
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+
+    def call(function, *arguments, **keywords):
+        with monkeypatch.context() as patch:
+            for name in [name for name in sys.modules if name.partition(".")[0] == "mdlm"]:
+                patch.setitem(sys.modules, name, None)
+            return function(*arguments, **keywords)
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("options", "factorization", "mask_id"),
+    [
+        ({"rope_theta": 100.0, "norm_eps": 0.1}, WholeRow(), 7),
+        (IMPORTED | {"rope_scaling": YARN, "tied_head": False}, WholeRow(), 257),
+        (IMPORTED | {"rope_scaling": YARN | {"kind": "llama3"}, "out_bias": True}, Blocks(5), 257),
+        ({"rope_scaling": {"kind": "linear", "factor": 2}}, NextToken(), 257),
+    ],
+)
+@torch.no_grad()
+def test_transformers_gives_the_same_logits(
+    tmp_path, monkeypatch, without_mdlm, options, factorization, mask_id
+):
+    config = ModelConfig(SHAPE | options, recipe_of(factorization), 257, mask_id, 32, has_tokenizer=False)
+    generator, source, output = torch.Generator().manual_seed(0), tmp_path / "source", tmp_path / "release"
+    shapes = blueprint(config.model, config.vocabulary).named_parameters()
+    source.mkdir()
+    config.write(source, None)
+    write_weights(
+        source, [(n, torch.normal(float("norm" in n), 0.3, p.shape, generator=generator)) for n, p in shapes]
+    )
+    monkeypatch.setattr(release, "_FILE_BYTES", 30_000)
+    monkeypatch.setattr(release, "_BYTES_AT_ONCE", 10_000)
+    export(source, output)
+    assert (output / "model.safetensors.index.json").exists()
+
+    ids = IDS.where(IDS % 3 > 0, mask_id)
+    expected = mdlm.load(source).logits(ids)
+    assert torch.equal(mdlm.load(output).logits(ids), expected)
+    theirs = without_mdlm(transformers.AutoModel.from_pretrained, output, trust_remote_code=True)
+    assert_same(theirs(ids).logits, expected)
+    padded, real = (torch.nn.functional.pad(tensor, (3, 2)) for tensor in (ids, torch.ones_like(ids)))
+    assert_same(theirs(padded, real).logits[:, 3:-2], expected)
+
+
+def test_a_run_is_exported_with_its_tokenizer_and_a_card_that_works(run, tmp_path, without_mdlm, capsys):
+    output, last = tmp_path / "release", read_metrics(run)[-1]
+    card = export(run, output, "dtype=bfloat16")
+    assert f"{last['val/nelbo']:.3f} ± {last['val/nelbo_stderr']:.3f} nats" in card
+    assert f"| {4 * 6 * 16} |" in card
+    assert "optimizer.lr: 0.007\n" in card
+    for file in output.iterdir():
+        assert run.parent.name.encode() not in file.read_bytes()
+        assert b"diary" not in file.read_bytes()
+    trained, rounded = load_file(run / "model" / "model.safetensors"), load_file(output / "model.safetensors")
+    assert all(torch.equal(trained[name].bfloat16(), rounded[name]) for name in trained)
+
+    here, there = (
+        part.partition("```")[0]
+        for part in card.replace("FOLDER_OR_REPO", str(output)).split("```python")[1:]
+    )
+    exec(here, {})
+    without_mdlm(exec, there, names := {})
+    text, lm = "naïve\r\n \x00字 .", mdlm.load(output)
+    assert names["tokenizer"](text).input_ids == list(text.encode())
+    assert names["tokenizer"].decode(list(text.encode())) == text
+    assert names["model"].dtype == torch.bfloat16
+    assert torch.allclose(names["model"](IDS).logits, lm.logits(IDS), atol=0.05)
+    names["model"].save_pretrained(tmp_path / "saved")
+    names["tokenizer"].save_pretrained(tmp_path / "saved")
+    assert torch.equal(mdlm.load(tmp_path / "saved").logits(IDS), lm.logits(IDS))
+
+    tuned = train(
+        tmp_path / "tuned",
+        f"init_from={output}",
+        "optimizer.lr=0",
+        f"data.path={run.parent / 'diary.txt'}",
+        "trainer.steps=1",
+    )
+    assert tuned["nelbo"] == pytest.approx(last["val/nelbo"], abs=0.02)
+    assert export(output, tmp_path / "again", "dtype=bfloat16") == card
+
+
+def test_a_checkpoint_on_its_own_tells_what_it_knows_and_no_secret(run, tmp_path):
+    assert f"| {2 * 6 * 16} |\n| Validation bound | not measured" in export(
+        run / "checkpoints" / "step_00000002", tmp_path / "early"
+    )
+    alone = shutil.copytree(run / "checkpoints" / "step_00000004", tmp_path / "alone")
+    manifest = json.loads((alone / "checkpoint.json").read_text())
+    manifest["settings"] |= {
+        "optimizer.key": "hf_" + "x" * 34,
+        "init_from": "runs/base",
+        "optimizer.\n```\n<b>": 1,
+    }
+    (alone / "checkpoint.json").write_text(json.dumps(manifest))
+    card = export(alone, tmp_path / "release")
+    assert f"| {4 * 6 * 16} |\n| Validation bound | {manifest['nelbo']:.3f} nats" in card
+    assert "hf_x" not in card
+    assert "runs/base" not in card
+    assert "<b>" in card.split("````")[1]
+
+
+def test_what_the_code_for_transformers_lacks_is_exported_without_it(run, tmp_path, monkeypatch, caplog):
+    from mdlm.models.modeling_mdlm import Shape
+
+    ours = inspect.signature(Transformer).parameters
+    assert {field.name for field in dataclasses.fields(Shape)} == set(release.PORTABLE_OPTIONS)
+    assert all(field.default == ours[field.name].default for field in dataclasses.fields(Shape)[5:])
+
+    source, output = shutil.copytree(run / "model", tmp_path / "source"), tmp_path / "release"
+    model = ModelConfig.read(source).model
+    monkeypatch.setattr(release, "PORTABLE_OPTIONS", set(release.PORTABLE_OPTIONS) - {"shift"})
+    for change, obstacle in [
+        ({"shift": False}, None),
+        ({"shift": True}, "model.shift"),
+        ({"_target_": "mine.Net"}, "mine.Net"),
+    ]:
+        edit_config(source, model=model | change)
+        card, config = export(source, output), (output / "config.json").read_text()
+        assert ("AutoModel" in card) == ("auto_map" in config) == any(output.glob("*.py")) == (not obstacle)
+        assert not obstacle or obstacle in caplog.text
+
+
+def test_a_failed_export_loses_nothing(run, tmp_path):
+    source, output = shutil.copytree(locate(run), tmp_path / "source"), tmp_path / "release"
+    export(source, output)
+    (output / "LICENSE").write_text("mine")
+    export(source, output)
+    before = {file.name: file.read_bytes() for file in output.iterdir()}
+    assert before["LICENSE"] == b"mine"
+    weights = load_file(run / "model" / "model.safetensors")
+    for change, message in [
+        ({"norm.weight": weights["norm.weight"] * 1e6}, "norm.weight holds values too large"),
+        ({"norm.weight": weights["norm.weight"] * torch.nan}, "diverged"),
+        ({"extra": torch.ones(1)}, "unexpected: extra"),
+    ]:
+        save_file(weights | change, source / "model.safetensors")
+        with pytest.raises(UserError, match=message):
+            export(source, output, "dtype=float16")
+    assert {file.name: file.read_bytes() for file in output.iterdir()} == before
+    (output / "README.md").write_text("My own words")
+    for checkpoint, place, message in [
+        (run, output, "has been edited"),
+        (run, run, "not an earlier export"),
+        (output, output, "is the model"),
+        (run, output / "LICENSE", "cannot be written"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            export(checkpoint, place)
+    with pytest.raises(UserError, match=r"dtype=int8 .* 'bfloat16'"):
+        export(run, tmp_path / "new", "dtype=int8")
