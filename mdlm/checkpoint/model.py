@@ -136,6 +136,8 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]], file_byte
 
     def flush(name: str) -> None:
         safetensors.torch.save_file(pending, folder / name, metadata={"format": "pt"})
+        with suppress(OSError):  # the library leaves it readable by its owner alone
+            (folder / name).chmod(folder.stat().st_mode & 0o666)
         index.update(dict.fromkeys(pending, name))
         pending.clear()
 
