@@ -10,6 +10,7 @@ COMMANDS = {
     "sample": "generate text with a trained model",
     "evaluate": "measure a trained model",
     "prepare": "tokenise text or chat into shards",
+    "export": "write a model for release, also for transformers",
     "bench": "time a training step",
     "report": "compare the arms of a sweep",
     "dashboard": "create the wandb dashboard",

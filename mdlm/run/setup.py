@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 
-from mdlm.checkpoint.model import ModelConfig, read_tokenizer, recipe_of
+from mdlm.checkpoint.model import ModelConfig, check_shift, read_tokenizer, recipe_of
 from mdlm.checkpoint.resume import STEPS
 from mdlm.checkpoint.saver import SaveSettings
 from mdlm.config.instantiate import checked, instantiate, with_defaults
@@ -81,6 +81,7 @@ class Setup:
         if self.origin:
             origin.check_vocabulary(self.origin, self.corpus)
         self.blueprint = self.make_model()  # stays on the meta device, for counting
+        check_shift(self.blueprint, self.objective.factorization)
         self.make_stream()
 
     def make_model(self, vocabulary: Vocabulary | None = None) -> Denoiser:
@@ -127,8 +128,9 @@ class Setup:
     def model_config(self, stream: RowStream) -> ModelConfig:
         vocabulary = self.corpus.vocabulary
         context = max(length for _, length in stream.shapes())
-        if self.origin:  # a fine-tune on short rows does not forget the long ones
-            context = max(context, ModelConfig.read(self.origin).context)
+        # A fine-tune on short rows does not forget the long ones. An import has never denoised any.
+        if self.origin and (stored := ModelConfig.read(self.origin)).step:
+            context = max(context, stored.context)
         factorization, has_tokenizer = (
             recipe_of(self.objective.factorization),
             self.corpus.tokenizer is not None,

@@ -33,5 +33,7 @@ def apply_typed(config: dict[str, Any], typed: set[str]) -> dict[str, Any]:
 def check_typed(setup: Setup, typed: set[str]) -> None:
     if setup.origin and not any(key.partition(".")[0] == "objective" for key in typed):
         origin.check_objective(setup.origin, setup.objective.factorization)
+    if setup.origin and "optimizer.lr" not in typed:
+        origin.check_rate(setup.origin, setup.config)
     for group in sorted(typed & set(setup.unused_groups())):
         log.warning(f"This objective masks nothing at random, so {group} has no effect.")

@@ -1,7 +1,7 @@
 """A denoiser as samplers use it: rows of unequal length, fed the way that their objective trained it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -54,6 +54,8 @@ class Network:
 
     def hidden(self, feeds: Sequence[Feed], caches: Sequence[KeyValues] | None = None) -> Tensor:
         """One forward pass. (n, dim): the wanted positions of all feeds, in order."""
+        if getattr(self.model, "shift", False):  # a token is read from the output before it
+            feeds = [replace(feed, run=range(max(feed.run.start - 1, 0), feed.run.stop)) for feed in feeds]
         width, keys = max(len(feed.run) for feed in feeds), max(len(feed.tokens) for feed in feeds)
         tokens, positions = np.zeros((len(feeds), width), np.int64), np.full((len(feeds), width), -1)
         for row, feed in enumerate(feeds):

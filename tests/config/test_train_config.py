@@ -171,7 +171,9 @@ def test_an_error_is_one_line_and_leaves_nothing_behind(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", ["train", "sample", "evaluate", "prepare", "bench", "report", "dashboard"])
+@pytest.mark.parametrize(
+    "name", ["train", "sample", "evaluate", "export", "prepare", "bench", "report", "dashboard"]
+)
 def test_help_shows_examples_without_loading_torch(name):
     line = [sys.executable, "-X", "importtime", "-m", "mdlm", name, "--help"]
     done = subprocess.run(line, cwd=ROOT, env=environment(), capture_output=True, text=True, check=True)
