@@ -58,6 +58,7 @@ class Denoiser(nn.Module, ABC):
     """Noised rows to hidden states. It owns the output matrix, but the loss applies it."""
 
     layers: nn.ModuleList  # the units that are sharded, compiled and recomputed
+    reads_neighbours = False  # also outside attention, so that it can run only whole rows in their own order
     embedding_std = 0.02  # at the start, of the embedding and the head
     init_scale = 1.0  # a hidden matrix starts with a standard deviation of this over the root of its inputs
 

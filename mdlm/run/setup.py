@@ -14,7 +14,7 @@ from mdlm.checkpoint.saver import SaveSettings
 from mdlm.config.instantiate import checked, instantiate, with_defaults
 from mdlm.data import Corpus, RowStream
 from mdlm.diagnostics import Diagnostic
-from mdlm.diffusion import Draw, Objective
+from mdlm.diffusion import Draw, Objective, WholeRow
 from mdlm.errors import Seed, UserError
 from mdlm.models import Denoiser
 from mdlm.optim import WholeMatrices, parameter_groups
@@ -82,6 +82,11 @@ class Setup:
             origin.check_vocabulary(self.origin, self.corpus)
         self.blueprint = self.make_model()  # stays on the meta device, for counting
         check_shift(self.blueprint, self.objective.factorization)
+        if self.blueprint.reads_neighbours and not isinstance(self.objective.factorization, WholeRow):
+            raise UserError(
+                "This model's convolutions need the whole row, and this objective samples it a part at a time. "
+                "Set objective=mdlm, or choose another model."
+            )
         self.make_stream()
 
     def make_model(self, vocabulary: Vocabulary | None = None) -> Denoiser:

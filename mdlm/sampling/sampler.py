@@ -15,7 +15,7 @@ from pydantic import Field, SkipValidation
 from mdlm import rng
 from mdlm.errors import Count, NonNegative, UserError
 from mdlm.loss.scorer import autocast
-from mdlm.sampling.caches import Caching, ExactCache, KeyValues
+from mdlm.sampling.caches import Caching, ExactCache, KeyValues, NoCache
 from mdlm.sampling.canvas import Canvas
 from mdlm.sampling.network import Feed, Network
 from mdlm.sampling.orders import Order, Random, ranks
@@ -64,6 +64,11 @@ class Sampler:
 
     def check(self, network: Network, canvases: Sequence[Canvas] = ()) -> None:
         """Refuse what the network's objective did not train it for."""
+        if network.model.reads_neighbours and not isinstance(self.cache, NoCache | ExactCache):
+            raise UserError(
+                "This model's convolutions need the whole row, and a cache would run only a part of it. "
+                "Set sampler/cache=none."
+            )
         if network.sees_ahead:
             return
         if self.guidance:
