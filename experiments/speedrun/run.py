@@ -4,6 +4,7 @@ Run it on an idle machine. Finished runs are kept in results.json and are not re
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -60,7 +61,7 @@ def race(keys: str, seed: int) -> dict:
 
 def _curve(run_dir: Path, first_record: float) -> list[dict]:
     records, seconds, curve = read_metrics(run_dir), first_record, []
-    for before, record in zip(records, records[1:], strict=False):
+    for before, record in itertools.pairwise(records):
         seconds += (record["tokens"] - before["tokens"]) / record["perf/tokens_per_s"]
         if "val/nelbo" in record:
             curve.append(
