@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+_MARGIN = 1e-6  # inside a band's edges, so that rounding never sends one rank's row to another band
+
 
 @dataclass(frozen=True)
 class Visibility:
@@ -23,6 +25,28 @@ class Visibility:
         """The rule as booleans, (rows, 1, queries, keys)."""
         query = self.turn[:, None, queries, None]
         return (self.turn[:, None, None, :] <= query) & (query <= self.until[:, None, None, :])
+
+
+@dataclass(frozen=True)
+class Bands:
+    """Equal ranges of the masking rate t, each with layers of its own. Band 0 is the noisiest.
+
+    In training and validation a forward pass stays in one band, the same on every rank, since sharded layers
+    must be gathered by all ranks together.
+    """
+
+    count: int = 1
+    trained: int | None = None  # None: each in turn
+
+    def of(self, time: np.ndarray) -> np.ndarray:
+        return np.floor((1 - time.astype(np.float64)) * self.count).clip(0, self.count - 1).astype(np.int64)
+
+    def at(self, step: int) -> int:
+        return step % self.count if self.trained is None else self.trained
+
+    def rates(self, band: int) -> tuple[float, float]:
+        low, high = 1 - (band + 1) / self.count, 1 - band / self.count
+        return low + _MARGIN * (low > 0), high - _MARGIN * (high < 1)
 
 
 @dataclass(frozen=True)
@@ -42,6 +66,12 @@ class Batch:
     masked: np.ndarray  # (rows, length of the clean rows) bool; `scored` lists its true entries in order
     maskable: np.ndarray  # likewise
     sources: np.ndarray | None  # (rows,)
+    time: np.ndarray | None = None  # (rows,) masking rates, for a network that reads t; they choose its band
+
+    @property
+    def conditioning(self) -> dict[str, np.ndarray]:
+        """Keyword arguments that only some networks take."""
+        return {} if self.time is None else {"time": self.time}
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         changes: Any = {name: change(held) for name, held in vars(self).items() if isinstance(held, Tensor)}

@@ -1,6 +1,7 @@
 """A trained model in Python: `mdlm.load("runs/demo")`."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,8 @@ from mdlm.models import Denoiser
 from mdlm.rows import Rows
 from mdlm.sampling import Canvas, Network, Sampler
 from mdlm.sampling.network import Feed
+
+log = logging.getLogger(__name__)
 
 Precision = Literal["fp32", "bf16"]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -50,16 +53,37 @@ class LanguageModel:
         self.origin: dict[str, Any] = {}  # the folder, training step and device of loaded weights
 
     @torch.no_grad()
-    def logits(self, ids: Any, t: Tensor | None = None) -> Tensor:
+    def logits(self, ids: Any, t: Any = None, blocks: Any = None) -> Tensor:
         """(batch, length) to (batch, length, vocab_size) in float32. Position i predicts token i.
 
-        `t` changes nothing: the network has no time input.
+        `t` and `blocks` are for a network that reads the noise level; `t` changes nothing in any other.
+        `t` is (batch,) masking rates, by default the masked share of each row's last block. `blocks` numbers
+        the positions, (length,), and each sees those of its own and lower numbers; by default all see all.
         """
         tokens = self._checked(ids, below=self.model.vocabulary.inputs)
+        if self.model.bands:
+            return self._logits_at(tokens, t, blocks)
+        if blocks is not None:
+            raise UserError("blocks is only for a network that reads the noise level. Leave it out.")
         length = tokens.shape[1]
         feeds = [Feed(0, row, row == self.mask_id, range(length), np.arange(length)) for row in tokens]
         with autocast(self.network.device, self.network.dtype):
             return self.network.logits(self.network.hidden(feeds)).unflatten(0, tokens.shape)
+
+    def _logits_at(self, tokens: np.ndarray, t: Any, blocks: Any) -> Tensor:
+        device, (rows, length) = self.network.device, tokens.shape
+        turns = np.zeros(length) if blocks is None else _array(blocks)
+        if turns.shape != (length,):
+            raise UserError(
+                f"blocks must have a number for each of the {length} positions, not {turns.shape}."
+            )
+        time = (tokens == self.mask_id)[:, turns == turns.max()].mean(axis=1) if t is None else _array(t)
+        if time.shape not in ((), (rows,)) or not ((time >= 0) & (time <= 1)).all():
+            raise UserError(f"t must be a masking rate from 0 to 1, or one for each of the {rows} rows.")
+        sees = torch.from_numpy(turns <= turns[:, None]).to(device).expand(rows, 1, -1, -1)
+        with autocast(device, self.network.dtype):
+            hidden = self.model(torch.from_numpy(tokens).to(device), mask=sees, time=np.resize(time, rows))
+        return self.network.logits(hidden)
 
     def nelbo(self, ids: Any, draws: int = 64, seed: int = 0) -> Tensor:
         """(batch,) nats a token: in expectation, an upper bound on each row's negative log-likelihood."""
@@ -129,7 +153,7 @@ class LanguageModel:
         return self.tokenizer.decode(ids) if self.tokenizer else " ".join(map(str, ids))
 
     def _checked(self, ids: Any, below: int) -> np.ndarray:
-        tokens = np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)
+        tokens = _array(ids)
         if tokens.ndim != 2 or not tokens.size or tokens.dtype.kind not in "iu":
             raise UserError(
                 f"ids must be integers of shape (batch, length), not {tokens.dtype} {tokens.shape}."
@@ -141,6 +165,10 @@ class LanguageModel:
         return tokens.astype(np.int64)
 
 
+def _array(values: Any) -> np.ndarray:
+    return np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+
+
 def load(
     checkpoint: str | Path,
     device: str | torch.device = "auto",
@@ -148,7 +176,7 @@ def load(
     precision: Precision = "fp32",
     tokenizer: str | None = None,
 ) -> LanguageModel:
-    """Open a run folder, a checkpoint's folder, a model's folder or a Hub repo.
+    """Open a run folder, a checkpoint's folder, a model's folder, a Hub repo or a TorchDiff checkpoint.
 
     `trust_code` lets its config.json name classes from outside this package. `tokenizer` is for a model that
     was trained on bare token shards.
@@ -157,6 +185,10 @@ def load(
         raise UserError(f"precision={precision} is not allowed: it must be fp32 or bf16.")
     target, folder = usable_device(device), locate(checkpoint)
     stored = load_model(folder, target, trust_code)
+    if (bands := stored.model.bands) and bands.trained is not None and bands.count > 1:
+        log.warning(
+            f"{checkpoint} trained only noise band {bands.trained}. torchdiff-merge joins it to the others."
+        )
     if tokenizer is not None:
         named, size = load_tokenizer(tokenizer), stored.model.vocabulary.size
         if named.vocab_size > size or (stored.tokenizer and not named.same_ids(stored.tokenizer)):

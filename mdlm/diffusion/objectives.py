@@ -1,12 +1,13 @@
 """Training objectives. The loss is the weighted cross-entropy divided by the batch's maskable tokens."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
-from mdlm.batch import Batch
+from mdlm.batch import Bands, Batch
 from mdlm.diffusion.draw import Draw, TimeSampling
 from mdlm.diffusion.factorization import Blocks, Factorization, NextToken, WholeRow
 from mdlm.diffusion.schedules import Schedule
@@ -20,6 +21,13 @@ class Objective(ABC):
 
     @abstractmethod
     def noise(self, rows: Rows, draw: Draw, mask_id: int) -> Batch: ...
+
+    def in_bands(self, bands: Bands) -> "Objective":
+        """This objective for a network that reads t: its batches have a `time`, in the step's band."""
+        raise UserError(
+            f"The model reads the noise level, and the objective {type(self).__name__} does not tell it. "
+            "Use objective=mdlm or objective=block, or another model."
+        )
 
 
 class Autoregressive(Objective):
@@ -63,3 +71,47 @@ class MaskedDiffusion(Objective):
             t, rate = np.vstack([t, t]), np.vstack([rate, 1 - rate])
         weights = self.weighting.weights(Masking(self.schedule, t, rate, masked, rows.segments))
         return self.factorization.batch(rows, masked, weights, mask_id)
+
+    def in_bands(self, bands: Bands) -> Objective:
+        if type(self).noise is not MaskedDiffusion.noise:
+            return super().in_bands(bands)
+        if self.complementary:
+            raise UserError(
+                "objective.complementary=true masks at rates outside a step's noise band. "
+                "Drop it, or use a model that does not read the noise level."
+            )
+        return _InBands(self, bands)
+
+
+class _InBands(Objective):
+    """A step's loss is the mean over one band's rates, so the bands' mean is the bound.
+
+    The network takes one t for a row, so the blocks of a row share it.
+    """
+
+    def __init__(self, whole: MaskedDiffusion, bands: Bands) -> None:
+        self.whole, self.bands, self.factorization = whole, bands, whole.factorization
+
+    def noise(self, rows: Rows, draw: Draw, mask_id: int) -> Batch:
+        whole, (low, high) = self.whole, self.bands.rates(self.bands.at(draw.step))
+        schedule = _Squeezed(whole.schedule, low, high)
+        t = np.repeat(whole.weighting.snap(whole.time_sampling.times(draw, 1)), rows.length, axis=1)
+        rate = np.clip(schedule.rate(t), max(low, whole.min_rate), high)
+        masked = rows.maskable & (draw.uniform("mask", rows.length) < rate)
+        weights = whole.weighting.weights(Masking(schedule, t, rate, masked, rows.segments))
+        return replace(self.factorization.batch(rows, masked, weights, mask_id), time=rate[:, 0])
+
+
+@dataclass
+class _Squeezed(Schedule):
+    """A schedule's shape, from `low` to `high` instead of from 0 to 1."""
+
+    shape: Schedule
+    low: float
+    high: float
+
+    def rate(self, t: np.ndarray) -> np.ndarray:
+        return self.low + (self.high - self.low) * self.shape.rate(t)
+
+    def slope(self, t: np.ndarray) -> np.ndarray:
+        return (self.high - self.low) * self.shape.slope(t)

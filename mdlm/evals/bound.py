@@ -1,5 +1,6 @@
 """The negative ELBO of rows under the mask-count estimator, with its standard error."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -46,7 +47,10 @@ class Bound:
 
 
 class BoundEstimator:
-    """Scores each row `draws` times. A row's masks depend only on the seed and on its index."""
+    """Scores each row `draws` times. A row's masks depend only on the seed and on its index.
+
+    For a network with noise bands, `draws` is rounded up to a multiple of their number.
+    """
 
     def __init__(
         self,
@@ -63,6 +67,8 @@ class BoundEstimator:
             byte_lengths,
         )
         self.draws = 1 if factorization.block_length(2) == 1 else draws  # blocks of one token leave no choice
+        if bands := scorer.model.bands:
+            self.draws = draws + -draws % bands.count
 
     @torch.no_grad()
     def tally(self, rows: Rows, indices: np.ndarray, batch_size: int) -> np.ndarray:
@@ -88,11 +94,13 @@ class BoundEstimator:
     def _batches(
         self, rows: Rows, indices: np.ndarray, batch_size: int
     ) -> Iterator[tuple[np.ndarray, Batch]]:
-        mask_id, total = self.scorer.model.vocabulary.mask_id, len(rows) * self.draws
-        for start in range(0, total, batch_size):
-            which, draw = np.divmod(np.arange(start, min(start + batch_size, total)), self.draws)
-            addresses = list(zip(indices[which].tolist(), draw.tolist(), strict=True))
+        mask_id, bands = self.scorer.model.vocabulary.mask_id, self.scorer.model.bands
+        each = self.draws // (bands.count if bands else 1)  # a pass stays in one band
+        total = len(rows) * each
+        for first, start in itertools.product(range(0, self.draws, each), range(0, total, batch_size)):
+            which, draw = np.divmod(np.arange(start, min(start + batch_size, total)), each)
+            at = list(zip(indices[which].tolist(), (first + draw).tolist(), strict=True))
             yield (
                 which,
-                mask_count_batch(self.factorization, rows[which], addresses, self.draws, self.seed, mask_id),
+                mask_count_batch(self.factorization, rows[which], at, self.draws, self.seed, mask_id, bands),
             )

@@ -36,7 +36,7 @@ class Scorer(nn.Module):
         """The batch's summed loss, and each scored position's weighted share of it."""
         mask = self.make_mask(batch.visibility) if batch.visibility else None
         with autocast(batch.tokens.device, self.dtype):
-            hidden = self.model(batch.tokens, batch.positions, mask)
+            hidden = self.model(batch.tokens, batch.positions, mask, **batch.conditioning)
         hidden = hidden.flatten(0, 1).index_select(0, batch.scored).to(self.dtype)
         classes = (
             batch.targets - (batch.targets > self.model.vocabulary.mask_id).long()

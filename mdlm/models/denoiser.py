@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mdlm import rng
+from mdlm.batch import Bands
 from mdlm.errors import UserError
 from mdlm.models.attention import Cache, Mask
 from mdlm.vocabulary import Vocabulary
@@ -23,6 +24,7 @@ class Role(enum.Enum):
     HIDDEN = "hidden"  # a matrix between two hidden states
     EMBEDDING = "embedding"  # a matrix with a row for each token: the embedding or the head
     VECTOR = "vector"  # a gain, a bias or a scalar
+    CONDITIONING = "conditioning"  # a matrix that runs once a row, on its noise level
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Denoiser(nn.Module, ABC):
     layers: nn.ModuleList  # the units that are sharded, compiled and recomputed
     embedding_std = 0.02  # at the start, of the embedding and the head
     init_scale = 1.0  # a hidden matrix starts with a standard deviation of this over the root of its inputs
+    # Set by a network that reads t. Its `forward` is then also given `time`: (rows,) masking rates in NumPy.
+    bands: Bands | None = None
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()

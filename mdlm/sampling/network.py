@@ -1,7 +1,7 @@
 """A denoiser as samplers use it: rows of unequal length, fed the way that their objective trained it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -50,7 +50,9 @@ class Network:
     def spans(self, masked: np.ndarray, size: int | None) -> Iterator[Span]:
         if self.sees_ahead:
             return whole_row_spans(masked, self.context, size)
-        return block_causal_spans(masked, self.context, size, self.factorization.block_length(self.context))
+        spans = block_causal_spans(masked, self.context, size, self.factorization.block_length(self.context))
+        # A network that reads t reads it in the clean blocks too, so their keys change at every step.
+        return (replace(span, block=span.window) for span in spans) if self.model.bands else spans
 
     def hidden(self, feeds: Sequence[Feed], caches: Sequence[KeyValues] | None = None) -> Tensor:
         """One forward pass. (n, dim): the wanted positions of all feeds, in order."""
@@ -71,8 +73,14 @@ class Network:
 
         rows, slots = self._tensor(np.array([feed.row for feed in feeds])), self._tensor(positions)
         aimed = caches and [cache.at(rows, slots, keys) for cache in caches]
-        hidden = self.model(self._tensor(tokens), slots.clamp(min=0), mask, aimed)
+        time = {"time": np.array([self.time(feed.masked) for feed in feeds])} if self.model.bands else {}
+        hidden = self.model(self._tensor(tokens), slots.clamp(min=0), mask, aimed, **time)
         return hidden.flatten(0, 1)[self._tensor(wanted)]
+
+    def time(self, masked: np.ndarray) -> float:
+        """What a network that reads t is told: the masked share of the window's last block."""
+        block = self.factorization.block_length(len(masked))
+        return float(masked[(len(masked) - 1) // block * block :].mean())
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In the head's own precision. Autocast would round them, and copy the whole head at each step."""
