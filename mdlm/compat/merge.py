@@ -1,0 +1,129 @@
+"""Join noise bands that were trained apart. Each band computes exactly what it did in its own checkpoint.
+
+  torchdiff-merge --checkpoints checkpoints/model_block_{0,1,2}_step_2500.safetensors
+  torchdiff-merge --checkpoints checkpoints/block_{0,1,2} --output merged.safetensors
+
+A checkpoint gives the band that it trained. Those that trained all bands fill the free ones, in order.
+"""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mdlm import outputs
+from mdlm.checkpoint.files import write_whole
+from mdlm.compat.checkpoints import Checkpoint, find
+from mdlm.compat.command import parser_for, reported
+from mdlm.compat.flags import COUNT
+from mdlm.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+log = logging.getLogger("mdlm.compat.merge")
+
+_SHARED = ("dim", "bands", "layers", "heads", "head_dim", "ff_dim", "rope_theta", "norm_eps")
+
+
+def merge(arguments: list[str] | None = None) -> None:
+    parser = parser_for("torchdiff-merge", __doc__, overrides=False)
+    add = parser.add_argument
+    add("--checkpoints", nargs="+", required=True, metavar="PATH", help="TorchDiff's or mdlm's, one a band")
+    add("--output", default="./merged_model.safetensors", metavar="FILE", help="(%(default)s)")
+    add("--diff_blocks_num", type=COUNT, metavar="N", help="checked against the checkpoints")
+    add(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="a config.json, which is used and copied beside the output",
+    )
+    flags = parser.parse_args(arguments)
+
+    import safetensors.torch
+
+    from mdlm.checkpoint.torchdiff import MERGED, Settings
+
+    output = outputs.claim(flags.output, "--output", mark=MERGED.encode())
+    if output is None or output.suffix != ".safetensors":
+        raise UserError(f"--output {flags.output} must end in .safetensors, by which it is known. Rename it.")
+    given = [find(name) for name in flags.checkpoints]
+    first, copy = given[0].config, output.with_name("config.json")
+    given[0].check_sizes(flags)
+    settings = Settings(
+        rope_theta=first.model["rope_theta"],
+        rms_eps=first.model["norm_eps"],
+        max_position_embeddings=first.context,
+        mask_token_id=first.mask_id,
+        canvas_size=given[0].canvas_size,
+        frozen_emb=not first.model["train_embedding"],
+    )
+    if flags.config:
+        settings = Settings.read(flags.config)
+        settings.check(first.model, given[0].path)
+        if copy.exists() and copy.read_bytes() != flags.config.read_bytes():
+            raise UserError(f"--config would replace {copy}. Name an --output in another folder.")
+    sources = _by_band(given)
+    write_whole(output, safetensors.torch.save(_joined(sources), {MERGED: settings.model_dump_json()}))
+    if flags.config:
+        write_whole(copy, flags.config.read_bytes())
+    for band, source in enumerate(sources):
+        log.info(f"band {band}: {source.path}, step {source.config.step:,}")
+    log.info(f"Wrote {output}")
+
+
+def _by_band(given: Sequence[Checkpoint]) -> list[Checkpoint]:
+    def facts(each: Checkpoint) -> dict[str, Any]:
+        sizes = {key: each.config.model[key] for key in _SHARED}
+        return sizes | {"vocabulary": each.config.vocabulary, "canvas_size": each.canvas_size}
+
+    bands, wanted = range(given[0].config.model["bands"]), facts(given[0])
+    chosen: dict[int, Checkpoint] = {}
+    for each in sorted(given, key=lambda each: each.config.model["train_band"] == "all"):
+        if differs := [
+            f"{key} {value}, not {wanted[key]}" for key, value in facts(each).items() if value != wanted[key]
+        ]:
+            raise UserError(f"{each.path} has {'; '.join(differs)}. Merge checkpoints of one architecture.")
+        band = each.config.model["train_band"]
+        band = next((free for free in bands if free not in chosen), 0) if band == "all" else band
+        if band in chosen:
+            raise UserError(
+                f"{chosen[band].path} and {each.path} would both give band {band}. Leave one out."
+            )
+        chosen[band] = each
+    if missing := [str(band) for band in bands if band not in chosen]:
+        raise UserError(
+            f"No checkpoint gives band {', '.join(missing)}, which would stay untrained. Name one for each band; "
+            "one that trained all bands may be named several times."
+        )
+    return [chosen[band] for band in bands]
+
+
+def _joined(sources: Sequence[Checkpoint]) -> dict[str, "Tensor"]:
+    """Under TorchDiff 0.1.74's names. Embeddings that differ are all kept, as `token_emb.<band>.weight`."""
+    from mdlm.checkpoint.model import load_model
+    from mdlm.checkpoint.torchdiff_tensors import to_theirs
+
+    joined: dict[str, Tensor] = {}
+    for band, source in enumerate(sources):
+        theirs = to_theirs(load_model(source.folder).model.state_dict(), source.config.model)
+        own = {name: tensor for name, tensor in theirs.items() if name.startswith(f"blocks.{band}.")}
+        for name in ("token_emb", "t_w1", "t_w2", "final_norm"):
+            copy = f"{name}.{band}.weight"
+            own[copy] = theirs[copy if copy in theirs else f"{name}.weight"]
+        joined |= {name: tensor.contiguous().clone() for name, tensor in own.items()}
+    embeddings = [f"token_emb.{band}.weight" for band in range(len(sources))]
+    if all(joined[name].equal(joined[embeddings[0]]) for name in embeddings):
+        joined["token_emb.weight"] = joined[embeddings[0]]
+        return {name: tensor for name, tensor in joined.items() if name not in embeddings}
+    log.info("The embeddings were trained apart, so each band keeps its own.")
+    return joined
+
+
+def main() -> None:
+    with reported():
+        merge()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+"""TorchDiff's trainer: translates its flags into an mdlm command, prints that, and runs it.
+
+  torchdiff-train --data_dir corpus/ --batch_size 64 --total_steps 2000
+  torchdiff-train --data_dir corpus/ --checkpoint checkpoints/model_step_2500.safetensors
+  torchdiff-train --mode bench --synthetic_bench --batch_size 8 --seq_len 512
+  torchdiff-train --data_dir corpus/ dry_run=true
+
+docs/torchdiff.md lists what differs from TorchDiff.
+"""
+
+import logging
+import os
+from argparse import ArgumentParser, Namespace
+
+from mdlm.checkpoint.torchdiff_files import usual_tokenizer
+from mdlm.compat import corpus
+from mdlm.compat.checkpoints import Checkpoint, continuation, find, run_folder
+from mdlm.compat.command import Command, Keys, parser_for, reported
+from mdlm.compat.flags import CANVAS, SIZES, add_model_flags, add_training_flags
+from mdlm.config.command import compose
+from mdlm.errors import UserError
+
+log = logging.getLogger("mdlm.compat.train")
+
+_FROZEN_WIDTHS = {"dim": 576, "heads": 9, "ff_dim": 1536}
+_EVERY_CHECKPOINT = 10**6
+_WITHOUT_EFFECT = {
+    "compile_mode": "layers are compiled one by one, in the default mode",
+    "max_insert": "the insertion and deletion heads are gone, since nothing used them",
+    "reset_data_stream": "rows are shuffled, and follow from the step and the seed. Change --seed for other rows",
+    "clean_future_checkpoints": "this command deletes no checkpoint. Name a new --repo_id for a fresh history",
+}
+
+
+def make_parser() -> ArgumentParser:
+    parser = parser_for("torchdiff-train", __doc__)
+    add_model_flags(parser)
+    add_training_flags(parser)
+    return parser
+
+
+def translate(arguments: list[str] | None = None) -> Command:
+    parser = make_parser()
+    flags = parser.parse_intermixed_args(arguments)
+    _explain_idle_flags(flags, parser)
+    optimizer, bench = _optimizer(flags), flags.mode == "bench"
+    data = None if bench and flags.synthetic_bench else corpus.find(flags)
+    start = find(flags.checkpoint, _repo_id(flags)) if flags.checkpoint else None
+    keys: Keys = {"recipe": "slm388", **_model(flags, start), **optimizer, **_hardware(flags)}
+    keys |= {"seed": flags.seed, "trainer.batch_size": flags.batch_size, "trainer.seq_len": flags.seq_len}
+    if start:
+        keys |= {"data.vocab_size": start.config.vocab_size, "data.mask_id": start.config.mask_id}
+    if start or bench or not usual_tokenizer():  # a checkpoint brings its own
+        keys["data.tokenizer"] = None
+    if data:
+        keys |= data.keys | ({"data.weights.sft": 1} if data.only_sft else {})
+    if data and not bench:
+        keys["curriculum.phases"] = corpus.phases(flags.context_ext_step, data.only_sft)
+        keys |= _run(flags, start)
+    else:
+        bands = keys.get("model.bands") or compose("train", ["model=torchdiff"])["model"]["bands"]
+        keys |= {
+            "curriculum": "constant",
+            "warmup": max(bands, flags.bench_warmup),
+            "timed": flags.bench_steps,
+        }
+    environment = dict(data.environment if data else {})
+    if flags.local_rank >= 0:
+        environment["LOCAL_RANK"] = str(flags.local_rank)
+    return Command(flags.mode, keys | dict(flags.keys), environment)
+
+
+def _model(flags: Namespace, start: Checkpoint | None) -> Keys:
+    model: Keys = {}
+    if start:
+        start.check_sizes(flags)
+        model = {
+            key: value for key, value in start.config.model.items() if key not in ("_target_", "train_band")
+        }
+    elif flags.frozen_emb:
+        model = _FROZEN_WIDTHS | {"embedding_from": flags.frozen_emb_repo}
+    model |= {key: getattr(flags, flag) for flag, key in SIZES.items() if getattr(flags, flag)}
+    if flags.frozen_emb:
+        model["train_embedding"] = False
+    if flags.train_block is not None:
+        model["train_band"] = flags.train_block
+    canvas = flags.canvas_size if flags.canvas_size is not None else start.canvas_size if start else CANVAS
+    objective = {"objective": "block", "objective.block_size": canvas} if canvas else {"objective": "mdlm"}
+    return {"model": "torchdiff", **{f"model.{key}": value for key, value in model.items()}, **objective}
+
+
+def _optimizer(flags: Namespace) -> Keys:
+    if not flags.min_lr <= flags.lr > 0:
+        raise UserError(
+            f"--lr {flags.lr} must be above 0 and no less than --min_lr {flags.min_lr}. Change one."
+        )
+    keys: Keys = {
+        "optimizer.scaling": "original",
+        "optimizer.adamw_lr_scale": 0.5,
+        "optimizer.decay_embedding": False,
+    }
+    if flags.optimizer == "adamw" or (flags.optimizer == "auto" and flags.train_block == 0):
+        keys = {"optimizer": "adamw", "+optimizer.decay_embedding": False}
+    keys |= {
+        "optimizer.lr": flags.lr,
+        "optimizer.weight_decay": flags.weight_decay,
+        "lr_schedule": "torchdiff",
+    }
+    schedule = {"warmup_steps": flags.warmup_steps, "floor": flags.min_lr / flags.lr}
+    if flags.lr_scheduler == "cosine":
+        schedule["decay_ratio"] = None
+    elif (flags.decay_steps or 0) > 0:
+        schedule |= {"decay_steps": flags.decay_steps, "shape": flags.decay_type}
+    else:
+        schedule |= {"decay_ratio": flags.decay_ratio, "shape": flags.decay_type}
+    return keys | {f"lr_schedule.{key}": value for key, value in schedule.items()}
+
+
+def _hardware(flags: Namespace) -> Keys:
+    rows = flags.micro_batch_size
+    if flags.grad_accum_steps:
+        from mdlm.parallel.hardware import Hardware
+
+        rows = -(-flags.batch_size // (Hardware().ranks * flags.grad_accum_steps))
+    chosen = {
+        "micro_batch_size": rows,
+        "activation_checkpoint": "full" if flags.gradient_checkpointing else None,
+        "attention": "sdpa" if flags.attn_impl in ("sdpa", "xla") else None,
+        "compile": False if flags.no_compile else None,
+    }
+    return {f"hardware.{key}": value for key, value in chosen.items() if value is not None}
+
+
+def _run(flags: Namespace, start: Checkpoint | None) -> Keys:
+    run_dir = run_folder(flags.checkpoint_dir, flags.train_block)
+    keys: Keys = {
+        "trainer.steps": flags.total_steps,
+        "trainer.log_every": flags.log_interval,
+        "trainer.eval_every": flags.checkpoint_interval,
+        "trainer.eval_tokens": 2 * flags.batch_size * flags.seq_len,
+        "trainer.prompts": [],
+        "save.every": flags.checkpoint_interval,
+        "run_dir": run_dir,
+    }
+    if not _repo_id(flags) or os.environ.get("KEEP_LOCAL_CHECKPOINTS"):
+        keys["save.keep"] = _EVERY_CHECKPOINT
+    if flags.repo_id:
+        keys["hub.repo_id"] = flags.repo_id
+    return keys | continuation(run_dir, start, flags.start_step)
+
+
+def _repo_id(flags: Namespace) -> str | None:
+    return flags.repo_id or os.environ.get("HF_REPO_ID")
+
+
+def _explain_idle_flags(flags: Namespace, parser: ArgumentParser) -> None:
+    reasons = dict(_WITHOUT_EFFECT)
+    if flags.attn_impl.startswith("flash"):
+        log.warning(
+            "The flash_attn package is not used: PyTorch picks a fused kernel, as with --attn_impl auto."
+        )
+    if flags.mode != "bench":
+        reasons |= dict.fromkeys(("synthetic_bench", "bench_steps", "bench_warmup"), "it needs --mode bench")
+    if flags.lr_scheduler != "wsd":
+        reasons |= dict.fromkeys(("decay_steps", "decay_ratio", "decay_type"), "it needs --lr_scheduler wsd")
+    if not flags.frozen_emb:
+        reasons["frozen_emb_repo"] = "it needs --frozen_emb"
+    for flag, reason in reasons.items():
+        if getattr(flags, flag) != parser.get_default(flag):
+            log.warning(f"--{flag} has no effect: {reason}.")
+
+
+def main() -> None:
+    with reported():
+        translate().become()
+
+
+if __name__ == "__main__":
+    main()

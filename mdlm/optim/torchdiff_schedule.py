@@ -1,0 +1,44 @@
+"""TorchDiff's learning rate: a warm-up, a plateau and a shaped decay, which shrink to fit a short run."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from mdlm.errors import Count, Fraction
+from mdlm.optim.lr_schedules import LRSchedule
+
+_SHAPES: dict[str, Callable[[float], float]] = {
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
+    "1-sqrt": lambda progress: 1 - math.sqrt(progress),
+}
+
+
+@dataclass
+class TorchDiffSchedule(LRSchedule):
+    floor: Fraction
+    decay_steps: Count | None
+    decay_ratio: Fraction | None
+    shape: Literal["cosine", "linear", "1-sqrt"]
+
+    def __call__(self, step: int, steps: int) -> float:
+        warmup, decay = self._lengths(steps)
+        done = max(1, step - 1) if warmup else step - 1  # the first step already moves
+        if done < warmup:
+            return done / warmup
+        return self.after_warmup(max(0, done - steps + decay) / decay)
+
+    def after_warmup(self, progress: float) -> float:
+        return self.floor + (1 - self.floor) * _SHAPES[self.shape](progress)
+
+    def _lengths(self, steps: int) -> tuple[int, int]:
+        warmup, decay = self.warmup_steps, self.decay_steps
+        if decay is None:
+            if self.decay_ratio is None:
+                return warmup, max(1, steps - warmup)
+            decay = max(1, int(self.decay_ratio * steps))
+        if warmup + decay > steps:
+            warmup = max(1, steps * warmup // (warmup + decay))
+            decay = max(1, steps - warmup)
+        return warmup, decay
