@@ -76,7 +76,7 @@ class Settings(pydantic.BaseModel, extra="allow"):
         if wrong := [
             f"{key} is {stated[key]}, not {sizes[ours]}"
             for key, ours in _SIZES.items()
-            if stated.get(key, sizes[ours]) != sizes[ours]
+            if key in stated and stated[key] not in (sizes[ours], str(sizes[ours]))
         ]:
             raise UserError(
                 f"The config.json of {file} does not fit its weights: {'; '.join(wrong)}. "

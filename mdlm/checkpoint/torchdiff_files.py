@@ -13,7 +13,7 @@ from mdlm.errors import UserError
 log = logging.getLogger(__name__)
 
 CONFIG, MAX_CONFIG_BYTES = "config.json", 2**20
-TOKENIZER, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M", 49_152
+SMOLLM2, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M", 49_152
 CONTINUED = "mdlm"  # the subfolder for a run whose checkpoint_dir already holds TorchDiff's files
 
 
@@ -33,10 +33,10 @@ def band_in(name: str) -> int | None:
 def usual_tokenizer() -> Tokenizer | None:
     """TorchDiff trains without one, so a machine that cannot reach the Hub must too."""
     try:
-        return load_tokenizer(TOKENIZER)
+        return load_tokenizer(SMOLLM2)
     except UserError:
         log.warning(
-            f"The tokenizer {TOKENIZER} cannot be fetched, so the model goes without: name it to sample."
+            f"The tokenizer {SMOLLM2} cannot be fetched, so the model goes without: name it to sample."
         )
         return None
 

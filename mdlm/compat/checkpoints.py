@@ -25,6 +25,7 @@ class Checkpoint:
     path: Path  # as a command takes it
     folder: Path  # of the model in mdlm's format
     config: "ModelConfig"
+    from_repo: bool
 
     @property
     def canvas_size(self) -> int:
@@ -47,15 +48,25 @@ def run_folder(checkpoint_dir: str | Path, band: int | None) -> Path:
     return folder / CONTINUED if taken else folder
 
 
+def run_repo(repo_id: str, band: int | None, start: Checkpoint | None) -> str:
+    """Likewise on the Hub, where a repo holds one run."""
+    suffix = f"-block-{band}" if band is not None else f"-{CONTINUED}" if start and start.from_repo else ""
+    if suffix:
+        log.info(f"A repo holds one run, so this one uploads to {repo_id}{suffix}.")
+    return repo_id + suffix
+
+
 def find(name: str, repo_id: str | None = None) -> Checkpoint:
     """`DIR/model_step_N.safetensors` also names what torchdiff-train saved for step N under DIR."""
     from mdlm.checkpoint.locate import locate
     from mdlm.checkpoint.model import ModelConfig
     from mdlm.checkpoint.torchdiff import NETWORK
 
-    path = Path(name).expanduser()
+    path, from_repo = Path(name).expanduser(), False
     if not path.exists():
-        found = _saved_here(path) or (_on_hub(name, repo_id) if repo_id else None)
+        found = _saved_here(path)
+        if found is None and repo_id:
+            found, from_repo = _on_hub(name, repo_id), True
         if found is None:
             hint = f" Nor is it in {repo_id}; what mdlm saved there needs no --checkpoint." if repo_id else ""
             raise UserError(
@@ -66,7 +77,7 @@ def find(name: str, repo_id: str | None = None) -> Checkpoint:
     config = ModelConfig.read(folder)
     if config.model.get("_target_") != NETWORK:
         raise UserError(f"{name} holds another network than TorchDiff's. Use it with the mdlm command.")
-    return Checkpoint(path, folder, config)
+    return Checkpoint(path, folder, config, from_repo)
 
 
 def continuation(run_dir: Path, start: Checkpoint | None, first_step: int | None) -> Keys:

@@ -38,13 +38,19 @@ class Command:
         os.execve(sys.executable, line, os.environ | self.environment)
 
 
-def parser_for(name: str, description: str | None, overrides: bool = True) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
         name, f"{name} [flags]", description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    if overrides:
-        parser.add_argument("keys", nargs="*", type=_key, metavar="key=value", help="mdlm's keys, which win")
-    return parser
+
+
+def parse(parser: argparse.ArgumentParser, arguments: list[str] | None) -> tuple[argparse.Namespace, Keys]:
+    """The flags, and any key=value among them."""
+    parser.add_argument("keys", nargs="*", metavar="key=value", help="mdlm's keys, which win")
+    flags = parser.parse_intermixed_args(arguments)
+    if stray := [word for word in flags.keys if "=" not in word[1:]]:
+        parser.error(f"{stray[0]} is neither a flag nor key=value")
+    return flags, dict(word.split("=", 1) for word in flags.keys)
 
 
 @contextmanager
@@ -66,13 +72,6 @@ def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
         return value
 
     return number
-
-
-def _key(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals or not key:
-        raise argparse.ArgumentTypeError(f"{text} is neither a flag nor key=value")
-    return key, value
 
 
 def _written(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from mdlm.checkpoint.torchdiff_files import SMOLLM2
 from mdlm.compat.command import at_least
 
 # Flag: the key of `model=torchdiff`.
@@ -13,7 +14,6 @@ SIZES = {
     "diff_blocks_num": "bands",
     "layers_per_block": "layers",
 }
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 CANVAS = 20
 COUNT, NATURAL, REAL = at_least(1), at_least(0), at_least(0, float)
 

@@ -27,7 +27,7 @@ _SHARED = ("dim", "bands", "layers", "heads", "head_dim", "ff_dim", "rope_theta"
 
 
 def merge(arguments: list[str] | None = None) -> None:
-    parser = parser_for("torchdiff-merge", __doc__, overrides=False)
+    parser = parser_for("torchdiff-merge", __doc__)
     add = parser.add_argument
     add("--checkpoints", nargs="+", required=True, metavar="PATH", help="TorchDiff's or mdlm's, one a band")
     add("--output", default="./merged_model.safetensors", metavar="FILE", help="(%(default)s)")

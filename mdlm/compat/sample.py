@@ -8,9 +8,9 @@ Sizes come from the checkpoint, and flags that give them are checked against it.
 
 import logging
 
-from mdlm.checkpoint.torchdiff_files import TOKENIZER, VOCAB_SIZE
+from mdlm.checkpoint.torchdiff_files import SMOLLM2, VOCAB_SIZE
 from mdlm.compat.checkpoints import find
-from mdlm.compat.command import Command, Keys, parser_for, reported
+from mdlm.compat.command import Command, Keys, parse, parser_for, reported
 from mdlm.compat.flags import CANVAS, COUNT, NATURAL, REAL, add_model_flags
 
 log = logging.getLogger("mdlm.compat.sample")
@@ -26,9 +26,9 @@ def translate(arguments: list[str] | None = None) -> Command:
     add("--steps_per_canvas", type=COUNT, default=6, metavar="N", help="(%(default)s)")
     add("--temperature", type=REAL, default=0.8, metavar="X", help="(%(default)s)")
     add("--top_k", type=NATURAL, default=50, metavar="N", help="0: all tokens (%(default)s)")
-    add("--tokenizer", metavar="NAME", help=f"the checkpoint's, else {TOKENIZER}")
+    add("--tokenizer", metavar="NAME", help=f"the checkpoint's, else {SMOLLM2}")
     add_model_flags(parser)
-    flags = parser.parse_intermixed_args(arguments)
+    flags, typed = parse(parser, arguments)
 
     stored = find(flags.checkpoint)
     stored.check_sizes(flags)
@@ -40,7 +40,7 @@ def translate(arguments: list[str] | None = None) -> Command:
     lacks_tokenizer = not stored.config.has_tokenizer and stored.config.vocab_size == VOCAB_SIZE
     keys: Keys = {
         "checkpoint": stored.path,
-        "tokenizer": flags.tokenizer or (TOKENIZER if lacks_tokenizer else None),
+        "tokenizer": flags.tokenizer or (SMOLLM2 if lacks_tokenizer else None),
         **({"interactive": True} if flags.interactive else {"prompt": flags.prompt}),
         "length": length,
         "sampler": "confidence",
@@ -49,7 +49,7 @@ def translate(arguments: list[str] | None = None) -> Command:
         "sampler.temperature": flags.temperature,
         "sampler.top_k": flags.top_k or None,
     }
-    return Command("sample", keys | dict(flags.keys))
+    return Command("sample", keys | typed)
 
 
 def main() -> None:

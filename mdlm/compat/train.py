@@ -14,8 +14,8 @@ from argparse import ArgumentParser, Namespace
 
 from mdlm.checkpoint.torchdiff_files import usual_tokenizer
 from mdlm.compat import corpus
-from mdlm.compat.checkpoints import Checkpoint, continuation, find, run_folder
-from mdlm.compat.command import Command, Keys, parser_for, reported
+from mdlm.compat.checkpoints import Checkpoint, continuation, find, run_folder, run_repo
+from mdlm.compat.command import Command, Keys, parse, parser_for, reported
 from mdlm.compat.flags import CANVAS, SIZES, add_model_flags, add_training_flags
 from mdlm.config.command import compose
 from mdlm.errors import UserError
@@ -41,7 +41,7 @@ def make_parser() -> ArgumentParser:
 
 def translate(arguments: list[str] | None = None) -> Command:
     parser = make_parser()
-    flags = parser.parse_intermixed_args(arguments)
+    flags, typed = parse(parser, arguments)
     _explain_idle_flags(flags, parser)
     optimizer, bench = _optimizer(flags), flags.mode == "bench"
     data = None if bench and flags.synthetic_bench else corpus.find(flags)
@@ -67,7 +67,7 @@ def translate(arguments: list[str] | None = None) -> Command:
     environment = dict(data.environment if data else {})
     if flags.local_rank >= 0:
         environment["LOCAL_RANK"] = str(flags.local_rank)
-    return Command(flags.mode, keys | dict(flags.keys), environment)
+    return Command(flags.mode, keys | typed, environment)
 
 
 def _model(flags: Namespace, start: Checkpoint | None) -> Keys:
@@ -142,10 +142,10 @@ def _run(flags: Namespace, start: Checkpoint | None) -> Keys:
         "save.every": flags.checkpoint_interval,
         "run_dir": run_dir,
     }
-    if not _repo_id(flags) or os.environ.get("KEEP_LOCAL_CHECKPOINTS"):
+    if repo_id := _repo_id(flags):
+        keys["hub.repo_id"] = run_repo(repo_id, flags.train_block, start)
+    if not repo_id or os.environ.get("KEEP_LOCAL_CHECKPOINTS"):
         keys["save.keep"] = _EVERY_CHECKPOINT
-    if flags.repo_id:
-        keys["hub.repo_id"] = flags.repo_id
     return keys | continuation(run_dir, start, flags.start_step)
 
 

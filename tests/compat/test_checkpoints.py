@@ -149,6 +149,7 @@ def test_a_checkpoint_that_is_not_on_disk_is_sought_in_the_repo(copy, hub):  # n
     for name in ("checkpoints/step_2500.safetensors", "step_2500.safetensors", "/gone/step_2500.safetensors"):
         found = checkpoints.find(name, "me/corpus")
         assert (found.config.step, found.canvas_size) == (2500, 4)
+    assert checkpoints.run_repo("me/corpus", None, found) == "me/corpus-mdlm"
     assert hub.sent == ["config.json", "checkpoints/step_2500.safetensors"]
     with pytest.raises(UserError, match="Nor is it in me/corpus"):
         checkpoints.find("step_9.safetensors", "me/corpus")

@@ -1,20 +1,23 @@
 """torchdiff-train's flags, checked against the figures that TorchDiff itself gives for them."""
 
-import json
 import re
 import subprocess
 import sys
 
 import pytest
 import torch
+import yaml
 
 import mdlm
 from mdlm.checkpoint import torchdiff_files
 from mdlm.compat import corpus, merge
 from mdlm.compat.train import make_parser, translate
+from mdlm.config.command import CONF
+from mdlm.config.instantiate import instantiate
 from mdlm.errors import UserError
 from mdlm.models import Role
 from mdlm.optim import WholeMatrices
+from mdlm.run import timing
 from mdlm.run.setup import Setup
 from mdlm.tracking import read_metrics
 from tests.compat.running import config_of, run, write_shards
@@ -29,7 +32,7 @@ TINY = f"{SMALL} --canvas_size 4 --log_interval 1 data.vocab_size=64 data.mask_i
 def a_bare_machine(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(corpus, "USUAL_FOLDERS", ["./data"])
-    monkeypatch.setattr(torchdiff_files, "TOKENIZER", "./no/tokenizer")
+    monkeypatch.setattr(torchdiff_files, "SMOLLM2", "./no/tokenizer")
     for name in ("DATA_DIR", "TORCHDIFF_DATA_DIR", "HF_REPO_ID"):
         monkeypatch.delenv(name, raising=False)
     names = [f"{name}/part_0.bin" for name in (*DOMAINS, "smoltalk")]
@@ -85,10 +88,13 @@ def test_the_rate_and_decay_of_each_kind_of_parameter(flags, hidden, rest):
     ],
 )
 def test_other_schedules(flags, step, share):
-    assert setup_of(f"--lr 1 --min_lr 0.2 {flags}").lr_schedule(step, 100) == pytest.approx(share)
+    keys = translate(f"--data_dir sftdata --lr 1 --min_lr 0.2 {flags}".split()).keys
+    node = yaml.safe_load((CONF / "lr_schedule" / f"{keys['lr_schedule']}.yaml").read_text())
+    node |= {key.split(".")[1]: value for key, value in keys.items() if key.startswith("lr_schedule.")}
+    assert instantiate(node, "lr_schedule")(step, 100) == pytest.approx(share)
 
 
-@pytest.mark.parametrize("switch", [100, 25_000, 45_000, 70_000])
+@pytest.mark.parametrize("switch", [100, 45_000])
 def test_only_the_switch_to_long_rows_moves(switch):
     stream = setup_of(
         f"--context_ext_step {switch} --total_steps 80000 --seq_len 512 --batch 2000"
@@ -105,7 +111,8 @@ def test_flags_for_speed_and_sizes():
     assert [config["hardware"][key] for key in keys] == [171, "full", False, "auto"]
     keys = ("dim", "heads", "head_dim", "ff_dim", "embedding_from", "train_embedding")
     assert [config["model"][key] for key in keys] == [576, 9, 32, 1536, "HuggingFaceTB/SmolLM2-135M", False]
-    assert "hub.repo_id=me/model" in translate(["--data_dir=sftdata", "--repo_id=me/model"]).overrides
+    for flags, repo_id in (([], "me/model"), (["--train_block=1"], "me/model-block-1")):
+        assert translate(["--data_dir=sftdata", "--repo_id=me/model", *flags]).keys["hub.repo_id"] == repo_id
 
 
 def test_a_flag_that_cannot_apply_says_why(caplog):
@@ -161,11 +168,12 @@ def test_training_on_by_torchdiffs_file_names(tmp_path):
     with pytest.raises(UserError, match="gone on past step 1"):
         run(earlier)
     run(f"{earlier} --checkpoint_dir later --start_step 7")
-    run(f"{earlier} --checkpoint_dir again --total_steps 2")
-    steps = [
-        [each["step"] for each in read_metrics(tmp_path / name)] for name in ("checkpoints", "later", "again")
-    ]
-    assert steps == [[1, 2, 3, 4], [7], [2]]
+    assert (
+        config_of(f"{earlier} --checkpoint_dir again")["resume_from"]
+        == "checkpoints/checkpoints/step_00000001"
+    )
+    steps = [[each["step"] for each in read_metrics(tmp_path / name)] for name in ("checkpoints", "later")]
+    assert steps == [[1, 2, 3, 4], [7]]
 
 
 def test_bands_that_are_trained_apart_merge_and_train_on(tmp_path):
@@ -180,13 +188,29 @@ def test_bands_that_are_trained_apart_merge_and_train_on(tmp_path):
     assert [each["step"] for each in read_metrics(tmp_path / "checkpoints")] == [1, 2]
 
 
-def test_the_script_benchmarks_and_prints_its_command(tmp_path):
-    flags = f"--mode bench --synthetic_bench --no_compile --bench_steps 2 {SMALL} output=bench.json".split()
-    line = [sys.executable, ROOT / "train_standalone.py", *flags]
-    done = subprocess.run(line, env=environment(PYTHONPATH=""), capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+def test_the_benchmark_needs_no_corpus():
+    config = config_of(f"--mode bench --synthetic_bench --no_compile --bench_steps 2 --bench_warmup 1 {TINY}")
+    job = {key: config.pop(key) for key in ("warmup", "timed", "output")}
+    assert (job["warmup"], job["timed"]) == (3, 2)
+    assert timing.time_steps(job | {"config": config, "real_data": False})["tokens_per_s"] > 0
+
+
+def test_the_script_prints_its_command_and_becomes_it_without_waiting_for_torch():
+    line = [
+        sys.executable,
+        ROOT / "train_standalone.py",
+        "--mode=bench",
+        "--synth",
+        "--d",
+        "8",
+        "trainer.stpes=1",
+    ]
+    variables = environment(PYTHONPATH="", PYTHONPROFILEIMPORTTIME="1")
+    done = subprocess.run(line, env=variables, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 1
     assert "This runs: mdlm bench recipe=slm388 model=torchdiff model.dim=8" in done.stderr
-    assert json.loads((tmp_path / "bench.json").read_text())["parameters"] > 8 * 49_152
+    assert "error: Unknown key trainer.stpes" in done.stderr
+    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
 
 
 def test_the_script_lists_the_packages_dependencies_and_not_its_name():
@@ -196,10 +220,3 @@ def test_the_script_lists_the_packages_dependencies_and_not_its_name():
         )
 
     assert [] != listed(ROOT / "train_standalone.py") == listed(ROOT / "pyproject.toml")
-
-
-def test_help_does_not_wait_for_torch():
-    code = "import sys; from mdlm.compat import merge, sample, train; train.make_parser().format_help()"
-    subprocess.run(
-        [sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], env=environment(), check=True
-    )

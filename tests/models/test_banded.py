@@ -12,6 +12,7 @@ import mdlm
 from mdlm import diffusion
 from mdlm.batch import Bands
 from mdlm.config.command import compose
+from mdlm.data.tokenizer import ByteTokenizer
 from mdlm.diffusion import Blocks, Draw, WholeRow
 from mdlm.errors import UserError
 from mdlm.evals.bound import NATS, BoundEstimator
@@ -130,7 +131,7 @@ def test_sampling_tells_the_masked_share_and_rows_do_not_depend_on_their_batch(f
 
 
 def test_one_band_trains_alone_over_a_frozen_pretrained_embedding(tmp_path):
-    size = setup_of(*BANDED).corpus.vocabulary.size
+    size = ByteTokenizer().vocab_size
     save_file(
         {"model.embed_tokens.weight": (given := torch.randn(size, 16) / 9)}, tmp_path / "model.safetensors"
     )
@@ -147,7 +148,7 @@ def test_one_band_trains_alone_over_a_frozen_pretrained_embedding(tmp_path):
     train(tmp_path / "run", *keys, "model.train_embedding=true", "trainer.steps=4", "allow_changes=true")
     assert not mdlm.load(tmp_path / "run").model.embedding.weight[:size].equal(given)
     with pytest.raises(UserError, match=r"embedding of \(\d+, 16\)"):
-        train(tmp_path / "wider", *keys, "model.dim=20")
+        BandedTransformer(trained.vocabulary, 20, 1, 1, 1, 2, 2, embedding_from=str(tmp_path)).initialise(0)
 
 
 def test_a_run_resumes_bit_for_bit_before_every_band_has_trained(tmp_path):
