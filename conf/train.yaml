@@ -25,6 +25,7 @@ tags: []  # in trackers
 init_from: null  # start at step 0 from these weights, with their architecture and tokenizer
 resume_from: null  # continue another run's whole state in this run's folder
 resume_optimizer: true  # false: resume_from leaves the optimiser's state out
+start_step: null  # the first step of a run that resumes nothing; null: 1
 allow_changes: false  # true, or a list of keys and groups, that may differ from the checkpoint's
 dry_run: false  # check everything, print the plan, train nothing
 planned_mfu: 0.4  # what a dry run's hours assume

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mdlm.checkpoint import folders, foreign
+from mdlm.checkpoint import folders, foreign, torchdiff
 from mdlm.checkpoint.files import NewerFormat
 from mdlm.checkpoint.llama import Llama
 from mdlm.checkpoint.model import CONFIG, ModelConfig
@@ -13,7 +13,7 @@ from mdlm.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_FOREIGN_FORMATS: list[foreign.Format] = [Llama()]
+_FOREIGN_FORMATS: list[foreign.Format] = [Llama(), torchdiff.FORMAT]
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
 
 

@@ -1,5 +1,6 @@
 """A validation row beside what the model makes of it when part of it is masked."""
 
+import dataclasses
 from typing import Annotated
 
 import numpy as np
@@ -41,6 +42,8 @@ class Reconstruction(Diagnostic):
         ]
         masked = np.isin(np.arange(seq_len), chosen)
         batch = feed.objective.factorization.batch(rows, masked[None], np.ones((1, seq_len)), feed.mask_id)
+        if subject.learner.scorer.model.bands:
+            batch = dataclasses.replace(batch, time=np.array([rate]))
         original, filled = rows.tokens[0], rows.tokens[0].copy()
         filled[masked] = _guesses(subject.learner.scorer, batch)[: len(chosen)]
         shown = maskable[: self.length]  # of a chat, the answer
@@ -64,5 +67,5 @@ def _guesses(scorer: Scorer, batch: Batch) -> np.ndarray:
     batch = batch.map(lambda tensor: tensor.to(device))
     mask = scorer.make_mask(batch.visibility) if batch.visibility else None
     with autocast(device, scorer.dtype):
-        hidden = model(batch.tokens, batch.positions, mask)[0, batch.scored]
+        hidden = model(batch.tokens, batch.positions, mask, **batch.conditioning)[0, batch.scored]
         return np.concatenate([model.logits(part).argmax(-1).cpu().numpy() for part in hidden.split(256)])

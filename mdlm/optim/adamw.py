@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from mdlm.errors import BelowOne, NonNegative, Positive
+from mdlm.models import Role
 
 
 class AdamW(torch.optim.Optimizer):
@@ -21,9 +22,13 @@ class AdamW(torch.optim.Optimizer):
         weight_decay: NonNegative = 0.0,
         betas: tuple[BelowOne, BelowOne] = (0.9, 0.95),
         eps: Positive = 1e-8,
+        decay_embedding: bool = True,
     ) -> None:
         defaults = {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps, "fused": True}
         super().__init__(params, defaults)
+        for group in self.param_groups:
+            if group.get("role") is Role.EMBEDDING and not decay_embedding:
+                group["weight_decay"] = 0.0
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -34,8 +34,13 @@ class MuonAdamW(AdamW):
         coefficients: Literal["jordan", "polar_express"] | Coefficients | list[Coefficients] = "jordan",
         scaling: Literal["match_adamw", "original", "spectral"] = "match_adamw",
         cautious: bool = False,
+        decay_embedding: bool = True,
+        adamw_lr_scale: Positive = 1.0,
     ) -> None:
-        super().__init__(params, lr, weight_decay, betas, eps)
+        super().__init__(params, lr, weight_decay, betas, eps, decay_embedding)
+        for group in self.param_groups:
+            if group["role"] is not Role.HIDDEN:
+                group["lr"] *= adamw_lr_scale
         self.rounds, self.scaling = rounds_of(coefficients, ns_steps), SCALINGS[scaling]
         self.momentum, self.nesterov, self.cautious = momentum, nesterov, cautious
 

@@ -15,7 +15,7 @@ from mdlm.config.instantiate import checked, instantiate, with_defaults
 from mdlm.data import Corpus, RowStream
 from mdlm.diagnostics import Diagnostic
 from mdlm.diffusion import Draw, Objective, WholeRow
-from mdlm.errors import Seed, UserError
+from mdlm.errors import Count, Seed, UserError
 from mdlm.models import Denoiser
 from mdlm.optim import WholeMatrices, parameter_groups
 from mdlm.parallel.execution import Workload
@@ -43,6 +43,7 @@ class RunSettings:
     init_from: str | None
     resume_from: str | None
     resume_optimizer: bool
+    start_step: Count | None
     allow_changes: bool | list[str]
     dry_run: bool
     planned_mfu: Annotated[float, Field(gt=0, le=1)]
@@ -50,6 +51,8 @@ class RunSettings:
     def __post_init__(self) -> None:
         if self.init_from is not None and self.resume_from is not None:
             raise UserError("Set init_from (weights only) or resume_from (the whole state), not both.")
+        if self.start_step is not None and self.resume_from is not None:
+            raise UserError("resume_from continues at its own step. Drop start_step, or use init_from.")
 
 
 class Setup:
@@ -87,6 +90,8 @@ class Setup:
                 "This model's convolutions need the whole row, and this objective samples it a part at a time. "
                 "Set objective=mdlm, or choose another model."
             )
+        if self.blueprint.bands:
+            self.objective = self.objective.in_bands(self.blueprint.bands)
         self.make_stream()
 
     def make_model(self, vocabulary: Vocabulary | None = None) -> Denoiser:

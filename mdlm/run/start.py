@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
-from mdlm.checkpoint import folders, resume, state
+from mdlm.checkpoint import folders, resume, state, torchdiff
 from mdlm.checkpoint.locate import checkpoints_of, locate
+from mdlm.checkpoint.model import ModelConfig
 from mdlm.data import RowStream
 from mdlm.errors import UserError
 from mdlm.learner import Learner
@@ -41,10 +42,16 @@ def find_start(setup: Setup, root: Path, world: World, dtype: torch.dtype) -> St
             f"resume_from={run.resume_from} is this run's own, and a run always continues from its newest "
             "checkpoint. To go back to that step, name a new run_dir."
         )
+    if not own and run.resume_from and torchdiff.FORMAT.files(Path(run.resume_from).expanduser()):
+        converted = world.on_main(lambda: locate(str(run.resume_from), "resume_from"))
+        log.info(
+            "TorchDiff's optimiser file is a pickle, so it is left unread and the optimiser starts afresh."
+        )
+        return _from_weights(setup, converted, ModelConfig.read(converted).step)
     folder = own or (run.resume_from and resume.newest_whole(_checkpoints_in(run.resume_from), world))
     if not folder:
         weights = world.on_main(lambda: locate(run.init_from, "init_from") if run.init_from else None)
-        return Start(setup.make_stream(), weights=weights)
+        return _from_weights(setup, weights, (run.start_step or 1) - 1)
 
     manifest = folders.Manifest.read(folder)
     changed = resume.changes(manifest.settings, setup.learning_settings(setup.make_stream().steps, dtype))
@@ -62,10 +69,19 @@ def find_start(setup: Setup, root: Path, world: World, dtype: torch.dtype) -> St
             "Raise trainer.steps, or start again from its weights with init_from and a new run_dir."
         )
     resume.refuse_changes(changed, run.allow_changes, folder)
-    if "optimizer._target_" in changed:
-        log.warning("The optimiser is another one, so its state starts afresh.")
+    if changed.keys() & {"optimizer._target_", "model.train_embedding"}:
+        log.warning("The optimiser is another one, or trains other weights, so its state starts afresh.")
         with_optimizer = False
     return Start(stream, manifest.step, folder, True, with_optimizer, manifest.nelbo)
+
+
+def _from_weights(setup: Setup, weights: Path | None, done_steps: int) -> Start:
+    stream = setup.make_stream()
+    if done_steps >= stream.steps:
+        raise UserError(
+            f"This run would start at step {done_steps + 1}, and it ends at step {stream.steps}. Raise trainer.steps."
+        )
+    return Start(stream, done_steps, weights)
 
 
 def _checkpoints_in(name: str) -> list[Path]:

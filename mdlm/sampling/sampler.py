@@ -64,10 +64,12 @@ class Sampler:
 
     def check(self, network: Network, canvases: Sequence[Canvas] = ()) -> None:
         """Refuse what the network's objective did not train it for."""
-        if network.model.reads_neighbours and not isinstance(self.cache, NoCache | ExactCache):
+        if (network.model.bands or network.model.reads_neighbours) and not isinstance(
+            self.cache, ExactCache | NoCache
+        ):
             raise UserError(
-                "This model's convolutions need the whole row, and a cache would run only a part of it. "
-                "Set sampler/cache=none."
+                "This model reads the noise level or its neighbours, so it must run the whole row at every step, "
+                "and its keys cannot be cached. Set sampler/cache=exact."
             )
         if network.sees_ahead:
             return

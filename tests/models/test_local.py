@@ -45,7 +45,7 @@ def test_the_speedrun_trains_and_samples_but_not_from_part_of_a_row(tmp_path):
     assert isinstance(lm.network.model, LocalTransformer)
     prompts, greedy = ["a", "to be or"], sampling.Sampler(order=sampling.Confidence(), temperature=0)
     assert lm.generate_all(prompts, 6, 0, greedy) == [lm.generate_all([p], 6, 0, greedy)[0] for p in prompts]
-    with pytest.raises(UserError, match="sampler/cache=none"):
+    with pytest.raises(UserError, match="sampler/cache=exact"):
         setup_of("sampler/cache=dual", "sampler.block_size=4").sampler.check(lm.network)
     for objective in ("block", "autoregressive"):
         with pytest.raises(UserError, match="objective=mdlm"):

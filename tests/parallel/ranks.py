@@ -30,9 +30,9 @@ def trace(config, file):
         )
 
         def keep_gradients(*_):
-            found.update(
-                {f"{step}/grad/{name}": sharding.whole(w.grad).clone() for name, w in learner.weights.items()}
-            )
+            for name, weight in learner.weights.items():
+                if weight.grad is not None:
+                    found[f"{step}/grad/{name}"] = sharding.whole(weight.grad).clone()
 
         learner.optimizer.register_step_pre_hook(keep_gradients)
         for step in range(1, stream.steps + 1):

@@ -38,6 +38,18 @@ CASES = {
     "bf16": ("hardware.precision=bf16", ""),
     "bf16, untied": ("hardware.precision=bf16 model.tied_head=false", "hardware.activation_checkpoint=full"),
 }
+BANDS = "model=torchdiff model.head_dim=6 model.layers=1 trainer.steps=4"
+# On two ranks only. Most layers sit a step out, and a rank with no row must still run the step's band.
+BANDED_CASES = {
+    "bands": (
+        f"{BANDS} objective=block objective.block_size=5 trainer.batch_size=5",
+        "hardware.micro_batch_size=2",
+    ),
+    "bands apart": (
+        f"{BANDS} trainer.batch_size=1 model.shared_conditioning=false model.train_embedding=false",
+        "",
+    ),
+}
 LAYOUTS = {"2 shards": (2, 1), "2 replicas": (2, 2), "3 shards": (3, 1), "4 shards": (4, 1), "2 x 2": (4, 2)}
 LEARNED = ["optimizer=normuon_adamw", "trainer.ema_decay=0.5", "model.heads=8"]  # every kind of saved state
 RESUMED = [*LEARNED, "save.every=3", "save.keep=5", "trainer.eval_every=2"]
@@ -53,8 +65,9 @@ def folder(tmp_path_factory):
 
 
 def config(folder, case, *layout):
-    learned = CASES[case][0].format(chat=folder / "chat.json").split()
-    steps = [] if "trainer.steps" in CASES[case][0] else ["trainer.steps=2"]
+    keys = (CASES | BANDED_CASES)[case][0]
+    learned = keys.format(chat=folder / "chat.json").split()
+    steps = [] if "trainer.steps" in keys else ["trainer.steps=2"]
     # Both optimisers blow rounding errors up where a gradient is next to nothing. At the demo's rate that
     # moves the weights enough to show in the next step's gradients.
     return config_of(*learned, *steps, "optimizer.eps=1e-4", "optimizer.lr=1e-3", *layout)
@@ -77,6 +90,13 @@ def launched(folder):
     }
     compiled = ["hardware.processes=2", "hardware.compile=true", "hardware.activation_checkpoint=2"]
     runs[2].append({"config": config(folder, "muon", *compiled), "trace": str(folder / "compiled muon")})
+    for case, (_, keys) in BANDED_CASES.items():
+        sharded = config(folder, case, "hardware.processes=2", *keys.split())
+        runs[2].append({"config": sharded, "trace": str(folder / f"2 shards {case}")})
+    watched = [*SAMPLED, "trainer.eval_every=1"]
+    runs[2].append(
+        {"config": config(folder, "bands apart", *watched, "hardware.processes=2", f"run_dir={folder}/bands")}
+    )
     for count, tasks in runs.items():
         for layout, (size, replicas) in LAYOUTS.items():
             for case in CASES if size == count else ():
@@ -87,7 +107,7 @@ def launched(folder):
                     {"config": config(folder, case, *keys), "trace": str(folder / f"{layout} {case}")}
                 )
         launch.start(ranks.work, tasks, Hardware(device="cpu", processes=count))
-    for case in CASES:
+    for case in CASES | BANDED_CASES:
         ranks.trace(config(folder, case), folder / f"one {case}")
     train(folder / "one", *RESUMED, halfway)
     return folder
@@ -97,7 +117,14 @@ def assert_close(found, expected, tolerance, name):
     assert (found - expected).float().norm() <= tolerance * expected.float().norm(), name
 
 
-@pytest.mark.parametrize(("layout", "case"), [*itertools.product(LAYOUTS, CASES), ("compiled", "muon")])
+@pytest.mark.parametrize(
+    ("layout", "case"),
+    [
+        *itertools.product(LAYOUTS, CASES),
+        ("compiled", "muon"),
+        *itertools.product(["2 shards"], BANDED_CASES),
+    ],
+)
 def test_loss_gradients_and_weights_agree_with_one_process(launched, layout, case):
     one, many = load_file(launched / f"one {case}"), load_file(launched / f"{layout} {case}")
     assert one.keys() == many.keys()
@@ -117,6 +144,12 @@ def test_each_matrix_has_one_owner_and_each_rank_its_share(launched, layout):
     assert matrices.max() - matrices.min() <= 1
     assert many["count/exchanges"].tolist() == [2] * size
     assert many["count/held"].sum() == replicas * one["count/held"].item()
+
+
+def test_validating_and_sampling_between_bands_changes_nothing(launched):
+    one = load_file(launched / "one bands apart")
+    for name, weight in load_file(launched / "bands" / "model" / "model.safetensors").items():
+        assert_close(weight, one[f"weight/{name}"], 1e-5, name)
 
 
 def test_two_ranks_resume_bit_for_bit(launched):
