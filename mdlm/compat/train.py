@@ -25,7 +25,7 @@ log = logging.getLogger("mdlm.compat.train")
 _FROZEN_WIDTHS = {"dim": 576, "heads": 9, "ff_dim": 1536}
 _EVERY_CHECKPOINT = 10**6
 _WITHOUT_EFFECT = {
-    "compile_mode": "layers are compiled one by one, in the default mode",
+    "compile_mode": "layers are compiled one by one, and hardware.cuda_graphs says whether they are graphed",
     "max_insert": "the insertion and deletion heads are gone, since nothing used them",
     "reset_data_stream": "rows are shuffled, and follow from the step and the seed. Change --seed for other rows",
     "clean_future_checkpoints": "this command deletes no checkpoint. Name a new --repo_id for a fresh history",
@@ -126,6 +126,7 @@ def _hardware(flags: Namespace) -> Keys:
         "micro_batch_size": rows,
         "activation_checkpoint": "full" if flags.gradient_checkpointing else None,
         "attention": "sdpa" if flags.attn_impl in ("sdpa", "xla") else None,
+        "sdpa": flags.attn_impl if flags.attn_impl.startswith("flash") else None,
         "compile": False if flags.no_compile else None,
     }
     return {f"hardware.{key}": value for key, value in chosen.items() if value is not None}
@@ -155,10 +156,6 @@ def _repo_id(flags: Namespace) -> str | None:
 
 def _explain_idle_flags(flags: Namespace, parser: ArgumentParser) -> None:
     reasons = dict(_WITHOUT_EFFECT)
-    if flags.attn_impl.startswith("flash"):
-        log.warning(
-            "The flash_attn package is not used: PyTorch picks a fused kernel, as with --attn_impl auto."
-        )
     if flags.mode != "bench":
         reasons |= dict.fromkeys(("synthetic_bench", "bench_steps", "bench_warmup"), "it needs --mode bench")
     if flags.lr_scheduler != "wsd":

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from mdlm.batch import Bands
 from mdlm.errors import Count, Natural, Positive, UserError
 from mdlm.models.attention import Cache, Mask, rotary_angles
-from mdlm.models.denoiser import Denoiser, ParameterSpec, Projection, Role
+from mdlm.models.denoiser import Denoiser, ParameterSpec, Role
 from mdlm.models.pretrained_embedding import pretrained_embedding
 from mdlm.models.transformer import Attention, RMSNorm, SwiGLU
 from mdlm.vocabulary import Vocabulary
@@ -38,11 +38,8 @@ class ModulatedLayer(nn.Module):
         self, dim: int, heads: int, head_dim: int, ff_dim: int, eps: float, out_scale: float
     ) -> None:
         super().__init__()
-        width = heads * head_dim  # need not be `dim`
         self.attention_norm, self.mlp_norm = RMSNorm(dim, eps), RMSNorm(dim, eps)
-        self.attention = Attention(width, heads, heads, eps, out_scale)
-        self.attention.qkv = Projection(dim, [width] * 3)
-        self.attention.out = Projection(width, [dim], out_scale)
+        self.attention = Attention(dim, heads, heads, eps, out_scale, head_dim)
         self.mlp = SwiGLU(dim, ff_dim, out_scale)
         self.modulation = nn.Linear(dim, 6 * dim)  # shift, scale and gate for attention, then for the MLP
 

@@ -43,10 +43,10 @@ class RunSettings:
     init_from: str | None
     resume_from: str | None
     resume_optimizer: bool
-    start_step: Count | None
     allow_changes: bool | list[str]
     dry_run: bool
     planned_mfu: Annotated[float, Field(gt=0, le=1)]
+    start_step: Count | None = None
 
     def __post_init__(self) -> None:
         if self.init_from is not None and self.resume_from is not None:

@@ -109,6 +109,7 @@ def test_flags_for_speed_and_sizes():
     config = config_of(f"--data_dir sftdata {flags} --frozen_emb --head_dim=32 hardware.processes=1")
     keys = ("micro_batch_size", "activation_checkpoint", "compile", "attention")
     assert [config["hardware"][key] for key in keys] == [171, "full", False, "auto"]
+    assert config_of("--data_dir sftdata --attn_impl flash4")["hardware"]["sdpa"] == "flash4"
     keys = ("dim", "heads", "head_dim", "ff_dim", "embedding_from", "train_embedding")
     assert [config["model"][key] for key in keys] == [576, 9, 32, 1536, "HuggingFaceTB/SmolLM2-135M", False]
     for flags, repo_id in (([], "me/model"), (["--train_block=1"], "me/model-block-1")):
