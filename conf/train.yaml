@@ -52,3 +52,8 @@ save:
   best: true  # also save and keep the one with the lowest val/nelbo
   dir: null  # null: checkpoints/ in run_dir
   background: true  # false: training waits for each save
+
+hub:
+  repo_id: ${oc.env:HF_REPO_ID,null}  # OWNER/NAME: upload checkpoints and the model there, and continue from it
+  private: true  # if the repo is new
+  squash: false  # erase the repo's history whenever a checkpoint is deleted, so that its storage is freed

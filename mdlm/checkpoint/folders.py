@@ -12,6 +12,7 @@ from mdlm.checkpoint.files import read_versioned, write_versioned, write_whole
 from mdlm.errors import UserError
 
 MANIFEST = "checkpoint.json"
+RUN_ID = "run_id"  # among its settings, since the checkpoints may be all that outlives a job
 _SAVED = ".saved_in"
 _FORMAT, _VERSION = "mdlm-checkpoint", 1
 
@@ -27,6 +28,10 @@ class Manifest:
     averaged: bool  # the top-level weights are a moving average, and the trained ones are in training/
     optimizer: dict[str, Any]  # the optimiser's state that is not in training/
     files: dict[str, list[int]]  # relative path: [bytes, CRC-32]
+
+    @property
+    def run_id(self) -> str | None:
+        return self.settings.get(RUN_ID)
 
     def write(self, folder: Path) -> None:
         write_versioned(folder / MANIFEST, _FORMAT, _VERSION, asdict(self))

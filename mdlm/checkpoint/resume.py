@@ -56,7 +56,12 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]
     return changed
 
 
-def refuse_changes(changed: Mapping[str, str], allowed: bool | list[str], folder: Path) -> None:
+def refuse_changes(
+    changed: Mapping[str, str],
+    allowed: bool | list[str],
+    folder: Path | str,
+    places: str = "run_dir (and save.dir)",
+) -> None:
     def is_allowed(key: str) -> bool:
         return (
             allowed
@@ -69,8 +74,6 @@ def refuse_changes(changed: Mapping[str, str], allowed: bool | list[str], folder
         raise UserError(
             f"{folder} was trained with other settings:"
             + "".join(f"\n  {key}: {changed[key]}" for key in refused)
-            + "\nPut them back, name a new run_dir (and save.dir), "
+            + f"\nPut them back, name a new {places}, "
             + f"or continue with the changes: 'allow_changes=[{names}]'."
         )
-    for key, change in changed.items():
-        log.warning(f"Continuing with a change of {key}: {change}.")

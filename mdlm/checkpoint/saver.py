@@ -4,8 +4,9 @@ import dataclasses
 import logging
 import math
 import shutil
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,11 @@ class SaveSettings:
     dir: str | None
     background: bool
 
+    def kept(self, bounds: Mapping[int, float | None]) -> set[int]:
+        """Of checkpoints with this val/nelbo by step, those that stay."""
+        ranked = sorted((nelbo, step) for step, nelbo in bounds.items() if nelbo is not None and self.best)
+        return {*sorted(bounds)[-self.keep :], *(step for _, step in ranked[:1])}
+
 
 @dataclass(frozen=True)
 class Description:
@@ -50,11 +56,20 @@ class Description:
 
 class CheckpointSaver:
     """All ranks call it alike. A checkpoint is built under a hidden name and renamed; where the file system
-    cannot rename, it is built in place. Either way it counts only once its manifest, written last, is there."""
+    cannot rename, it is built in place. Either way it counts only once its manifest, written last, is there.
+
+    After each save, rank 0 deletes old checkpoints inside `after_save`, which gives one to spare, if any.
+    """
 
     def __init__(
-        self, run_dir: Path, settings: SaveSettings, learner: Learner, description: Description
+        self,
+        run_dir: Path,
+        settings: SaveSettings,
+        learner: Learner,
+        description: Description,
+        after_save: Callable[[], AbstractContextManager[Path | None]] = nullcontext,
     ) -> None:
+        self.after_save = after_save
         self.run_dir, self.root = run_dir, folders.root_for(run_dir, settings.dir)
         self.settings, self.learner, self.description, root = settings, learner, description, self.root
         self.world = learner.world.for_thread()
@@ -129,7 +144,7 @@ class CheckpointSaver:
             ) from None
         if nelbo is not None:
             self.bounds[step] = nelbo
-        self.world.on_main(self._prune)
+        self.world.on_main(self.prune)
 
     def _begin(self, final: Path, draft: Path, step: int) -> None:
         folders.remove(final)  # only ever the remains of an interrupted save
@@ -153,10 +168,11 @@ class CheckpointSaver:
             )
         return dict(sorted(files.items()))
 
-    def _prune(self) -> None:
-        best = min(self.bounds, key=self.bounds.__getitem__, default=None) if self.settings.best else None
-        for folder in folders.finished(self.root)[self.settings.keep :]:
-            if folders.step_of(folder) != best:
+    def prune(self) -> None:
+        stored = {folders.step_of(folder): folder for folder in folders.finished(self.root)}
+        kept = self.settings.kept({step: self.bounds.get(step) for step in stored})
+        with self.after_save() as spared:
+            for folder in {stored[step] for step in stored.keys() - kept if stored[step] != spared}:
                 try:
                     folders.remove(folder)
                 except OSError as error:  # such as NFS with a reader; not worth the run

@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 _UNNAMED_GPU = "A100"
 
 
-def dry_run(setup: Setup) -> None:
+def dry_run(setup: Setup) -> float:
+    """Returns the hours."""
     hardware, stream = setup.hardware, setup.make_stream()
     device, work = torch.device(hardware.device_type), setup.workload(stream)
     if device.type == "cuda" and (hardware.accelerator or not torch.cuda.is_available()):
@@ -44,6 +45,7 @@ def dry_run(setup: Setup) -> None:
             "This does not fit. Lower hardware.micro_batch_size, set hardware.activation_checkpoint=full, "
             "or shard over more devices."
         )
+    return hours
 
 
 def peak_bytes(setup: Setup, stream: RowStream, how: Execution) -> int:

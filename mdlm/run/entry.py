@@ -10,14 +10,18 @@ from mdlm.run.setup import Setup
 log = logging.getLogger(__name__)
 
 
-def train(config: dict[str, Any], overrides: list[str]) -> job.Outcome:
-    if config["run_dir"] is None:
-        config["run_dir"] = folder.fresh_name()
-    config = typed.apply_typed(world.agreed(config), typed.typed_keys(overrides))
-    setup = Setup(config)
+def checked_setup(config: dict[str, Any], overrides: list[str]) -> Setup:
+    setup = Setup(typed.apply_typed(config, typed.typed_keys(overrides)))
     typed.check_typed(setup, typed.typed_keys(overrides))
     if str(config["data"].get("path")).startswith("bundled:"):
         log.info("This is the bundled demo text. Name your own with data.path=FILE_OR_FOLDER.")
+    return setup
+
+
+def train(config: dict[str, Any], overrides: list[str]) -> job.Outcome:
+    if config["run_dir"] is None:
+        config["run_dir"] = folder.fresh_name()
+    setup = checked_setup(world.agreed(config), overrides)
     if setup.run.dry_run:
         from mdlm.run.dry import dry_run
 
@@ -25,5 +29,5 @@ def train(config: dict[str, Any], overrides: list[str]) -> job.Outcome:
         return job.Outcome(nelbo=None, stopped_by=None)
     line = ["mdlm", "train", *overrides]
     if launch.starts_processes(setup.hardware):
-        return launch.start(job.train_rank, {"config": config, "command": line}, setup.hardware)
+        return launch.start(job.train_rank, {"config": setup.config, "command": line}, setup.hardware)
     return job.train(setup, line)

@@ -25,6 +25,7 @@ from mdlm.parallel.world import agreed, joined
 from mdlm.run import folder, plan, rank, records
 from mdlm.run.setup import Setup
 from mdlm.run.start import find_start
+from mdlm.run.uploads import HubUploads, Uploads
 from mdlm.tracking import DIAGNOSTICS, read_metrics
 from mdlm.trainer import SIGNAL, Trainer
 
@@ -45,9 +46,11 @@ def train(setup: Setup, command: list[str]) -> Outcome:
     assert setup.run.run_dir is not None
     started, run_dir = time.monotonic(), Path(setup.run.run_dir).expanduser()
     root = folders.root_for(run_dir, setup.save.dir)
-    with joined(setup.hardware) as world, explained(), ExitStack() as stack:
+    # `stack` ends last, so that no other rank is kept waiting in a collective for rank 0's last upload.
+    with explained(), ExitStack() as stack, joined(setup.hardware) as world:
         world.on_main(lambda: stack.enter_context(folder.claimed(run_dir, root)))
-        start = find_start(setup, root, world, setup.hardware.dtype(world.device))
+        uploads = HubUploads(setup.hub, run_dir) if setup.hub.repo_id and world.is_main else Uploads()
+        start = find_start(setup, root, world, setup.hardware.dtype(world.device), uploads)
         stream = start.stream
         how = rank.choose_execution(setup, stream, world)
         plan.show(setup, stream, how, plan.describe_device(world.device), start)
@@ -55,7 +58,7 @@ def train(setup: Setup, command: list[str]) -> Outcome:
         learner = rank.make_learner(setup, stream, world, how, initialise=start.weights is None)
         start.load(learner)
         run = world.on_main(lambda: records.identify(setup, run_dir, root, start))
-        settings = setup.learning_settings(stream.steps, how.dtype) | {records.RUN_ID: run.id}
+        settings = setup.learning_settings(stream.steps, how.dtype) | {folders.RUN_ID: run.id}
         description = Description(
             setup.model_config(stream), setup.corpus.tokenizer, settings, stream.boundaries
         )
@@ -65,7 +68,8 @@ def train(setup: Setup, command: list[str]) -> Outcome:
         # Nothing can be refused from here on, so the folder may be written.
         world.on_main(lambda: folder.record(run_dir, setup.config, command, start.done_steps + 1))
         world.on_main(lambda: resume.set_aside_after(root, start.done_steps))
-        saver = CheckpointSaver(run_dir, setup.save, learner, description)
+        saver = CheckpointSaver(run_dir, setup.save, learner, description, uploads.after_save)
+        stack.enter_context(uploads.running(run.id, setup.save, saver.prune))
         if world.size == 1:  # after a failure among many, a save under way may be waiting for a dead rank
             stack.callback(saver.close)
         feed = rank.make_feed(setup, stream, world, how)
@@ -81,6 +85,7 @@ def train(setup: Setup, command: list[str]) -> Outcome:
             saver.close()
             if not stopped_by:  # before waiting for a slow tracker
                 export(run_dir / "model", learner, description, stream.steps)
+                uploads.add_model(run_dir / "model", stream.steps)
 
         if stopped_by:
             log.info(f"To continue, run the same command with run_dir={run_dir}")

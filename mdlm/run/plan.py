@@ -45,6 +45,8 @@ def show(setup: Setup, stream: RowStream, how: Execution, device: str, start: St
     for label, chosen in (("trackers", setup.trackers), ("measuring", setup.diagnostics)):
         if chosen:
             line(label, ", ".join(chosen))
+    if setup.hub.repo_id:
+        line("hub", f"checkpoints and the final model go to {setup.hub.repo_id}")
     if start:
         origin = (
             f", continuing from {start.weights}"

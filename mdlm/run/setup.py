@@ -16,6 +16,7 @@ from mdlm.data import Corpus, RowStream
 from mdlm.diagnostics import Diagnostic
 from mdlm.diffusion import Draw, Objective
 from mdlm.errors import Seed, UserError
+from mdlm.hub.repo import HubSettings
 from mdlm.models import Denoiser
 from mdlm.optim import WholeMatrices, parameter_groups
 from mdlm.parallel.execution import Workload
@@ -28,7 +29,18 @@ from mdlm.vocabulary import Vocabulary
 
 _OBJECTIVE_PARTS = ("masking", "time_sampling", "weighting")
 _LEARNING_GROUPS = ("model", "optimizer", "lr_schedule", "curriculum", "objective", *_OBJECTIVE_PARTS)
-_GROUPS = (*_LEARNING_GROUPS, "data", "hardware", "sampler", "tracker", "diagnostics", "trainer", "save")
+_GROUPS = (
+    *_LEARNING_GROUPS,
+    "data",
+    "hardware",
+    "sampler",
+    "tracker",
+    "diagnostics",
+    "trainer",
+    "save",
+    "hub",
+)
+_NO_HUB = {"repo_id": None, "private": True, "squash": False}  # for a stored config.yaml without the group
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,7 @@ class Setup:
         )
         self.trainer = TrainerSettings(**checked(TrainerSettings, config["trainer"], "trainer"))
         self.save = SaveSettings(**checked(SaveSettings, config["save"], "save"))
+        self.hub = HubSettings(**checked(HubSettings, config.get("hub", _NO_HUB), "hub"))
         self.hardware: Hardware = self._build("hardware")
         self.mesh_shape = self.hardware.mesh.shape(self.hardware.ranks)
         for part in _OBJECTIVE_PARTS:  # on their own first, so that an error names the key as it was typed

@@ -1,18 +1,22 @@
 """Where a run starts: at its own newest checkpoint, another run's, some weights, or nothing."""
 
+import functools
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from mdlm.checkpoint import folders, resume, state
+from mdlm.checkpoint import folders, remote, resume, state
 from mdlm.checkpoint.locate import checkpoints_of, locate
 from mdlm.data import RowStream
 from mdlm.errors import UserError
+from mdlm.hub.client import retried
 from mdlm.learner import Learner
 from mdlm.parallel.world import World
 from mdlm.run.setup import Setup
+from mdlm.run.uploads import Uploads
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +37,15 @@ class Start:
             state.load_weights(learner, self.weights)
 
 
-def find_start(setup: Setup, root: Path, world: World, dtype: torch.dtype) -> Start:
+def find_start(
+    setup: Setup, root: Path, world: World, dtype: torch.dtype, uploads: Uploads | None = None
+) -> Start:
     run = setup.run
     own = resume.newest_whole(world.on_main(lambda: folders.finished(root)), world)
+    if uploads:
+        own = world.on_main(
+            functools.partial(uploads.catch_up, own, root, functools.partial(_vet, setup, dtype))
+        )
     if own and run.resume_from and root.resolve() in Path(run.resume_from).expanduser().resolve().parents:
         raise UserError(
             f"resume_from={run.resume_from} is this run's own, and a run always continues from its newest "
@@ -47,10 +57,7 @@ def find_start(setup: Setup, root: Path, world: World, dtype: torch.dtype) -> St
         return Start(setup.make_stream(), weights=weights)
 
     manifest = folders.Manifest.read(folder)
-    changed = resume.changes(manifest.settings, setup.learning_settings(setup.make_stream().steps, dtype))
-    same_curriculum = not any(key.startswith("curriculum.") for key in changed)
-    stream = setup.make_stream(manifest.boundaries if same_curriculum else None)
-    changed = resume.changes(manifest.settings, setup.learning_settings(stream.steps, dtype))
+    stream, changed = compare(setup, manifest, dtype)
     with_optimizer = bool(own or run.resume_optimizer)
     if not own:
         changed.pop("init_from", None)
@@ -62,14 +69,33 @@ def find_start(setup: Setup, root: Path, world: World, dtype: torch.dtype) -> St
             "Raise trainer.steps, or start again from its weights with init_from and a new run_dir."
         )
     resume.refuse_changes(changed, run.allow_changes, folder)
+    for key, change in changed.items():
+        log.warning(f"Continuing with a change of {key}: {change}.")
     if "optimizer._target_" in changed:
         log.warning("The optimiser is another one, so its state starts afresh.")
         with_optimizer = False
     return Start(stream, manifest.step, folder, True, with_optimizer, manifest.nelbo)
 
 
+def compare(setup: Setup, manifest: folders.Manifest, dtype: torch.dtype) -> tuple[RowStream, dict[str, str]]:
+    """The stream that continues a checkpoint's, and the settings that differ from its own."""
+    changed = resume.changes(manifest.settings, setup.learning_settings(setup.make_stream().steps, dtype))
+    same_curriculum = not any(key.startswith("curriculum.") for key in changed)
+    stream = setup.make_stream(manifest.boundaries if same_curriculum else None)
+    return stream, resume.changes(manifest.settings, setup.learning_settings(stream.steps, dtype))
+
+
+def _vet(setup: Setup, dtype: torch.dtype, manifest: folders.Manifest, repo_id: str) -> None:
+    """Before the download, so that a refusal leaves the run's folder as it was."""
+    _, changed = compare(setup, manifest, dtype)
+    resume.refuse_changes(changed, setup.run.allow_changes, f"The run in {repo_id}", "hub.repo_id")
+
+
 def _checkpoints_in(name: str) -> list[Path]:
     path = Path(name).expanduser()
+    if not path.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        download = functools.partial(remote.newest_checkpoint, name, whole_state=True)
+        path = retried(f"Downloading resume_from={name}", download) or path
     found = [path] if (path / folders.MANIFEST).exists() else folders.finished(checkpoints_of(path))
     if not found:
         raise UserError(

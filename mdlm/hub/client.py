@@ -1,0 +1,94 @@
+"""Calls to the Hub that are tried again while there is hope, and that fail with one line free of secrets."""
+
+import logging
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mdlm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+WAITS = (2, 4, 8, 16, 32, 64)  # seconds between tries
+_SILENCE = 300  # seconds; the client itself would wait for ever
+_PASSING = (408, 409, 412, 429)  # with every 5xx; 412 is a commit that another one overtook
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
+_PART = r"\w(?:[\w.-]{0,94}\w)?"
+
+
+class HubError(UserError):
+    """The Hub refused."""
+
+
+class Unreachable(HubError):
+    """Every try failed, for a reason that may pass."""
+
+
+def check_id(key: str, name: str) -> None:
+    if not re.fullmatch(f"{_PART}/{_PART}", name, re.ASCII) or re.search(r"--|\.\.|\.git$", name):
+        # Not shown: it may be an address with a token in it.
+        raise UserError(
+            f"{key} must be OWNER/NAME, each of at most 96 letters, digits, _, and single - or . between them."
+        )
+
+
+def arm_repo(repo_id: str, name: str, fingerprint: str) -> str:
+    """Each arm of a sweep has its own, such as me/model-seed-1-0ee49a9f74."""
+    owner, slash, base = str(repo_id).partition("/")
+    readable = re.sub(r"\W{2,}|[^\w.]", "-", f"{base}-{name}", flags=re.ASCII)[:85].rstrip("-.")
+    return f"{owner}{slash}{readable}-{fingerprint}"
+
+
+def token() -> str:
+    from huggingface_hub import get_token
+
+    if not (found := get_token()):
+        raise HubError(f"The Hub needs a token, and there is none. {_LOG_IN}")
+    return found
+
+
+def retried(what: str, call: Callable[[], T], tries: int | None = None) -> T:
+    """`what` begins a sentence, as in "Uploading to me/model". `call` must be safe to repeat."""
+    from huggingface_hub import constants, get_session
+
+    if constants.HF_HUB_OFFLINE:
+        raise Unreachable(f"{what} failed, since HF_HUB_OFFLINE is set. Unset it.")
+    logging.getLogger("huggingface_hub.utils._http").addFilter(_without_signatures)
+    waits = list(WAITS if tries is None else WAITS[: tries - 1])
+    while True:
+        try:
+            get_session().timeout = _SILENCE
+            return call()
+        except Exception as error:
+            # The client's HTTP library differs between its versions, and Xet raises RuntimeError.
+            theirs = type(error).__module__.startswith(("http", "huggingface", "hf_xet"))
+            if not theirs and not isinstance(error, OSError | RuntimeError):
+                raise
+            status, cause = _diagnosis(error)
+        if status and status < 500 and status not in _PASSING:
+            raise HubError(f"{what} was refused ({cause}). {_LOG_IN if status in (401, 403) else ''}".strip())
+        if not waits:
+            raise Unreachable(f"{what} failed ({cause}).")
+        log.warning(f"{what} failed ({cause}). Trying again in {waits[0]} s.")
+        time.sleep(waits.pop(0))
+
+
+def _diagnosis(error: Any) -> tuple[int | None, str]:
+    """The error's own text is dropped: it can hold a signed address."""
+    from huggingface_hub import get_token
+
+    while not hasattr(error, "response") and error.__cause__:
+        error = error.__cause__
+    if not (status := getattr(getattr(error, "response", None), "status_code", None)):
+        return None, getattr(error, "strerror", None) or type(error).__name__
+    said = " ".join(str(getattr(error, "server_message", None) or "").split())
+    said = said.replace(get_token() or "***", "***")[:300].rstrip(".")
+    return status, f"HTTP {status}: {said}" if said else f"HTTP {status}"
+
+
+def _without_signatures(record: logging.LogRecord) -> bool:
+    record.msg, record.args = re.sub(r"\?\S+", "", record.getMessage()), ()
+    return True

@@ -1,0 +1,185 @@
+"""The repo that holds one run. Each upload is one commit, so a reader sees all of a checkpoint or none of it."""
+
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import pydantic
+
+from mdlm.checkpoint import folders
+from mdlm.checkpoint.files import NewerFormat, read_versioned, write_whole
+from mdlm.checkpoint.remote import checkpoint_steps, place_of
+from mdlm.errors import UserError
+from mdlm.hub.client import HubError, check_id, retried, token
+
+log = logging.getLogger(__name__)
+
+RECORD = ("run.json", "config.yaml", "metrics.jsonl")  # of the run folder, kept under run/
+_INDEX, _FORMAT, _VERSION = "run/index.json", "mdlm-hub", 1
+_MODEL_SUFFIXES = ("config.json", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
+_PARALLEL_DOWNLOADS = 8
+
+
+@dataclass(frozen=True)
+class HubSettings:
+    """The `hub` keys. conf/train.yaml says what each means."""
+
+    repo_id: str | None
+    private: bool
+    squash: bool
+
+    def __post_init__(self) -> None:
+        if self.repo_id:
+            check_id("hub.repo_id (or $HF_REPO_ID)", self.repo_id)
+
+
+@dataclass(frozen=True)
+class Index:
+    """Whose repo it is, and what it holds."""
+
+    run_id: str | None = None
+    checkpoints: dict[int, float | None] = field(default_factory=dict)  # val/nelbo by step
+    model_step: int | None = None  # of the model at the root
+
+
+@dataclass(frozen=True)
+class Contents:
+    commit: str
+    files: list[str]
+    index: Index
+
+
+class Repo:
+    def __init__(self, settings: HubSettings) -> None:
+        from huggingface_hub import HfApi
+
+        assert settings.repo_id
+        self.id, self.settings, self.api = settings.repo_id, settings, HfApi(token=True)
+        self.damaged: set[int] = set()  # steps that count as absent until they are uploaded again
+
+    def open(self) -> Contents:
+        """Create the repo if need be, and make sure that it can be written."""
+
+        def check() -> Contents:
+            self.api.create_repo(self.id, private=self.settings.private, exist_ok=True, token=token())
+            self.api.auth_check(self.id, write=True)
+            if self.settings.private and not self.api.model_info(self.id).private:
+                log.warning(
+                    f"{self.id} is public already, and stays so. hub.private=false says that is meant."
+                )
+            return self.contents()
+
+        return retried(f"Writing to hub.repo_id={self.id}", check)
+
+    def contents(self) -> Contents:
+        commit = str(self.api.model_info(self.id).sha)
+        files = self.api.list_repo_files(self.id, revision=commit)
+        if _INDEX not in files:
+            return Contents(commit, files, Index())
+        with tempfile.TemporaryDirectory() as folder:
+            content = read_versioned(self._download(_INDEX, commit, Path(folder)), _FORMAT, _VERSION)
+        try:
+            index = pydantic.TypeAdapter(Index).validate_python(content)
+        except pydantic.ValidationError:
+            raise HubError(f"{_INDEX} in {self.id} is damaged. Restore it from an earlier commit.") from None
+        present = set(checkpoint_steps(files)) - self.damaged
+        held = {step: nelbo for step, nelbo in index.checkpoints.items() if step in present}
+        return Contents(commit, files, replace(index, checkpoints=held))
+
+    def refuse_others(self, contents: Contents, run_id: str | None) -> None:
+        """A run with no id yet may take over the repo's, if there is a checkpoint to continue from."""
+        index = contents.index
+        if index.run_id is None:
+            theirs = next((name for name in contents.files if name.endswith(_MODEL_SUFFIXES)), None)
+            if theirs:
+                raise HubError(
+                    f"hub.repo_id={self.id} holds another model ({theirs}), which this run would overwrite. "
+                    f"Name a new repo; init_from={self.id} starts from that model's weights."
+                )
+        elif run_id != index.run_id and (run_id or not index.checkpoints):
+            raise HubError(
+                f"hub.repo_id={self.id} holds another run, which this one would overwrite. Name a new repo"
+                + (", or continue that run in a new run_dir." if index.checkpoints else ".")
+            )
+
+    def manifest(self, contents: Contents, step: int) -> folders.Manifest | None:
+        """None if it is damaged."""
+        name = f"{place_of(step)}/{folders.MANIFEST}"
+        with tempfile.TemporaryDirectory() as folder:
+            file = retried(f"Reading {self.id}", lambda: self._download(name, contents.commit, Path(folder)))
+            try:
+                return folders.Manifest.read(file.parent)
+            except NewerFormat:
+                raise
+            except UserError:
+                return self._pass_over(step, f"{folders.MANIFEST} cannot be read")
+
+    def fetch(self, contents: Contents, step: int, run_dir: Path, root: Path) -> Path | None:
+        """Put a checkpoint under `root`, unless it proves damaged."""
+        log.info(f"Downloading step {step} from {self.id}")
+        # Not straight into `root`, which may be a bucket: the client renames what it has downloaded.
+        scratch, final = run_dir / ".download", folders.named(root, step)
+        names = [name for name in contents.files if name.startswith(f"{place_of(step)}/")]
+        self._download_all(names, contents.commit, scratch)
+        draft = scratch / place_of(step)
+        manifest = folders.Manifest.read(draft)
+        inside = [name for name in manifest.files if f"{place_of(step)}/{name}" in names]
+        missing = next((f"{name} is missing" for name in manifest.files if name not in inside), None)
+        if damage := missing or manifest.damage(draft, inside):
+            shutil.rmtree(scratch)
+            return self._pass_over(step, damage)
+        self.fetch_record(contents, run_dir)
+        folders.remove(final)  # damaged, or it would not have been fetched
+        for name in [*inside, folders.MANIFEST]:
+            (final / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(draft / name, final / name, shutil.copyfile)
+        shutil.rmtree(scratch)
+        return final
+
+    def fetch_record(self, contents: Contents, run_dir: Path) -> None:
+        names = [f"run/{name}" for name in RECORD if f"run/{name}" in contents.files]
+        with tempfile.TemporaryDirectory() as folder:
+            for file in self._download_all(names, contents.commit, Path(folder)):
+                write_whole(run_dir / file.name, file.read_bytes())
+
+    def commit(
+        self,
+        before: Contents,
+        index: Index,
+        add: Mapping[str, Path | bytes],
+        delete: Collection[str],
+        message: str,
+    ) -> None:
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete
+
+        text = json.dumps({"format": _FORMAT, "version": _VERSION, **asdict(index)}, indent=2) + "\n"
+        added = [CommitOperationAdd(*each) for each in {**add, _INDEX: text.encode()}.items()]
+        deleted = [CommitOperationDelete(name) for name in delete if name not in add]
+        self.api.create_commit(
+            self.id, [*deleted, *added], commit_message=message, parent_commit=before.commit
+        )
+        self.damaged -= index.checkpoints.keys()
+        if deleted and self.settings.squash:
+            try:
+                retried(f"Squashing {self.id}", lambda: self.api.super_squash_history(self.id), tries=1)
+            except HubError as error:  # the next one makes up for it
+                log.warning(str(error))
+
+    def _download_all(self, names: list[str], commit: str, folder: Path) -> list[Path]:
+        def download(name: str) -> Path:
+            return retried(f"Downloading from {self.id}", lambda: self._download(name, commit, folder))
+
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            return list(pool.map(download, names))
+
+    def _download(self, name: str, commit: str, folder: Path) -> Path:
+        return Path(self.api.hf_hub_download(self.id, name, revision=commit, local_dir=folder))
+
+    def _pass_over(self, step: int, damage: str) -> None:
+        self.damaged.add(step)
+        log.warning(f"Passing over step {step} in {self.id}, which is damaged: {damage}.")

@@ -1,0 +1,96 @@
+"""What `hub.repo_id` adds to a run. Only rank 0 talks to the Hub, since it sees every rank's files."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+from mdlm.checkpoint.folders import Manifest, step_of
+from mdlm.checkpoint.saver import SaveSettings
+from mdlm.errors import UserError
+from mdlm.hub.client import HubError, Unreachable
+from mdlm.hub.repo import HubSettings, Repo
+from mdlm.hub.uploader import Uploader
+
+log = logging.getLogger(__name__)
+
+
+class Uploads:
+    """Those of a run with no repo, and of every rank but the first: none."""
+
+    def catch_up(self, own: Path | None, root: Path, vet: Callable[[Manifest, str], None]) -> Path | None:
+        """The checkpoint to continue from: `own`, or a later one that `vet` did not refuse."""
+        return own
+
+    def running(
+        self, run_id: str, save: SaveSettings, prune: Callable[[], None]
+    ) -> AbstractContextManager[None]:
+        """Uploads go on during the block, and are waited for at its end. `prune` then deletes what was spared."""
+        return nullcontext()
+
+    def after_save(self) -> AbstractContextManager[Path | None]:
+        return nullcontext()
+
+    def add_model(self, folder: Path, step: int) -> None:
+        pass
+
+
+class HubUploads(Uploads):
+    def __init__(self, settings: HubSettings, run_dir: Path) -> None:
+        self.repo, self.run_dir, self.has_model = Repo(settings), run_dir, False
+
+    def catch_up(self, own: Path | None, root: Path, vet: Callable[[Manifest, str], None]) -> Path | None:
+        try:
+            return self._catch_up(own, root, vet)
+        except HubError as error:
+            if not own or not isinstance(error, Unreachable):
+                raise UserError(f"{error} To train without the Hub, set hub.repo_id=null.") from None
+            log.warning(f"{error} Continuing from {own}; uploads will be tried as the run saves.")
+            return own
+
+    def _catch_up(self, own: Path | None, root: Path, vet: Callable[[Manifest, str], None]) -> Path | None:
+        contents = self.repo.open()
+        self.repo.refuse_others(contents, Manifest.read(own).run_id if own else None)
+        later = [step for step in contents.index.checkpoints if not own or step > step_of(own)]
+        for step in sorted(later, reverse=True):
+            if manifest := self.repo.manifest(contents, step):
+                vet(manifest, self.repo.id)
+                if folder := self.repo.fetch(contents, step, self.run_dir, root):
+                    return folder
+        if later and not own:
+            raise HubError(
+                f"Every checkpoint in {self.repo.id} is damaged. Name a new hub.repo_id to start again."
+            )
+        if own and not (self.run_dir / "metrics.jsonl").exists():  # only save.dir outlived the last machine
+            self.repo.fetch_record(contents, self.run_dir)
+        return own
+
+    @contextmanager
+    def running(self, run_id: str, save: SaveSettings, prune: Callable[[], None]) -> Iterator[None]:
+        self.uploader = Uploader(self.repo, run_id, self.run_dir, save)
+        try:
+            yield
+        except Exception:
+            self._finish()  # the machine may go with the run
+            raise
+        self._finish(required=self.has_model)
+        prune()
+
+    def after_save(self) -> AbstractContextManager[Path | None]:
+        return self.uploader.after_save()
+
+    def add_model(self, folder: Path, step: int) -> None:
+        self.has_model = True
+        self.uploader.add_model(folder, step)
+
+    def _finish(self, required: bool = False) -> None:
+        log.info(f"Waiting for the uploads to {self.repo.id}")
+        if failure := self.uploader.finish():
+            message = (
+                f"{failure} Nothing is lost: the same command with run_dir={self.run_dir} uploads the rest."
+            )
+            if required:
+                raise UserError(f"Training is done, but: {message}")
+            log.warning(message)
+        elif required:
+            log.info(f"The model is at {self.repo.api.endpoint}/{self.repo.id}")

@@ -1,0 +1,207 @@
+"""Runs that upload to a Hub on the loopback interface, and continue from it, through the real client."""
+
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub.utils import validate_repo_id
+
+import mdlm
+from mdlm.checkpoint import folders
+from mdlm.checkpoint.remote import checkpoint_steps
+from mdlm.errors import UserError
+from mdlm.hub.client import arm_repo
+from mdlm.sweeps import settings
+from mdlm.tracking import read_metrics
+from mdlm.trainer import SIGNAL, Trainer
+from tests.hub.loopback import DROP, DROP_ANSWER, READ_TOKEN, SIGNATURE, TOKEN, Repo
+from tests.toys import config_of, setup_of, train, weights_of
+
+REPO = "hub.repo_id=me/model"
+COMMIT = "POST /api/models/me/model/commit"
+
+
+def steps_in(hub):
+    return sorted(checkpoint_steps(hub.files("me/model")))
+
+
+def steps_here(run_dir):
+    return sorted(map(folders.step_of, folders.finished(Path(run_dir, "checkpoints"))))
+
+
+def losses(run_dir):
+    return [(record["step"], record["train/loss"]) for record in read_metrics(Path(run_dir))]
+
+
+def stopped_at(step, run_dir, *overrides):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            Trainer, "reason_to_stop", lambda trainer: SIGNAL if len(losses(run_dir)) == step else None
+        )
+        assert train(run_dir, *overrides)["stopped_by"] == SIGNAL
+
+
+def test_a_new_machine_continues_through_every_kind_of_failure(hub, said, monkeypatch):
+    train("unbroken")
+    monkeypatch.setenv("HF_REPO_ID", "me/model")
+    hub.faults = {
+        "repos/create": [503, DROP],
+        "PUT /blobs": [500, DROP, 429],
+        COMMIT: [429, 502, DROP, DROP_ANSWER],
+    }
+    stopped_at(3, "first")
+    assert hub.repos["models", "me/model"].private
+    assert len(hub.repos["models", "me/model"].commits) == 2  # the lost answer's commit was not repeated
+    ids = torch.arange(8)[None]
+    assert torch.equal(mdlm.load("me/model").logits(ids), mdlm.load("first").logits(ids))
+    train("branch", "hub.repo_id=null", "resume_from=me/model")
+    assert weights_of("branch") == weights_of("unbroken")
+
+    shutil.rmtree("home")  # the client's cache
+    hub.faults |= {"GET .*shard": [DROP, 503], "HEAD .*index": [500], "GET /api/models/me/model$": [429]}
+    train("second", "save.every=1", "save.best=false")
+    assert not any(hub.faults.values())
+    assert hub.files("me/model")["model.safetensors"] == weights_of("second") == weights_of("unbroken")
+    assert losses("second") == losses("unbroken")
+    assert hub.files("me/model")["run/metrics.jsonl"] == Path("second/metrics.jsonl").read_bytes()
+    assert [start["first_step"] for start in json.loads(Path("second/run.json").read_text())["starts"]] == [
+        1,
+        4,
+    ]
+    assert steps_in(hub) == steps_here("second") == [5, 6]
+    assert torch.equal(mdlm.load("me/model").logits(ids), mdlm.load("unbroken").logits(ids))
+
+    train("first")  # the first machine is behind the repo
+    assert losses("first") == losses("unbroken")
+    printed = said()
+    assert "Downloading step 6" in printed
+    stored = [file.read_bytes() for run in ("first", "second") for file in Path(run).rglob("*.*")]
+    everything = b"".join([printed.encode(), *stored, *hub.files("me/model").values()])
+    assert b"/blobs/" in everything
+    assert TOKEN.encode() not in everything and SIGNATURE.encode() not in everything
+
+
+def test_training_does_not_wait_for_an_upload_and_spares_its_files(hub, monkeypatch):
+    uploading, trained, seen = threading.Event(), threading.Event(), []
+
+    def hold():
+        uploading.set()
+        trained.wait(120)
+
+    def after_each_step(trainer):
+        assert uploading.wait(120)
+        if len(losses("run")) == 6:
+            seen.extend([steps_here("run"), steps_in(hub)])
+            trained.set()
+
+    hub.faults = {"preupload": [hold]}
+    monkeypatch.setattr(
+        Trainer, "reason_to_stop", lambda t: after_each_step(t) if steps_here("run") else None
+    )
+    train(
+        "run", REPO, "save.every=1", "save.keep=1", "save.best=false", "hub.squash=true", "hub.private=false"
+    )
+    assert seen == [[1, 6], []]
+    assert steps_in(hub) == steps_here("run") == [6]
+    repo = hub.repos["models", "me/model"]
+    assert not repo.private and list(repo.commits.values()) == [repo.files]
+
+
+@pytest.mark.parametrize("fault", [401, 503])
+def test_failed_uploads_cost_nothing_and_are_made_up_for(hub, fault):
+    hub.faults = {COMMIT: [fault] * 1000}
+    with pytest.raises(UserError, match=f"Training is done.*HTTP {fault}.*run_dir=run uploads the rest"):
+        train("run", REPO, "save.every=2")
+    assert (steps_here("run"), steps_in(hub)) == ([4, 6], [])
+    hub.faults = {"repos/create": [503] * 7}  # a run that has saved does not need the Hub to start
+    train("run", REPO, "save.every=2")
+    assert steps_in(hub) == [4, 6]
+    assert hub.files("me/model")["model.safetensors"] == weights_of("run")
+
+
+def test_a_damaged_checkpoint_is_passed_over_and_replaced(hub, said):
+    train("first", REPO, "save.every=1", "save.keep=4")
+    repo = hub.repos["models", "me/model"]
+    whole, files = repo.files, dict(repo.files)
+    shard = "checkpoints/step_0000000{}/training/shard-00001.safetensors".format
+    files[shard(6)] = files[shard(6)][:-1] + b"!"
+    del files[shard(5)], files["checkpoints/step_00000004/checkpoint.json"]
+    repo.commit(files)
+    train("second", REPO, "save.every=1", "save.keep=4")
+    assert "continuing from second/checkpoints/step_00000003" in said()
+    assert [repo.files[shard(step)] for step in (4, 5, 6)] == [whole[shard(step)] for step in (4, 5, 6)]
+
+    repo.commit(
+        {name: b"" if name.endswith("checkpoint.json") else file for name, file in repo.files.items()}
+    )
+    with pytest.raises(UserError, match="Every checkpoint in me/model is damaged"):
+        train("third", REPO)
+
+
+def test_the_best_checkpoint_outlives_the_machine_that_saved_it(hub):
+    stopped_at(2, "first", REPO, "save.keep=1")
+    repo = hub.repos["models", "me/model"]
+    index = json.loads(repo.files["run/index.json"]) | {"checkpoints": {"2": 0.1}}
+    repo.commit(repo.files | {"run/index.json": json.dumps(index).encode()})
+    shutil.copytree("first/checkpoints", "bucket")
+    train("second", REPO, "save.keep=1", "save.dir=bucket")
+    assert steps_in(hub) == [2, 6]
+    assert [step for step, _ in losses("second")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_repo_that_holds_something_else_is_left_alone(hub):
+    stopped_at(2, "mine", REPO)
+    stopped_at(1, "other")
+    hub.repos["models", "me/published"] = Repo()
+    hub.repos["models", "me/published"].commit({"README.md": b"", "config.json": b"{}"})
+    hub.requests.clear()
+    with pytest.raises(UserError, match="holds another run"):
+        train("other", REPO)
+    with pytest.raises(UserError, match=r"(?s)in me/model was trained with.*seed: 0 -> 1.*new hub.repo_id"):
+        train("fresh", REPO, "seed=1")
+    with pytest.raises(UserError, match=r"holds another model \(config.json\)"):
+        train("fresh", "hub.repo_id=me/published")
+    assert steps_here("fresh") == []
+    assert not any("commit" in request or "shard" in request for request in hub.requests)
+
+    theirs = hub.files("me/model")  # of a run that started at the same time, and saved first
+    hub.faults = {"commit": [lambda: hub.repos["models", "me/raced"].commit(theirs)]}
+    with pytest.raises(UserError, match=r"Training is done.*holds another run"):
+        train("other", "hub.repo_id=me/raced")
+    assert hub.files("me/raced") == theirs
+
+
+@pytest.mark.parametrize(
+    ("token", "faults", "message"),
+    [
+        ("", [], "needs a token"),
+        ("hf_madeUpAndExpired", [], r"HTTP 401.*hf auth login"),
+        (READ_TOKEN, [], r"HTTP 403: The token \*\*\* may only read"),
+        (TOKEN, [DROP] * 7, r"failed \(RemoteProtocolError\).*hub.repo_id=null"),
+    ],
+)
+def test_write_access_is_checked_before_training(hub, monkeypatch, token, faults, message):
+    hub.repos["models", "me/model"] = Repo()
+    hub.faults = {"repos/create": list(faults)}
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(UserError, match=message):
+        train("run", REPO)
+    assert losses("run") == []
+
+
+@pytest.mark.parametrize("name", ["model", "me/a--b", "me/a/b", "me/é", f"https://me:{TOKEN}@host/me/model"])
+def test_a_wrong_name_is_refused_unseen(name):
+    with pytest.raises(UserError, match="must be OWNER/NAME") as refusal:
+        setup_of(f"hub.repo_id={name}")
+    assert TOKEN not in str(refusal.value)
+
+
+def test_arms_get_valid_repos_and_keep_their_fingerprints():
+    for name in ["seed=1", "optimizer.lr=1e-05,optimizer.betas=[0.9,0.95]", "data.path=../é/*", "a=1," * 50]:
+        validate_repo_id(arm_repo("me/model", name, "0ee49a9f74"))
+    config = config_of(REPO)
+    without = {key: value for key, value in config.items() if key != "hub"}
+    assert settings.fingerprint(config, []) == settings.fingerprint(without, [])
