@@ -1,0 +1,252 @@
+"""`mdlm jobs` against a Jobs service on the loopback interface, through the real client."""
+
+import itertools
+import json
+import shlex
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from huggingface_hub import JobHardware
+
+from mdlm import jobs
+from mdlm.cloud import machines, runner
+from mdlm.cloud.modules import own_code
+from mdlm.config.command import compose
+from mdlm.data.preparation import prepare
+from mdlm.errors import UserError
+from mdlm.train import LITERAL
+from tests.hub.loopback import DROP, DROP_ANSWER, TOKEN, Repo
+from tests.toys import ROOT, arguments, setup_of, train, weights_of
+
+WANDB_KEY = "madeUpKeyForWandb0123456789"
+SCHEDULE = """import numpy as np
+import {imported}
+from mdlm.diffusion import Schedule
+
+class Sine(Schedule):
+    def rate(self, t):
+        return np.sin(np.pi / 2 * t)
+
+    def slope(self, t):
+        return np.pi / 2 * np.cos(np.pi / 2 * t)
+"""
+
+
+@pytest.fixture
+def submit(hub, said, monkeypatch):
+    """Runs the command in this process. Gives its exit status and all that it printed."""
+    monkeypatch.setattr("mdlm.run.dry.peak_bytes", lambda *_: 0)  # slow, and tested with dry runs
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*overrides, flags=()):
+        said()
+        monkeypatch.setattr(sys, "argv", ["jobs", *flags, *arguments(*overrides)])
+        try:
+            jobs.main()
+        except SystemExit as ended:
+            return ended.code, said()
+        return 0, said()
+
+    return run
+
+
+def publish_corpus(hub):
+    hub.repos["datasets", "me/corpus"] = repo = Repo()
+    repo.commit({"web/0.bin": np.arange(300, dtype="u2").tobytes()})
+    return ["data.path=hf://datasets/me/corpus", "data.vocab_size=300"]
+
+
+def train_arguments(request):
+    words = request["command"]
+    return [word for word in words[words.index(runner.__name__) + 1 :] if not word.startswith("--")]
+
+
+def test_the_request_holds_what_was_shown_and_the_printed_line_asks_for_the_same(hub, submit, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", WANDB_KEY)
+    monkeypatch.setenv("HF_REPO_ID", "me/model")
+    name = "it's $HOME, ${a} [é]"
+    keys = [*publish_corpus(hub), "hardware=a100x4", "trainer.steps=900000", "tracker=wandb", f"name={name}"]
+    status, planned = submit(*keys, "dry_run=true")
+    assert status == 0 and not [request for request in hub.requests if not request.startswith("GET")]
+
+    hub.faults = {"POST /api/jobs": [429, 500, DROP, DROP_ANSWER], "logs": [503], "commit": [502]}
+    hub.script = [("RUNNING", ["one"]), ("COMPLETED", ["one", f"two {TOKEN} {WANDB_KEY}"])]
+    status, printed = submit(*keys)
+    assert status == 0 and len(hub.jobs) == 1 and not any(hub.faults.values())
+    assert printed.count("\none\n") == printed.count("two *** ***\n") == 1
+    request = hub.jobs[0]["request"]
+    hours = request["timeoutSeconds"] / 3600
+    assert request["flavor"] == "a100x4" and hours > 24
+    assert f"timeout   {hours:.2f} hours" in printed and "$10.00 an hour" in printed
+    assert f"at most ${10 * hours:.2f}" in printed
+    assert request.pop("secrets") == {"HF_TOKEN": TOKEN, "WANDB_API_KEY": WANDB_KEY}
+    bundle, corpus, bucket = request["volumes"]
+    assert (corpus["source"], corpus["revision"]) == ("me/corpus", hub.repos["datasets", "me/corpus"].head)
+    assert hub.buckets == {bucket["source"]: {"visibility": "private"}}
+    assert all(repo.private for repo in hub.repos.values())
+    monkeypatch.delenv("HF_REPO_ID")
+    config = compose("train", train_arguments(request), LITERAL)
+    assert (config["name"], config["hub"]["repo_id"]) == (name, "me/model")
+    assert config["data"]["path"] == corpus["mountPath"] and config["data"]["stage_dir"]
+    public = planned + printed + json.dumps(request)
+    assert TOKEN not in public and WANDB_KEY not in public
+
+    # The client would send the bundle's folder by Xet, so the copy that is on the Hub takes its place.
+    line = shlex.split(planned.splitlines()[-1])
+    local = next(word for word in line if word.endswith(f":{bundle['mountPath']}"))
+    (wheel,) = Path(local.partition(":")[0]).iterdir()
+    assert wheel.read_bytes() == hub.files(bundle["source"], "datasets")[f"{bundle['path']}/{wheel.name}"]
+    line[line.index(local)] = "hf://datasets/{source}@{revision}/{path}:{mountPath}".format(**bundle)
+    client = [sys.executable, "-m", "huggingface_hub.cli.hf", *line[1:4], "--detach", *line[4:]]
+    subprocess.run(client, check=True, timeout=240)
+    again = hub.jobs[1]["request"]
+    assert again.pop("secrets") == {"HF_TOKEN": TOKEN, "WANDB_API_KEY": WANDB_KEY}
+    assert again == request
+    with zipfile.ZipFile(wheel) as archive:
+        assert archive.read("mdlm/trainer.py") == (ROOT / "mdlm/trainer.py").read_bytes()
+        assert archive.read("mdlm/conf/train.yaml") == (ROOT / "conf/train.yaml").read_bytes()
+
+
+def test_the_exit_status_is_the_jobs_and_a_running_job_is_not_doubled(hub, submit):
+    hub.script = [("SCHEDULING", [])] * 3 + [("RUNNING", []), ("ERROR", ["it broke"])]
+    assert submit("run_dir=mine", "job.timeout=1d", "job.follow=false")[0] == 0
+    status, printed = submit("run_dir=mine", "seed=1")
+    assert status == 1 and "with other settings" in printed
+    hub.faults = {"jobs/me/0$": [DROP, 503]}
+    status, printed = submit("run_dir=mine")
+    assert status == 1 and "Already running" in printed and "it broke" in printed and "as ERROR" in printed
+    assert [job["request"]["timeoutSeconds"] for job in hub.jobs] == [86400]
+
+    hub.script = [("CANCELED", [])]
+    status, printed = submit("job.bucket=null")
+    assert status == 1 and "Nothing will outlive this job" in printed
+
+
+def test_each_arm_is_a_job_with_places_of_its_own(hub, submit):
+    keys = ["hub.repo_id=me/model", "run_dir=study", "hardware=a10g"]
+    status, printed = submit(*keys, "trainer.batch_size=2,0", flags=["-m"])
+    assert status == 1 and "batch_size=0" in printed and not hub.jobs
+    assert submit(*keys, "seed=0,1", flags=["-m"])[0] == 0
+    configs = [compose("train", train_arguments(job["request"]), LITERAL) for job in hub.jobs]
+    assert [(each["seed"], each["name"], each["group"]) for each in configs] == [
+        (0, "seed=0", "study"),
+        (1, "seed=1", "study"),
+    ]
+    assert len({config["hub"]["repo_id"] for config in configs}) == 2
+    assert (
+        len({word for job in hub.jobs for word in job["request"]["command"] if "--run=study/" in word}) == 2
+    )
+    assert {job["request"]["flavor"] for job in hub.jobs} == {"a10g-large"}
+    assert not list(Path().glob("[ms]*"))
+
+
+def test_the_repo_is_looked_at_before_paying(hub, submit):
+    train("run", "hub.repo_id=me/model")
+    status, printed = submit("hub.repo_id=me/model")
+    assert status == 0 and "holds this run's final model" in printed
+    status, printed = submit("hub.repo_id=me/model", "optimizer.lr=0.5")
+    assert status == 1 and "optimizer.lr: 0.007 -> 0.5" in printed and not hub.jobs
+    assert submit("hub.repo_id=me/model", "trainer.steps=8")[0] == 0 and len(hub.jobs) == 1
+
+
+def test_local_files_and_code_go_along(hub, submit, tmp_path, monkeypatch):
+    Path("book, 1.txt").write_text("To be, or not to be. " * 100)
+    prepare("book, 1.txt", "shards", "bytes")
+    Path("sine_helper.py").write_text("")
+    Path("sine_schedule.py").write_text(SCHEDULE.format(imported="sine_helper"))
+    Path("myconf/masking").mkdir(parents=True)
+    Path("myconf/masking/sine.yaml").write_text("_target_: sine_schedule.Sine")
+    train("base", "trainer.steps=1")
+    keys = ["data.path=shards/*/*.ds", f"data.val_path={tmp_path}/book, 1.txt", "init_from=base"]
+    assert submit(*keys, "masking=sine", flags=["--config-dir", "myconf"])[0] == 0
+    here, weights = setup_of(*keys), weights_of("base")
+
+    request = hub.jobs[0]["request"]
+    hub.mounted(request, tmp_path / "mounts")
+    monkeypatch.chdir(*tmp_path.glob("mounts/me/mdlm-jobs/*"))
+    there = setup_of(*(word for word in train_arguments(request) if word != "masking=sine"))
+    assert not Path(there.config["data"]["val_path"]).is_absolute()
+    assert there.corpus.fingerprint == here.corpus.fingerprint
+    assert (there.origin / "model.safetensors").read_bytes() == weights
+    assert sorted(file.name for file in Path().glob("*.py")) == ["sine_helper.py", "sine_schedule.py"]
+    assert "--config-dir=inputs/conf" in request["command"] and Path("inputs/conf/masking/sine.yaml").exists()
+
+
+def test_the_runner_keeps_the_run_folder_and_completes_only_with_a_model(tmp_path, monkeypatch):
+    """With a few lines in place of train. experiments/jobs/rehearse.py runs the real one."""
+    monkeypatch.setattr(runner, "_LOOK_SECONDS", 0.1)
+    (tmp_path / "bundle/mdlm").mkdir(parents=True)
+    (tmp_path / "bundle/mdlm/__init__.py").touch()  # the working folder's package is found first
+    machines_used = itertools.count()
+
+    def job(program, seconds=600):
+        start = (
+            "import sys, time, pathlib; run = pathlib.Path('runs/mine'); (run / 'model').mkdir(parents=True)"
+        )
+        (tmp_path / "bundle/mdlm/train.py").write_text(f"{start}; log = open(run / 'log', 'a', 1); {program}")
+        work = tmp_path / f"machine{next(machines_used)}"
+        return runner.run(tmp_path / "bundle", "mine", tmp_path / "bucket", seconds, ["seed=1"], work)
+
+    assert job("time.sleep(600)", seconds=0) == runner.UNFINISHED
+    assert job("print('first', file=log); exit(3)") == 3
+    assert job("print(*sys.argv[1:], file=log); (run / 'model/config.json').touch()") == 0
+    stored = tmp_path / "bucket/mine"
+    assert (stored / "log").read_text() == f"first\nseed=1 run_dir=runs/mine save.dir={stored}/checkpoints\n"
+    assert (stored / "model/config.json").exists()
+    assert job("pass") == runner.UNFINISHED  # a longer run, which the earlier model does not finish
+
+
+def test_mistakes_are_refused_before_anything_is_sent(hub, submit, monkeypatch):
+    monkeypatch.setenv("RATE", "0.1")
+    mistakes = {
+        f"{' '.join(publish_corpus(hub))} trainer.epochs=1": "Set job.timeout",
+        "tracker=wandb": "WANDB_API_KEY",
+        "optimizer.lr=${oc.env:RATE}": "job.secrets=[RATE]",
+        f"+tracker.mine.api_key={WANDB_KEY}": "looks like a secret",
+        f"name={TOKEN}": "holds a token",
+    }
+    for keys, message in mistakes.items():
+        status, printed = submit(*keys.split())
+        assert status == 1 and message in printed, keys
+        assert TOKEN not in printed and WANDB_KEY not in printed
+    assert not [request for request in hub.requests if not request.startswith("GET")]
+    monkeypatch.setenv("HF_TOKEN", "hf_madeUpAndExpired")
+    status, printed = submit()
+    assert status == 1 and "HTTP 401" in printed and not hub.jobs
+
+
+def test_an_import_that_the_job_would_lack_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "needy.py").write_text(SCHEDULE.format(imported="hypothesis"))
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match="hypothesis==VERSION"):
+        own_code(["needy.Sine"], [], [])
+    assert list(own_code(["needy.Sine"], ["Hypothesis>=6"], [])) == ["needy.py"]
+
+
+def test_presets_find_their_flavours_in_the_clients_list():
+    offers = [machines.Machine(flavor.value) for flavor in JobHardware]
+
+    def flavor(preset, named=None):
+        hardware = yaml.safe_load((ROOT / f"conf/hardware/{preset}.yaml").read_text())
+        machine = machines.choose(hardware, named, offers)
+        machine.planned(hardware)
+        return machine.flavor
+
+    expected = {"a10g": "a10g-large", "a100": "a100-large", "rtx6000": "rtx-pro-6000", "cpu2": "cpu-upgrade"}
+    for preset in [*expected, "a100x4", "a100x8", "h200"]:
+        assert flavor(preset) == expected.get(preset, preset)
+    mistakes = {
+        ("h100",): "offers no 1 × H100",
+        ("auto",): "Say which machine",
+        ("a100x64",): "one machine",
+        ("a10g", "a100x4"): "Make them agree",
+        ("auto", "h200x5"): "Did you mean h200x",
+    }
+    for asked, message in mistakes.items():
+        with pytest.raises(UserError, match=message):
+            flavor(*asked)
