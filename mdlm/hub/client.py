@@ -67,26 +67,32 @@ def retried(what: str, call: Callable[[], T], tries: int | None = None) -> T:
             theirs = type(error).__module__.startswith(("http", "huggingface", "hf_xet"))
             if not theirs and not isinstance(error, OSError | RuntimeError):
                 raise
-            status, cause = _diagnosis(error)
+            status, cause, asked = _diagnosis(error)
         if status and status < 500 and status not in _PASSING:
             raise HubError(f"{what} was refused ({cause}). {_LOG_IN if status in (401, 403) else ''}".strip())
         if not waits:
             raise Unreachable(f"{what} failed ({cause}).")
-        log.warning(f"{what} failed ({cause}). Trying again in {waits[0]} s.")
-        time.sleep(waits.pop(0))
+        wait = max(waits.pop(0), min(asked, _SILENCE))
+        log.warning(f"{what} failed ({cause}). Trying again in {wait} s.")
+        time.sleep(wait)
 
 
-def _diagnosis(error: Any) -> tuple[int | None, str]:
-    """The error's own text is dropped: it can hold a signed address."""
+def _diagnosis(error: Any) -> tuple[int | None, str, int]:
+    """The status, the cause, and the seconds that a rate limit asks for.
+
+    The error's own text is dropped: it can hold a signed address.
+    """
     from huggingface_hub import get_token
 
     while not hasattr(error, "response") and error.__cause__:
         error = error.__cause__
     if not (status := getattr(getattr(error, "response", None), "status_code", None)):
-        return None, getattr(error, "strerror", None) or type(error).__name__
+        return None, getattr(error, "strerror", None) or type(error).__name__, 0
     said = " ".join(str(getattr(error, "server_message", None) or "").split())
     said = said.replace(get_token() or "***", "***")[:300].rstrip(".")
-    return status, f"HTTP {status}: {said}" if said else f"HTTP {status}"
+    headers = error.response.headers if status == 429 else {}
+    asked = re.search(r"\bt=(\d+)", f"t={headers.get('Retry-After')} {headers.get('RateLimit')}")
+    return status, f"HTTP {status}: {said}" if said else f"HTTP {status}", int(asked[1]) if asked else 0
 
 
 def _without_signatures(record: logging.LogRecord) -> bool:

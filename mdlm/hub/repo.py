@@ -117,7 +117,8 @@ class Repo:
             except NewerFormat:
                 raise
             except UserError:
-                return self._pass_over(step, f"{folders.MANIFEST} cannot be read")
+                self._pass_over(step, f"{folders.MANIFEST} cannot be read")
+                return None
 
     def fetch(self, contents: Contents, step: int, run_dir: Path, root: Path) -> Path | None:
         """Put a checkpoint under `root`, unless it proves damaged."""
@@ -132,7 +133,8 @@ class Repo:
         missing = next((f"{name} is missing" for name in manifest.files if name not in inside), None)
         if damage := missing or manifest.damage(draft, inside):
             shutil.rmtree(scratch)
-            return self._pass_over(step, damage)
+            self._pass_over(step, damage)
+            return None
         self.fetch_record(contents, run_dir)
         folders.remove(final)  # damaged, or it would not have been fetched
         for name in [*inside, folders.MANIFEST]:

@@ -51,7 +51,9 @@ def find_start(
             f"resume_from={run.resume_from} is this run's own, and a run always continues from its newest "
             "checkpoint. To go back to that step, name a new run_dir."
         )
-    folder = own or (run.resume_from and resume.newest_whole(_checkpoints_in(run.resume_from), world))
+    folder = own
+    if not own and (other := run.resume_from):
+        folder = resume.newest_whole(world.on_main(lambda: _checkpoints_in(other)), world)
     if not folder:
         weights = world.on_main(lambda: locate(run.init_from, "init_from") if run.init_from else None)
         return Start(setup.make_stream(), weights=weights)

@@ -11,6 +11,7 @@ from mdlm.errors import UserError
 from mdlm.hub.client import HubError, Unreachable
 from mdlm.hub.repo import HubSettings, Repo
 from mdlm.hub.uploader import Uploader
+from mdlm.parallel.signals import on_stop_signal
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,9 @@ class HubUploads(Uploads):
 
     def _finish(self, required: bool = False) -> None:
         log.info(f"Waiting for the uploads to {self.repo.id}")
-        if failure := self.uploader.finish():
+        with on_stop_signal(lambda: log.info("Still uploading. To give up, press Ctrl-C twice.")):
+            failure = self.uploader.finish()
+        if failure:
             message = (
                 f"{failure} Nothing is lost: the same command with run_dir={self.run_dir} uploads the rest."
             )

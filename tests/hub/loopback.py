@@ -27,6 +27,8 @@ _JOB = r"/api/jobs/\w+/(?P<number>\d+)"
 class Refusal(Exception):
     def __init__(self, status, code=None, message="Refused"):
         self.status, self.headers = status, {"X-Error-Code": code or "", "X-Error-Message": message}
+        if status == 429:
+            self.headers["RateLimit"] = '"api";r=0;t=55'
 
 
 @dataclass

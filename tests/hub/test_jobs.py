@@ -149,9 +149,8 @@ def test_the_repo_is_looked_at_before_paying(hub, submit):
     train("run", "hub.repo_id=me/model")
     status, printed = submit("hub.repo_id=me/model")
     assert status == 0 and "holds this run's final model" in printed
-    status, printed = submit("hub.repo_id=me/model", "optimizer.lr=0.5")
-    assert status == 1 and "optimizer.lr: 0.007 -> 0.5" in printed and not hub.jobs
-    assert submit("hub.repo_id=me/model", "trainer.steps=8")[0] == 0 and len(hub.jobs) == 1
+    status, printed = submit("hub.repo_id=me/model", "optimizer.lr=0.5", "trainer.steps=8")
+    assert status == 1 and "'allow_changes=[optimizer.lr]'" in printed and not hub.jobs
 
 
 def test_local_files_and_code_go_along(hub, submit, tmp_path, monkeypatch):

@@ -14,11 +14,12 @@ from mdlm.checkpoint import folders
 from mdlm.checkpoint.remote import checkpoint_steps
 from mdlm.errors import UserError
 from mdlm.hub.client import arm_repo
+from mdlm.hub.repo import HubSettings
 from mdlm.sweeps import settings
 from mdlm.tracking import read_metrics
 from mdlm.trainer import SIGNAL, Trainer
 from tests.hub.loopback import DROP, DROP_ANSWER, READ_TOKEN, SIGNATURE, TOKEN, Repo
-from tests.toys import config_of, setup_of, train, weights_of
+from tests.toys import config_of, train, weights_of
 
 REPO = "hub.repo_id=me/model"
 COMMIT = "POST /api/models/me/model/commit"
@@ -77,7 +78,7 @@ def test_a_new_machine_continues_through_every_kind_of_failure(hub, said, monkey
     train("first")  # the first machine is behind the repo
     assert losses("first") == losses("unbroken")
     printed = said()
-    assert "Downloading step 6" in printed
+    assert "Downloading step 6" in printed and "(HTTP 429: Refused). Trying again in 55 s" in printed
     stored = [file.read_bytes() for run in ("first", "second") for file in Path(run).rglob("*.*")]
     everything = b"".join([printed.encode(), *stored, *hub.files("me/model").values()])
     assert b"/blobs/" in everything
@@ -195,7 +196,7 @@ def test_write_access_is_checked_before_training(hub, monkeypatch, token, faults
 @pytest.mark.parametrize("name", ["model", "me/a--b", "me/a/b", "me/é", f"https://me:{TOKEN}@host/me/model"])
 def test_a_wrong_name_is_refused_unseen(name):
     with pytest.raises(UserError, match="must be OWNER/NAME") as refusal:
-        setup_of(f"hub.repo_id={name}")
+        HubSettings(name, private=True, squash=False)
     assert TOKEN not in str(refusal.value)
 
 
