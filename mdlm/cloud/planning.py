@@ -10,6 +10,7 @@ import torch
 from huggingface_hub import Volume, get_token
 
 from mdlm.checkpoint import resume
+from mdlm.checkpoint.folders import MANIFEST, Manifest
 from mdlm.cloud import machines, runner
 from mdlm.cloud.bundle import CONFIG_DIR, FILES, Bundle
 from mdlm.cloud.job import BUCKET, BUNDLE, MOUNTS, Job
@@ -47,6 +48,7 @@ def plan_job(order: Order, setup: Setup, machine: Machine, service: Service, whe
         *["trackers"] * bool(setup.trackers.keys() - {"wandb"}),
     ]
     bundle = Bundle(order, wheel, extras)
+    _check_resume(setup, bundle)
     volumes, moved, data_bytes = _datasets(order, machine, service)
     overrides = order.overrides
     for key, value in (bundle.values | moved).items():
@@ -103,6 +105,25 @@ def is_finished(setup: Setup, job: Job) -> bool:
         manifest := repo.manifest(contents, max(contents.index.checkpoints))
     ):
         return False
+    steps, changed = _changes(setup, manifest)
+    if moved := job.bundle.values.get("init_from"):
+        changed["init_from"] = f"{manifest.settings.get('init_from')} -> {moved}"
+        if manifest.settings.get("init_from") == moved:
+            del changed["init_from"]
+    resume.refuse_changes(changed, setup.run.allow_changes, f"The run in {repo.id}", "hub.repo_id")
+    return contents.index.model_step == steps
+
+
+def _check_resume(setup: Setup, bundle: Bundle) -> None:
+    if file := bundle.files.get(f"{bundle.values.get('resume_from')}/{MANIFEST}"):
+        _, changed = _changes(setup, Manifest.read(file.parent))
+        free = ("init_from",) if setup.run.resume_optimizer else ("init_from", "optimizer.")
+        changed = {key: change for key, change in changed.items() if not key.startswith(free)}
+        resume.refuse_changes(changed, setup.run.allow_changes, file.parent, "resume_from")
+
+
+def _changes(setup: Setup, manifest: Manifest) -> tuple[int, dict[str, str]]:
+    """The run's steps, and how it differs from a checkpoint, as far as can be told away from the machine."""
     dtype = torch.float32 if setup.hardware.precision == "fp32" else torch.bfloat16
     stream, changed = start.compare(setup, manifest, dtype)
     if setup.hardware.precision == "auto":
@@ -111,12 +132,7 @@ def is_finished(setup: Setup, job: Job) -> bool:
         changed.pop("data", None)
         if setup.trainer.epochs:
             changed.pop(resume.STEPS, None)
-    if moved := job.bundle.values.get("init_from"):
-        changed["init_from"] = f"{manifest.settings.get('init_from')} -> {moved}"
-        if manifest.settings.get("init_from") == moved:
-            del changed["init_from"]
-    resume.refuse_changes(changed, setup.run.allow_changes, f"The run in {repo.id}", "hub.repo_id")
-    return contents.index.model_step == stream.steps
+    return stream.steps, changed
 
 
 def _datasets(order: Order, machine: Machine, service: Service) -> tuple[list[Volume], dict[str, str], float]:
@@ -130,7 +146,7 @@ def _datasets(order: Order, machine: Machine, service: Service) -> tuple[list[Vo
         total += size
         # A pattern means another thing to a local folder, so the job downloads what it matches.
         if data["_target_"] == FILES and not parts["pattern"]:
-            moved[f"data.{key}"] = mount = f"{MOUNTS}/{key}"
+            moved[f"data.{key}"] = mount = f"{MOUNTS}/{key.replace('path', 'dataset')}"
             volumes.append(Volume(type="dataset", source=parts["repo"], revision=commit, mount_path=mount))
     if machine.disk and total > _DISK_FOR_DATA * machine.disk:
         trouble = f"The data's {total / 1e9:,.0f} GB are too much for the {machine.disk / 1e9:,.0f} GB disk"

@@ -145,12 +145,13 @@ def test_each_arm_is_a_job_with_places_of_its_own(hub, submit):
     assert not list(Path().glob("[ms]*"))
 
 
-def test_the_repo_is_looked_at_before_paying(hub, submit):
+def test_a_finished_or_changed_run_is_not_paid_for(hub, submit):
     train("run", "hub.repo_id=me/model")
     status, printed = submit("hub.repo_id=me/model")
     assert status == 0 and "holds this run's final model" in printed
-    status, printed = submit("hub.repo_id=me/model", "optimizer.lr=0.5", "trainer.steps=8")
-    assert status == 1 and "'allow_changes=[optimizer.lr]'" in printed and not hub.jobs
+    for origin in ("hub.repo_id=me/model", "resume_from=run"):
+        status, printed = submit(origin, "optimizer.lr=0.5", "trainer.steps=8")
+        assert status == 1 and "'allow_changes=[optimizer.lr]'" in printed and not hub.jobs
 
 
 def test_local_files_and_code_go_along(hub, submit, tmp_path, monkeypatch):
