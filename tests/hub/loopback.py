@@ -158,7 +158,8 @@ class Hub(ThreadingHTTPServer):
         repo.commit(repo.files)
 
     def create_bucket(self, body, name):
-        self.buckets.setdefault(name, json.loads(body))
+        asked = json.loads(body)
+        self.buckets.setdefault(name, "private" if asked.get("private") else asked.get("visibility"))
         return {"url": f"{self.url}/buckets/{name}"}
 
     def hardware(self, body):

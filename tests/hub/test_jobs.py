@@ -87,7 +87,7 @@ def test_the_request_holds_what_was_shown_and_the_printed_line_asks_for_the_same
     assert request.pop("secrets") == {"HF_TOKEN": TOKEN, "WANDB_API_KEY": WANDB_KEY}
     bundle, corpus, bucket = request["volumes"]
     assert (corpus["source"], corpus["revision"]) == ("me/corpus", hub.repos["datasets", "me/corpus"].head)
-    assert hub.buckets == {bucket["source"]: {"visibility": "private"}}
+    assert hub.buckets == {bucket["source"]: "private"}
     assert all(repo.private for repo in hub.repos.values())
     monkeypatch.delenv("HF_REPO_ID")
     config = compose("train", train_arguments(request), LITERAL)
