@@ -207,6 +207,7 @@ _ROUTES = [
     ),
     ("POST", f"/api/{_REPO}/preupload/main", True, Hub.preupload),
     ("POST", r".*\.git/info/lfs/objects/batch", True, Hub.batch),
+    ("POST", "/api/validate-yaml", False, lambda hub, body: {}),  # of a README.md
     ("PUT", "/blobs/.*", False, Hub.put),
     ("POST", f"/api/{_REPO}/commit/main", True, Hub.commit),
     ("POST", f"/api/{_REPO}/super-squash/main", True, Hub.squash),

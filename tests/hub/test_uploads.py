@@ -118,7 +118,9 @@ def test_failed_uploads_cost_nothing_and_are_made_up_for(hub, fault):
         train("run", REPO, "save.every=2")
     assert (steps_here("run"), steps_in(hub)) == ([4, 6], [])
     hub.faults = {"repos/create": [503] * 7}  # a run that has saved does not need the Hub to start
+    Path("run/model/README.md").write_text("A card")
     train("run", REPO, "save.every=2")
+    assert "README.md" in hub.files("me/model")
     assert steps_in(hub) == [4, 6]
     assert hub.files("me/model")["model.safetensors"] == weights_of("run")
 
