@@ -63,8 +63,9 @@ def retried(what: str, call: Callable[[], T], tries: int | None = None) -> T:
             get_session().timeout = _SILENCE
             return call()
         except Exception as error:
-            # The client's HTTP library differs between its versions, and Xet raises RuntimeError.
-            theirs = type(error).__module__.startswith(("http", "huggingface", "hf_xet"))
+            # The client's HTTP library differs between its versions, Xet raises RuntimeError,
+            # and the check of a model card parses an error page as JSON.
+            theirs = type(error).__module__.startswith(("http", "huggingface", "hf_xet", "json"))
             if not theirs and not isinstance(error, OSError | RuntimeError):
                 raise
             status, cause, asked = _diagnosis(error)

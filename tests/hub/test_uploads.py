@@ -117,7 +117,8 @@ def test_failed_uploads_cost_nothing_and_are_made_up_for(hub, fault):
     with pytest.raises(UserError, match=f"Training is done.*HTTP {fault}.*run_dir=run uploads the rest"):
         train("run", REPO, "save.every=2")
     assert (steps_here("run"), steps_in(hub)) == ([4, 6], [])
-    hub.faults = {"repos/create": [503] * 7}  # a run that has saved does not need the Hub to start
+    # A run that has saved does not need the Hub to start.
+    hub.faults = {"repos/create": [503] * 7, "validate-yaml": [502] * 3}
     Path("run/model/README.md").write_text("A card")
     train("run", REPO, "save.every=2")
     assert "README.md" in hub.files("me/model")
