@@ -72,10 +72,9 @@ class HubUploads(Uploads):
         try:
             yield
         except Exception:
-            self._finish()  # the machine may go with the run
+            self._finish(prune)  # the machine may go with the run
             raise
-        self._finish(required=self.has_model)
-        prune()
+        self._finish(prune, required=self.has_model)
 
     def after_save(self) -> AbstractContextManager[Path | None]:
         return self.uploader.after_save()
@@ -84,10 +83,11 @@ class HubUploads(Uploads):
         self.has_model = True
         self.uploader.add_model(folder, step)
 
-    def _finish(self, required: bool = False) -> None:
+    def _finish(self, prune: Callable[[], None], required: bool = False) -> None:
         log.info(f"Waiting for the uploads to {self.repo.id}")
         with on_stop_signal(lambda: log.info("Still uploading. To give up, press Ctrl-C twice.")):
             failure = self.uploader.finish()
+        prune()
         if failure:
             message = (
                 f"{failure} Nothing is lost: the same command with run_dir={self.run_dir} uploads the rest."
