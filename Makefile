@@ -7,7 +7,7 @@ GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
 .PHONY: demo test setup lint dist bench-peer gpu-check
 
 demo: $(VENV)/.core  ## train on Tiny Shakespeare and print samples
-	$(BIN)/python -m mdlm.train run_dir=runs/demo
+	$(BIN)/python -m mdlm.train run_dir=runs/demo hub.repo_id=null
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile

@@ -8,7 +8,7 @@
 #     "pydantic>=2.7",
 #     "pyyaml>=6",
 #     "safetensors>=0.5",
-#     "huggingface_hub>=1.0",
+#     "huggingface_hub>=1.22",
 #     "tokenizers>=0.21,<1",
 #     "jinja2>=3.1",
 #     "filelock>=3.13",

@@ -63,7 +63,15 @@ class Study:
 
     def sweep(self, arm: str) -> None:
         keys = self.keys(f"{arm} {'seed=0' if self.is_dry else SEEDS}")
-        command = [sys.executable, "-m", "mdlm.train", "-m", f"run_dir={self.folder}", *keys]
+        command = [
+            sys.executable,
+            "-m",
+            "mdlm.train",
+            "-m",
+            f"run_dir={self.folder}",
+            "hub.repo_id=null",
+            *keys,
+        ]
         status = subprocess.run(command).returncode
         # A run that diverges is a result. Any other failure ends the study.
         if status and (self.is_dry or {run.status for run in find_runs(self.folder)} - _SETTLED):

@@ -12,6 +12,7 @@ COMMANDS = {
     "prepare": "tokenise text or chat into shards",
     "export": "write a model for release, also for transformers",
     "bench": "time a training step",
+    "jobs": "train on a machine rented from Hugging Face",
     "report": "compare the arms of a sweep",
     "dashboard": "create the wandb dashboard",
 }

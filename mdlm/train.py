@@ -22,7 +22,14 @@ from mdlm.sweeps.sweep import sweeping
 
 _DATA_TEXT = ("path", "val_path", "tokenizer", "stage_dir", "separator", "text_field")
 _FOLDERS = ("run_dir", "init_from", "resume_from", "save.dir", "hydra.sweep.dir", "tracker.aim.repo")
-LITERAL = (*_FOLDERS, "name", "group", "model.embedding_from", *(f"data.{key}" for key in _DATA_TEXT))
+LITERAL = (
+    *_FOLDERS,
+    "name",
+    "group",
+    "hub.repo_id",
+    "model.embedding_from",
+    *(f"data.{key}" for key in _DATA_TEXT),
+)
 
 
 def train(config: command.Config) -> float | None:

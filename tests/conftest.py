@@ -6,6 +6,7 @@ from hypothesis import settings
 
 # The suite runs one worker to a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("HF_REPO_ID", None)  # or every run would be uploaded to the developer's own repo
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

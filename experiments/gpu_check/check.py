@@ -92,7 +92,7 @@ class Checks:
         short = (
             "trainer.log_every=1 trainer.eval_tokens=4096 trainer.sample_length=8 lr_schedule.warmup_steps=5"
         )
-        self._mdlm("train", f"{size} {short} {keys} run_dir={self.folder / name}")
+        self._mdlm("train", f"{size} {short} {keys} hub.repo_id=null run_dir={self.folder / name}")
         return self.folder / name
 
     def _mdlm(self, command: str, keys: str) -> None:

@@ -66,7 +66,9 @@ def measure(keys: list[str]) -> dict:
         timing_hooks(torch.nn.Module, "register_forward_hook"),
         timing_hooks(torch.optim.Optimizer, "register_step_pre_hook"),
     ):
-        setup = Setup(compose("train", [*KEYS.split(), f"run_dir={folder}", *keys], LITERAL))
+        setup = Setup(
+            compose("train", [*KEYS.split(), f"run_dir={folder}", "hub.repo_id=null", *keys], LITERAL)
+        )
         job.train(setup, [])
 
     timed = range(1, len(spans) - 1)  # the first step warms up, and the last one validates and saves

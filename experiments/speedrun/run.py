@@ -25,7 +25,7 @@ ARMS = {
     "baseline": """model=tiny optimizer=adamw optimizer.lr=2e-3 masking=linear lr_schedule=constant
         lr_schedule.warmup_steps=100 trainer.ema_decay=0.998 trainer.steps=40000 trainer.eval_every=500""",
 }
-COMMON = "hardware=cpu trainer.prompts=[] save.every=null save.best=false"
+COMMON = "hardware=cpu hub.repo_id=null trainer.prompts=[] save.every=null save.best=false"
 
 
 def race(keys: str, seed: int) -> dict:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mdlm.checkpoint import folders, foreign, torchdiff
+from mdlm.checkpoint import folders, foreign, remote, torchdiff
 from mdlm.checkpoint.files import NewerFormat
 from mdlm.checkpoint.llama import Llama
 from mdlm.checkpoint.model import CONFIG, ModelConfig
@@ -92,9 +92,8 @@ def _download(name: str, key: str, patterns: list[str], quiet: bool) -> Path:
 
     try:
         unwanted = ["*/*", "consolidated*"]  # Mistral's repos hold their weights a second time
-        return Path(
-            snapshot_download(name, allow_patterns=patterns, ignore_patterns=unwanted, tqdm_class=Bar)
-        )
+        top = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=unwanted, tqdm_class=Bar))
+        return top if (top / CONFIG).exists() else remote.newest_checkpoint(name) or top
     except Exception as error:  # the client raises its HTTP library's errors too, which differ by version
         raise UserError(
             f"{missing} on disk, and the Hub did not serve it ({type(error).__name__}). "

@@ -109,6 +109,14 @@ def job() -> Job:
     return Job(list(hydra.overrides.task), _choices(hydra), Path(hydra.runtime.output_dir))
 
 
+def unresolved_overrides() -> list[str]:
+    """Those of the running job, with each `${...}` still in place."""
+    from hydra.core.hydra_config import HydraConfig
+    from omegaconf import OmegaConf
+
+    return list(map(str, OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False) or []))
+
+
 def _initialised() -> AbstractContextManager[Any]:
     """Inside a command, Hydra already is."""
     import hydra

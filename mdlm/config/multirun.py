@@ -22,6 +22,7 @@ class Multirun:
     batch: int  # the most jobs that are launched together
     device: str
     nodes: int
+    sweeper: str = "BasicSweeper"  # its class
 
 
 def is_multirun(arguments: Collection[str]) -> bool:
@@ -85,4 +86,5 @@ def read(conf: Path, name: str, flags: list[str], overrides: list[str]) -> Multi
         batch=settings.sweeper.get("n_jobs") or math.prod(sizes),
         device=OmegaConf.select(config, "hardware.device", default="auto"),
         nodes=OmegaConf.select(config, "hardware.nodes", default=1),
+        sweeper=settings.sweeper._target_,
     )

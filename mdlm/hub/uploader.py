@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mdlm.checkpoint import folders
+from mdlm.checkpoint.release import CARD
 from mdlm.checkpoint.remote import checkpoint_steps, place_of
 from mdlm.checkpoint.saver import SaveSettings
 from mdlm.errors import UserError
@@ -113,6 +114,8 @@ class Uploader:
 
     def _send_model(self, contents: Contents, index: Index, folder: Path, step: int) -> None:
         files = {file.name: file for file in folder.glob("[!.]*") if file.is_file()}
+        if index.model_step is None and CARD in contents.files:  # the owner wrote that one
+            files.pop(CARD, None)
         stale = [
             name
             for name in contents.files

@@ -13,14 +13,12 @@ from mdlm.run.setup import Setup
 from mdlm.run.start import Start
 from mdlm.tracking import Guarded, LocalTracker, Run, TerminalTracker, Tracker, Trackers
 
-RUN_ID = "run_id"  # among a checkpoint's settings, since the checkpoints may be all that outlives a job
-
 
 def identify(setup: Setup, run_dir: Path, root: Path, start: Start) -> Run:
     """Only a run that continues from a checkpoint of its own keeps its id."""
     own = start.weights if start.whole_state and start.weights and start.weights.parent == root else None
     return Run(
-        id=(own and Manifest.read(own).settings.get(RUN_ID)) or secrets.token_hex(6),
+        id=(own and Manifest.read(own).run_id) or secrets.token_hex(6),
         name=without_secrets(setup.run.name) or run_dir.resolve().name,
         group=setup.run.group,
         tags=setup.run.tags,

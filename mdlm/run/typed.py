@@ -18,8 +18,8 @@ def typed_keys(overrides: Iterable[str]) -> set[str]:
 
 
 def apply_typed(config: dict[str, Any], typed: set[str]) -> dict[str, Any]:
-    for group in ("trainer", "save"):
-        if not isinstance(config[group], dict):
+    for group in ("trainer", "save", "hub"):
+        if not isinstance(config.get(group, {}), dict):
             raise UserError(
                 f"{group} is a group of keys, not a value. Set one of them, as in {group}.NAME=VALUE."
             )

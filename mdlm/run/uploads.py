@@ -1,11 +1,15 @@
 """What `hub.repo_id` adds to a run. Only rank 0 talks to the Hub, since it sees every rank's files."""
 
 import logging
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
+import torch
+
 from mdlm.checkpoint.folders import Manifest, step_of
+from mdlm.checkpoint.release import write_release
 from mdlm.checkpoint.saver import SaveSettings
 from mdlm.errors import UserError
 from mdlm.hub.client import HubError, Unreachable
@@ -14,6 +18,8 @@ from mdlm.hub.uploader import Uploader
 from mdlm.parallel.signals import on_stop_signal
 
 log = logging.getLogger(__name__)
+
+_RELEASE = ".release"  # in the run folder, while the final model is being uploaded
 
 
 class Uploads:
@@ -81,13 +87,19 @@ class HubUploads(Uploads):
 
     def add_model(self, folder: Path, step: int) -> None:
         self.has_model = True
-        self.uploader.add_model(folder, step)
+        try:
+            write_release(folder, release := self.run_dir / _RELEASE, torch.float32)
+        except UserError as error:
+            log.warning(f"The model is uploaded without a card and without code for transformers: {error}")
+            release = folder
+        self.uploader.add_model(release, step)
 
     def _finish(self, prune: Callable[[], None], required: bool = False) -> None:
         log.info(f"Waiting for the uploads to {self.repo.id}")
         with on_stop_signal(lambda: log.info("Still uploading. To give up, press Ctrl-C twice.")):
             failure = self.uploader.finish()
         prune()
+        shutil.rmtree(self.run_dir / _RELEASE, ignore_errors=True)
         if failure:
             message = (
                 f"{failure} Nothing is lost: the same command with run_dir={self.run_dir} uploads the rest."

@@ -10,6 +10,7 @@ from pathlib import Path
 from mdlm.config import command
 from mdlm.config.multirun import Multirun
 from mdlm.errors import UserError
+from mdlm.hub.client import arm_repo
 from mdlm.parallel import cluster
 from mdlm.run.folder import without_secrets
 from mdlm.sweeps import locks, process, settings
@@ -70,6 +71,8 @@ class Job:
         config["run_dir"] = str(folder)
         if "save.dir" not in plan.per_job and settings.flat(config).get("save.dir") is not None:
             config["save"]["dir"] = f"{config['save']['dir']}/{folder.name}"
+        if "hub.repo_id" not in plan.per_job and (repo := settings.flat(config).get("hub.repo_id")):
+            config["hub"]["repo_id"] = arm_repo(repo, arm.name, arm.fingerprint)
         group = "/".join(plan.folder.parts[1:]) if plan.folder.parts[:1] == ("multirun",) else ""
         for key, value in (("name", arm.name), ("group", group or plan.folder.resolve().name)):
             if key in config and config[key] is None:

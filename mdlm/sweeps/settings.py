@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 # Names and places. They are never a difference between two runs.
-LABELS = ("run_dir", "save.dir", "name", "group", "tags", "grid", "dry_run", "allow_changes")
+LABELS = ("run_dir", "save.dir", "hub", "name", "group", "tags", "grid", "dry_run", "allow_changes")
 # How a run is carried out and watched. They are a difference only where nothing else is.
 _CONDUCT = (
     *("hardware", "save", "tracker", "diagnostics", "sampler", "planned_mfu"),

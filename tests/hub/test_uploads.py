@@ -67,6 +67,7 @@ def test_a_new_machine_continues_through_every_kind_of_failure(hub, said, monkey
     assert not any(hub.faults.values())
     assert hub.files("me/model")["model.safetensors"] == weights_of("second") == weights_of("unbroken")
     assert losses("second") == losses("unbroken")
+    assert {"README.md", "modeling_mdlm.py"} <= hub.files("me/model").keys()
     assert hub.files("me/model")["run/metrics.jsonl"] == Path("second/metrics.jsonl").read_bytes()
     assert [start["first_step"] for start in json.loads(Path("second/run.json").read_text())["starts"]] == [
         1,
