@@ -7,7 +7,7 @@ defaults:
   - override /masking: clipped
 
 trainer:
-  steps: 2000
+  steps: 1800
   batch_size: 16
   seq_len: 128
   log_every: 20
@@ -15,5 +15,6 @@ trainer:
   prompts: ["", ""]
 optimizer:
   lr: 1.0e-2
+  weight_decay: 0.05
 lr_schedule:
   warmup_steps: 30

@@ -12,7 +12,7 @@ from mdlm.tracking import read_metrics
 # Each is added to those before it.
 CHANGES = {
     "the demo": "",
-    "Muon's rate and momentum": "optimizer=muon_short optimizer.lr=1e-2",
+    "rate, momentum and decay": "optimizer=muon_short optimizer.lr=1e-2 optimizer.weight_decay=0.05",
     "clipped masking": "masking=clipped",
     "convolutions, one attention": "model=local",
 }
