@@ -7,7 +7,7 @@ defaults:
   - override /masking: clipped
 
 trainer:
-  steps: 1800
+  steps: 3500
   batch_size: 16
   seq_len: 128
   log_every: 20
