@@ -19,7 +19,7 @@ import torch
 
 from mdlm.parallel import devices
 
-WARMUP = 3
+WARMUP = 2
 
 
 class Process:
@@ -68,8 +68,8 @@ def measure(options: argparse.Namespace) -> dict:
                 process.ask("step")
             results[name] = {"tokens_per_s": []}
         for turn in range(1, options.turns + 1):
-            rates.append(devices.peak_flops.__wrapped__(torch.device("cpu"), dtype))
             for process in processes:
+                rates.append(devices.peak_flops.__wrapped__(torch.device("cpu"), dtype))
                 answers, result = [process.ask("step") for _ in range(options.steps)], results[process.name]
                 speed = options.rows * options.length / statistics.median(a["seconds"] for a in answers)
                 result["tokens_per_s"].append(round(speed, 1))
@@ -78,18 +78,19 @@ def measure(options: argparse.Namespace) -> dict:
         for process in processes:
             results[process.name]["profile"] = process.ask("profile")
             del results[process.name]["profile"]["memory"]  # it now includes the profiler's own
-    return {"matmul_flops": max(rates), "contenders": results}
+    return {"matmul_flops": rates, "contenders": results}
 
 
-def show(matmul_flops: float, contenders: dict) -> None:
-    ours = contenders["mdlm"]
+def show(matmul_flops: list[float], contenders: dict) -> None:
+    ours, best = contenders["mdlm"], max(matmul_flops)
     print(
-        f"\n{'':20}tokens/s   GiB  of {matmul_flops / 1e9:,.0f} GFLOP/s  mdlm's speed          mdlm's memory"
+        f"\nA large product ran at {min(matmul_flops) / 1e9:,.0f} to {best / 1e9:,.0f} GFLOP/s between the steps."
     )
+    print(f"\n{'':20}tokens/s   GiB  of {best / 1e9:,.0f} GFLOP/s  mdlm's speed          mdlm's memory")
     for name, result in contenders.items():
         speeds, memory, profile = result["tokens_per_s"], result["peak_memory_bytes"], result["profile"]
         ratios = [a / b for a, b in zip(ours["tokens_per_s"], speeds, strict=True)]
-        share = sum(profile["flops"].values()) / profile["seconds"] / matmul_flops
+        share = sum(profile["flops"].values()) / profile["seconds"] / best
         print(
             f"{name:20}{statistics.median(speeds):8,.0f}{memory / 2**30:6.2f}{share:16.0%}"
             f"  {statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
@@ -113,7 +114,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--steps", type=int, default=1, help="timed steps in each turn")
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument(
         "--precision", choices=["bf16", "fp32"], default=native, help="of everyone's products"

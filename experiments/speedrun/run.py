@@ -28,7 +28,7 @@ ARMS = {
 COMMON = "hardware=cpu hub.repo_id=null trainer.prompts=[] save.every=null save.best=false"
 
 
-def race(keys: str, seed: int) -> dict:
+def race(keys: str, seed: int, limit: float) -> dict:
     """The clock stops during validation, so that an arm does not pay for being watched."""
     with tempfile.TemporaryDirectory() as folder:
         run_dir, cache = Path(folder, "run"), str(Path(folder, "compiled"))
@@ -48,7 +48,7 @@ def race(keys: str, seed: int) -> dict:
             while not read_metrics(run_dir) and process.poll() is None:
                 time.sleep(0.05)
             first_record = time.monotonic() - started
-            while not _crossing(_curve(run_dir, first_record)) and process.poll() is None:
+            while not _is_over(_curve(run_dir, first_record), limit) and process.poll() is None:
                 time.sleep(2)
             if process.poll():
                 sys.exit(f"{' '.join(line)} failed.")
@@ -78,6 +78,10 @@ def _crossing(curve: list[dict]) -> dict | None:
     return next((point for point in curve if point["nelbo"] <= TARGET), None)
 
 
+def _is_over(curve: list[dict], limit: float) -> bool:
+    return any(point["nelbo"] <= TARGET or point["seconds"] > limit for point in curve)
+
+
 def plot(results: dict, path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -102,12 +106,13 @@ def main() -> None:
     parser.add_argument(
         "--results", type=Path, default=HERE / "results.json", help="name another to start afresh"
     )
+    parser.add_argument("--limit", type=float, default=math.inf, help="seconds after which a run is given up")
     options = parser.parse_args()
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     for seed in options.seeds:
         for arm in options.arms:
             if str(seed) not in results.setdefault(arm, {}):
-                results[arm][str(seed)] = race(ARMS[arm], seed)
+                results[arm][str(seed)] = race(ARMS[arm], seed, options.limit)
                 options.results.write_text(json.dumps(results) + "\n")
     for arm, runs in results.items():
         seconds = [run["reached"]["seconds"] if run["reached"] else math.inf for run in runs.values()]
