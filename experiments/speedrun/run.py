@@ -22,7 +22,7 @@ HERE = Path(__file__).parent
 ARMS = {
     "speedrun": "recipe=speedrun trainer.eval_every=null",
     # MDLM's published recipe: AdamW at a constant rate after warm-up, linear masking, and averaged weights.
-    "baseline": """model=tiny optimizer=adamw optimizer.lr=2e-3 masking=linear lr_schedule=constant
+    "baseline": """model=tiny optimizer=adamw optimizer.lr=1e-3 masking=linear lr_schedule=constant
         lr_schedule.warmup_steps=100 trainer.ema_decay=0.998 trainer.steps=40000 trainer.eval_every=500""",
 }
 COMMON = "hardware=cpu hub.repo_id=null trainer.prompts=[] save.every=null save.best=false"
