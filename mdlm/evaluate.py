@@ -3,6 +3,7 @@
   mdlm evaluate checkpoint=runs/demo data.path=held_out.txt output=result.json
   mdlm evaluate checkpoint=runs/demo data.path=held_out.txt samples=64 sampler=ancestral sampler.pace.steps=32
   mdlm evaluate checkpoint=runs/demo data.path=held_out.txt samples=64 judge=openai-community/gpt2-large
+  mdlm evaluate checkpoint=runs/digits data.path=hf://datasets/ylecun/mnist
 
 For lm-evaluation-harness, see `python -m mdlm.harness --help`.
 Add `--cfg job` to list every key. docs/evaluation.md explains them.
@@ -22,6 +23,7 @@ from mdlm.errors import Count, Natural, Seed, UserError
 if TYPE_CHECKING:
     from mdlm.data import Corpus
     from mdlm.lm import LanguageModel
+    from mdlm.pixels import ImageFormat
 
 _DATA_TEXT = ("path", "tokenizer", "stage_dir", "separator", "text_field")
 LITERAL = ("checkpoint", "judge", "output", *(f"data.{key}" for key in _DATA_TEXT))
@@ -53,7 +55,7 @@ def main(config: Config) -> dict[str, Any]:
 
     s = Settings(**checked(Settings, {key: value for key, value in config.items() if key != "data"}))
     if config["data"].get("path", "") is None:
-        raise UserError("data.path= is required. Name text that the model was not trained on.")
+        raise UserError("data.path= is required. Name data that the model was not trained on.")
     output = outputs.claim(s.output, "output", mark=b'"nelbo_stderr": ')
     lm = load(s.checkpoint, s.device, s.trust_code, s.precision, config["data"].get("tokenizer"))
     seq_len, length, batch_size = (
@@ -65,7 +67,10 @@ def main(config: Config) -> dict[str, Any]:
         raise UserError(
             f"seq_len={seq_len} is more than the model's context. Set it to {lm.context} or less."
         )
-    corpus = _corpus(config["data"], lm)
+    image = lm.model.vocabulary.image
+    if image and (s.samples or seq_len != image.length):
+        raise UserError("samples= and seq_len= are for text, and this is a model of images. Drop them.")
+    corpus = _images(config["data"], image) if image else _corpus(config["data"], lm)
     lm.tokenizer = lm.tokenizer or corpus.tokenizer  # prepared shards bring their own
     if s.samples:
         if lm.tokenizer is None:
@@ -87,6 +92,8 @@ def main(config: Config) -> dict[str, Any]:
         "bits_per_byte": bound.bits_per_byte,
         "tokens": bound.tokens,
     }
+    if image:
+        result["bits_per_pixel"] = bound.nelbo / math.log(2)
     if bound.nelbo_without_tail is not None:
         result["nelbo_without_tail"] = bound.nelbo_without_tail
     for name, value in result.items():
@@ -108,10 +115,23 @@ def main(config: Config) -> dict[str, Any]:
     return result
 
 
+def _images(node: Config, format: "ImageFormat") -> "Corpus":
+    """In the model's own bins and classes, so only the path is read."""
+    from mdlm.data import Images
+
+    return Images(**checked(Images, {"path": node.get("path")}, "data")).open_whole(format)
+
+
 def _corpus(node: Config, lm: "LanguageModel") -> "Corpus":
     """The data in the model's own ids."""
+    from mdlm.data import Images
+
     known = {"vocab_size": lm.vocab_size, "mask_id": lm.mask_id}
     data = instantiate(node | {key: known[key] for key in known if node.get(key, 0) is None}, "data")
+    if isinstance(data, Images):
+        raise UserError(
+            "data= names images, and this is a model of text. Drop it, and name text in data.path."
+        )
     corpus = data.open_whole(inherited=lm.tokenizer)
     ours, theirs = lm.tokenizer, corpus.tokenizer
     if corpus.vocabulary != lm.model.vocabulary or (ours and theirs and not ours.same_ids(theirs)):

@@ -18,6 +18,7 @@ class Rows:
     # bool: maskable end tokens that pad an answer. The loss is also reported without them.
     tail: np.ndarray | None = None
     sources: np.ndarray | None = None  # (rows,): in a mixture, the number of each row's source
+    end_id: int | None = None  # the tokenizer's end-of-text
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -33,6 +34,7 @@ class Rows:
             None if self.segments is None else self.segments[which],
             None if self.tail is None else self.tail[which],
             None if self.sources is None else self.sources[which],
+            self.end_id,
         )
 
     @staticmethod
@@ -50,4 +52,5 @@ class Rows:
             optional([part.segments for part in parts], np.int64),
             optional([part.tail for part in parts], np.bool_),
             np.concatenate(sources) if len(sources) == len(parts) else None,
+            parts[0].end_id,
         )

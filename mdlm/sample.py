@@ -1,13 +1,15 @@
-"""Generate text with a trained model.
+"""Generate text or images with a trained model.
 
   mdlm sample checkpoint=runs/demo prompt=ROMEO: length=256 output=samples.jsonl
   mdlm sample checkpoint=runs/demo prompt="To be or ___ to be" gap=_
   mdlm sample checkpoint=runs/demo prompt_file=prompts.txt count=4 seed=1 sampler.temperature=0.8
   mdlm sample checkpoint=runs/demo sampler=confidence sampler.pace.steps=64 gif=unmasking.gif
   mdlm sample checkpoint=runs/sft chat=true interactive=true
+  mdlm sample checkpoint=runs/digits 'labels=[3,7]' count=4 sampler.guidance=2 output=digits.png
+  mdlm sample checkpoint=runs/digits image=digit.png 'erase=[14,0,28,28]' count=8 gif=inpainting.gif
 
 sampler= is default, ancestral, first_hitting, confidence, threshold or remdm.
-Add `--cfg job` to list every key. docs/sampling.md explains them.
+Add `--cfg job` to list every key. docs/sampling.md and docs/images.md explain them.
 """
 
 import io
@@ -25,14 +27,18 @@ from pydantic import Field
 from mdlm import console, outputs
 from mdlm.config.command import Config, run
 from mdlm.config.instantiate import checked
-from mdlm.errors import Count, Seed, UserError
+from mdlm.errors import Count, Natural, Seed, UserError
 
 if TYPE_CHECKING:
+    from mdlm.lm import LanguageModel
     from mdlm.sampling import Canvas
 
 log = logging.getLogger("mdlm.sample")
 
-LITERAL = ("checkpoint", "tokenizer", "prompt", "prompt_file", "system", "gap", "output", "gif")
+LITERAL = ("checkpoint", "tokenizer", "prompt", "prompt_file", "system", "gap", "output", "gif", "image")
+_TEXT_KEYS = ("tokenizer", "prompt", "prompt_file", "interactive", "chat", "gap", "length")
+_IMAGE_KEYS = ("labels", "image", "erase")
+_OUTPUT_MARK, _GIF_MARK = b'"prompt_file": ', b"GIF89a"
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,10 @@ class Settings:
     output: str | None
     gif: str | None
     watch: bool
+    labels: int | Annotated[list[int], Field(min_length=1)] | Literal["none"] | None = None
+    image: str | None = None
+    erase: tuple[Natural, Natural, Natural, Natural] | None = None
+    zoom: Annotated[int, Field(gt=0, le=32)] = 4
 
     def __post_init__(self) -> None:
         sources = {"prompt": self.prompt, "prompt_file": self.prompt_file, "interactive": self.interactive}
@@ -73,18 +83,34 @@ class Settings:
         others = [Path(name).resolve() for name in (self.prompt_file, self.gif) if name]
         if self.output and Path(self.output).resolve() in others:
             raise UserError(f"output={self.output} is also prompt_file= or gif=. Name another file.")
+        if self.erase and not self.image:
+            raise UserError("erase= is the part of an image to draw anew. Add image=FILE.")
+        written = [Path(name).resolve() for name in (self.output, self.gif) if name]
+        if self.image and Path(self.image).resolve() in written:
+            raise UserError(f"image={self.image} is also output= or gif=. Name another file.")
+
+    def load(self) -> "LanguageModel":
+        """The model, unless a key is set that is for the other kind."""
+        from mdlm.lm import load
+
+        lm = load(self.checkpoint, self.device, self.trust_code, self.precision, self.tokenizer)
+        kind, foreign = ("images", _TEXT_KEYS) if lm.model.vocabulary.image else ("text", _IMAGE_KEYS)
+        for key in foreign:
+            if (value := getattr(self, key)) is not None and value is not False:
+                raise UserError(
+                    f"{key}= does not apply: checkpoint={self.checkpoint} is a model of {kind}. Drop it."
+                )
+        return lm
 
 
 class Session:
     """Turns prompts into samples, and shows and saves each batch as it finishes."""
 
-    def __init__(self, settings: Settings, config: Config) -> None:
-        from mdlm.lm import load
-
+    def __init__(self, settings: Settings, config: Config, lm: "LanguageModel | None" = None) -> None:
         self.settings = s = settings
-        self.output = outputs.claim(s.output, "output", mark=b'"prompt_file": ')
-        self.gif = outputs.claim(s.gif, "gif", mark=b"GIF89a")
-        self.lm = lm = load(s.checkpoint, s.device, s.trust_code, s.precision, s.tokenizer)
+        self.output = outputs.claim(s.output, "output", mark=_OUTPUT_MARK)
+        self.gif = outputs.claim(s.gif, "gif", mark=_GIF_MARK)
+        self.lm = lm = lm or s.load()
         s.sampler.check(lm.network)
         if s.chat and lm.tokenizer is None:
             raise UserError("chat=true needs a tokenizer, and the model has none. Name one with tokenizer=.")
@@ -180,16 +206,55 @@ def _typed_lines() -> Iterator[str]:
     console.err.print()
 
 
+def paint(s: Settings, config: Config, lm: "LanguageModel") -> None:
+    """A grid with a column for each label."""
+    from rich.live import Live
+
+    from mdlm.sampling import Painter, pictures
+
+    if s.output and not s.output.lower().endswith(".png"):
+        raise UserError(f"output={s.output} would hold a PNG. Give it that suffix; gif= saves the unmasking.")
+    output, gif = outputs.claim(s.output, "output", _OUTPUT_MARK), outputs.claim(s.gif, "gif", _GIF_MARK)
+    painter = Painter(lm.network, s.sampler, s.batch_size)
+    format = painter.format
+    given = pictures.read_given(s.image, format.height, format.width, s.erase) if s.image else None
+    labels: Sequence[int | None] = range(format.classes)
+    if s.labels == "none" or (s.labels is None and s.image):
+        labels = [None]
+    elif s.labels is not None:
+        labels = [s.labels] if isinstance(s.labels, int) else s.labels
+    with Live(console=console.out, auto_refresh=False, transient=True) as live:
+
+        def show(images: Any) -> None:
+            live.update(pictures.as_text(images, console.out.width), refresh=True)
+
+        watch = show if s.watch and console.out.is_terminal else None
+        drawn = painter.paint([*labels] * s.count, s.seed, given, watch)
+    columns = len(labels) if len(labels) > 1 else min(s.count, 10)
+    if output:
+        record = outputs.provenance(config, **lm.origin)
+        pictures.save_png(output, pictures.tiled(drawn.images, columns), s.zoom, record)
+    if gif:
+        pictures.save_gif(gif, drawn.images, drawn.revealed_at, columns, s.zoom)
+    console.out.print(pictures.as_text(drawn.images[:columns] if output else drawn.images, console.out.width))
+    saved = f"saved in {output}" if output else "output=FILE.png saves them"
+    console.err.print(
+        f"── {len(drawn.images)} drawn in {drawn.revealed_at.max()} passes; {saved}", style="dim"
+    )
+
+
 def main(config: Config) -> None:
     from mdlm.sampling.prompts import read_prompts
 
     settings = Settings(**checked(Settings, config))
     prompts = read_prompts(settings.prompt_file) if settings.prompt_file else [settings.prompt or ""]
-    session = Session(settings, config)
-    if settings.interactive:
-        session.converse()
+    lm = settings.load()
+    if lm.model.vocabulary.image:
+        paint(settings, config, lm)
+    elif settings.interactive:
+        Session(settings, config, lm).converse()
     else:
-        session.respond(prompts)
+        Session(settings, config, lm).respond(prompts)
 
 
 if __name__ == "__main__":

@@ -5,13 +5,15 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Annotated, Protocol
+
+from pydantic import BeforeValidator
 
 from mdlm.diagnostics import Step
 from mdlm.errors import BelowOne, Count, Natural, Positive, UserError
 from mdlm.feed import Feed
 from mdlm.learner import Learner
-from mdlm.tracking import Speedometer, Tracker
+from mdlm.tracking import Samples, Speedometer, Tracker
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ class TrainerSettings:
     steps: Count | None
     epochs: Positive | None
     batch_size: Count
-    seq_len: Count
+    seq_len: Annotated[Natural, BeforeValidator(lambda length: length or 0)]  # 0 until the data has told it
     grad_clip: Positive | None
     ema_decay: BelowOne | None
     max_skipped_steps: Count
@@ -37,6 +39,7 @@ class TrainerSettings:
     sample_every: Natural | None
     sample_length: Count
     prompts: list[str] = field(default_factory=list)
+    samples_per_class: Natural = 0
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
@@ -54,7 +57,7 @@ class Trainer:
     learner: Learner
     feed: Feed
     validate: Callable[[], dict[str, float]]
-    sample: Callable[[], list[tuple[str, str]]] | None
+    sample: Callable[[], Samples] | None
     saver: Saver
     tracker: Tracker
     speedometer: Speedometer
@@ -81,7 +84,7 @@ class Trainer:
             # After the save, which a failure here must not cost.
             if self.sample and due(settings.sample_every):
                 with self.speedometer.paused(), self.learner.inference():
-                    self.tracker.samples(step, self.sample())
+                    self.tracker.show(step, self.sample())
             if stop:
                 log.info(f"Saved step {step} and stopped on {stop}.")
                 return stop

@@ -4,6 +4,7 @@ from mdlm.data.corpus import Corpus, random_corpus
 from mdlm.data.curriculum import Constant, Curriculum, Phase, Phased
 from mdlm.data.files import Files
 from mdlm.data.formats import open_shard
+from mdlm.data.images import Images
 from mdlm.data.source import Source
 from mdlm.data.stream import RowStream
 from mdlm.data.token_source import TokenSource
@@ -15,6 +16,7 @@ __all__ = [
     "Corpus",
     "Curriculum",
     "Files",
+    "Images",
     "Phase",
     "Phased",
     "RowStream",

@@ -11,6 +11,7 @@ import numpy as np
 
 from mdlm.data.chat_source import ChatSource
 from mdlm.data.discovery import Found
+from mdlm.data.document_source import DocumentSource
 from mdlm.data.documents import Reader
 from mdlm.data.formats import open_shard
 from mdlm.data.manifest import Written
@@ -29,7 +30,7 @@ _PARALLEL_OPENS = 8  # on a network mount, opening is mostly waiting
 
 @dataclass(frozen=True)
 class Assembled:
-    source: TokenSource | ChatSource
+    source: TokenSource | DocumentSource | ChatSource
     contents: str
     identity: list[object]  # changes with the tokens, and not with where they lie
 
@@ -45,6 +46,8 @@ class Assembly:
     isolate_documents: bool
     answer_tail: int
     notes: list[str] = field(default_factory=list)
+    document_rows: bool = False
+    random_shift: bool = False
 
     def __post_init__(self) -> None:
         self._collisions = MaskCollisions(self.vocabulary.mask_id)
@@ -81,6 +84,10 @@ class Assembly:
             return Assembled(
                 ChatSource(tape, end_id, self.answer_tail), contents, [identity, end_id, self.answer_tail]
             )
+        if self.document_rows:
+            ids = self._document_marks(shards)
+            documents = DocumentSource(TokenSource(tape, len(tape), 0, True, *ids), self.random_shift)
+            return Assembled(documents, contents, [identity, "a document a row", self.random_shift, ids])
         marks = self._document_marks(shards) if self.isolate_documents else (None, None)
         source = TokenSource(tape, len(tape), 0, self.isolate_documents, *marks)
         return Assembled(source, contents, [identity, self.isolate_documents, marks])
@@ -111,8 +118,9 @@ class Assembly:
                     return None, opening_id
         elif end_id is not None:
             return end_id, None
+        key = "document_rows" if self.document_rows else "isolate_documents"
         raise UserError(
-            f"data.isolate_documents needs the ends of documents, and {unindexed[0].path} has none. "
+            f"data.{key} needs the ends of documents, and {unindexed[0].path} has none. "
             "Set data.tokenizer to the one whose end token separates them, or turn the key off."
         )
 

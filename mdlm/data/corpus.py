@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from mdlm.data.names import GENERAL, VALIDATION
 from mdlm.data.source import RandomTokens, Source
 from mdlm.data.tokenizer import Tokenizer
+from mdlm.errors import UserError
 from mdlm.vocabulary import Vocabulary
 
 
@@ -20,9 +21,16 @@ class Corpus:
     contents: dict[str, str] = field(default_factory=dict)  # what each source, and the validation, is made of
     notes: tuple[str, ...] = ()
 
+    def row_length(self) -> int:
+        """For a run that names none."""
+        if self.vocabulary.image is None:
+            raise UserError("trainer.seq_len= is required for text. Set it to 1 or more.")
+        return self.vocabulary.image.length
+
     def describe(self) -> str:
         tokenizer = f"tokenizer {self.tokenizer.name}, " if self.tokenizer else ""
-        lines = [f"{self.origin}: {tokenizer}vocabulary {self.vocabulary.size:,}"]
+        ids = self.vocabulary.image or f"{tokenizer}vocabulary {self.vocabulary.size:,}"
+        lines = [f"{self.origin}: {ids}"]
         sources = {**self.sources, VALIDATION: self.validation}
         if not self.sources:
             lines.append(self._size(VALIDATION, self.validation))

@@ -55,7 +55,7 @@ def discover(
             continue
         if not listing.alone and not first_bytes(path):
             left_out["empty"].append(name)
-        elif not (everything or listing.alone or name in ruled or _is_validation(name)) and _has(
+        elif not (everything or listing.alone or name in ruled or is_validation(name)) and has_phrase(
             name, "test"
         ):
             left_out["a test split"].append(name)
@@ -109,7 +109,7 @@ def _kind(path: Path, reader: Reader) -> Literal["shard", "text", "chat"]:
 
 
 def _source(name: str, chat: bool, alone: bool, weighted: Collection[str]) -> str:
-    if not alone and _is_validation(name):
+    if not alone and is_validation(name):
         return VALIDATION
     if chat:
         return SFT
@@ -117,20 +117,20 @@ def _source(name: str, chat: bool, alone: bool, weighted: Collection[str]) -> st
         return GENERAL
     # The longest name first, so that web-news is not taken for web.
     for source in sorted(set(weighted) - {GENERAL}, key=lambda source: (-len(source), source)):
-        if _has(name, source):
+        if has_phrase(name, source):
             return source
-    if any(_has(name, word) for word in _SFT_WORDS):
+    if any(has_phrase(name, word) for word in _SFT_WORDS):
         return SFT
     folder, below, _ = name.partition("/")
-    source = next((domain for domain in DOMAINS if _has(name, domain)), folder if below else GENERAL)
+    source = next((domain for domain in DOMAINS if has_phrase(name, domain)), folder if below else GENERAL)
     return GENERAL if GENERAL in weighted else source
 
 
-def _is_validation(name: str) -> bool:
-    return any(_has(name, word) for word in _VALIDATION_WORDS)
+def is_validation(name: str) -> bool:
+    return any(has_phrase(name, word) for word in _VALIDATION_WORDS)
 
 
-def _has(name: str, phrase: str) -> bool:
+def has_phrase(name: str, phrase: str) -> bool:
     """Whole words only: medieval.bin has no val, and val2.bin has."""
     return _words(phrase) in _words(name)
 

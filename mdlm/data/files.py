@@ -44,6 +44,12 @@ class Files:
     isolate_documents: bool = False
     answer_tail: Natural = 64
     stage_dir: str | None = None
+    document_rows: bool = False
+    random_shift: bool = False
+
+    def __post_init__(self) -> None:
+        if self.random_shift and not self.document_rows:
+            raise UserError("data.random_shift moves a document within its row. Add data.document_rows=true.")
 
     def open(self, inherited: Tokenizer | None = None, download: bool = True) -> Corpus:
         """`inherited` is the tokenizer of the model that the run starts from.
@@ -172,6 +178,8 @@ class Files:
             self.dtype,
             self.isolate_documents,
             self.answer_tail,
+            document_rows=self.document_rows,
+            random_shift=self.random_shift,
         )
 
     def _vocabulary(self, tokenizer: Tokenizer | None) -> Vocabulary:

@@ -12,7 +12,7 @@ from pathlib import Path
 from mdlm.data.cache import MOVE_CACHE, cache_path, check_room, digest, write_whole, writing_to
 from mdlm.data.discovery import matches_pattern
 from mdlm.data.formats import sidecars
-from mdlm.data.listing import Listing, chosen, list_local
+from mdlm.data.listing import Chooser, Listing, chosen, list_local
 from mdlm.data.manifest import MANIFEST, TOKENIZER_FOLDER
 from mdlm.data.progress import progress
 from mdlm.errors import UserError
@@ -29,9 +29,9 @@ def on_hub(path: str) -> bool:
     return path.startswith("hf://")
 
 
-def list_files(path: str, key: str) -> Listing:
+def list_files(path: str, key: str, choose: Chooser = chosen) -> Listing:
     """The files of a local path, or of a Hub dataset once they are downloaded."""
-    return _download(path, key) if on_hub(path) else list_local(path, key)
+    return _download(path, key, choose) if on_hub(path) else list_local(path, key, choose)
 
 
 def parse_address(address: str, key: str) -> re.Match[str]:
@@ -78,7 +78,7 @@ def explained(subject: str, fix: str) -> Iterator[None]:
         ) from None
 
 
-def _download(address: str, key: str) -> Listing:
+def _download(address: str, key: str, choose: Chooser) -> Listing:
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache, utils
 
     parts = parse_address(address, key)
@@ -97,7 +97,7 @@ def _download(address: str, key: str) -> Listing:
         else:
             visible = [name for name in sizes if "/." not in f"/{name}"]
             matching = [name for name in visible if not pattern or matches_pattern(name, pattern)]
-            listing = chosen(Path(), matching, subject, whole=not pattern)
+            listing = choose(Path(), matching, subject, not pattern)
         wanted = sorted({file for name in listing.names for file in _with_companions(name)} & sizes.keys())
 
         def is_whole(name: str) -> bool:

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +35,12 @@ class Listing:
     whole: bool = False  # all of the root, not a pattern within it
 
 
-def list_local(text: str, key: str) -> Listing:
+# Picks the data among the names below a root, as `chosen` does for text.
+Chooser = Callable[[Path, Sequence[str], str, bool], Listing]
+
+
+def list_local(text: str, key: str, choose: Chooser | None = None) -> Listing:
+    choose = choose or chosen
     if text.startswith("bundled:") and text not in _BUNDLED:
         raise UserError(f"{key}={text} is not bundled. {did_you_mean(text, _BUNDLED)}")
     if scheme := re.match(r"\w+://", text):  # the rest of an address may hold a password
@@ -53,7 +58,7 @@ def list_local(text: str, key: str) -> Listing:
         if path.is_file():
             return Listing(path.parent, [path.name], [], alone=True)
         if path.is_dir():
-            return chosen(
+            return choose(
                 path, [file.relative_to(path).as_posix() for file in _walk(path)], f"{key}={text}", True
             )
         if path.exists():
@@ -74,7 +79,7 @@ def list_local(text: str, key: str) -> Listing:
         raise UserError(
             f"{key}={text} cannot be read: {error}. Check the path and its permissions."
         ) from None
-    return chosen(fixed, [file.relative_to(fixed).as_posix() for file in files], f"{key}={text}", False)
+    return choose(fixed, [file.relative_to(fixed).as_posix() for file in files], f"{key}={text}", False)
 
 
 def is_pattern(text: str) -> bool:

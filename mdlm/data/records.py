@@ -74,6 +74,11 @@ def parquet_columns(path: Path) -> list[str]:
         return file.schema_arrow.names
 
 
+def parquet_metadata(path: Path) -> dict[bytes, bytes]:
+    with _parquet(path) as file:
+        return file.schema_arrow.metadata or {}
+
+
 def parquet_records(
     path: Path, wanted: Callable[[list[str]], list[str]], advance: Advance | None = None
 ) -> Iterator[tuple[str, Any]]:

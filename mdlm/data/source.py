@@ -52,9 +52,13 @@ class Shuffled:
 
     def rows(self, cursor: int, offsets: Sequence[int], seq_len: int) -> Rows:
         """The rows that come `offsets` rows after `cursor`."""
+        return self.source.ordered(self.indices(cursor, offsets), seq_len)
+
+    def indices(self, cursor: int, offsets: Sequence[int]) -> np.ndarray:
         places = (divmod(cursor + offset, self.size) for offset in offsets)
-        indices = [epoch_order(self.size, self.seed, self.name, epoch)[index] for epoch, index in places]
-        return self.source.ordered(np.array(indices), seq_len)
+        return np.array(
+            [epoch_order(self.size, self.seed, self.name, epoch)[index] for epoch, index in places]
+        )
 
 
 class Joined(Source):

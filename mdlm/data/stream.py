@@ -106,12 +106,15 @@ class RowStream:
             for owner in sorted(set(owners.tolist()))
         ]
         rows = interleaved(parts, owners)
-        if rows.tokens.min() < 0 or rows.tokens.max() >= self.corpus.vocabulary.size:
+        vocabulary = self.corpus.vocabulary
+        limit = vocabulary.inputs if vocabulary.image else vocabulary.size  # labels lie past the mask
+        if rows.tokens.min() < 0 or rows.tokens.max() >= limit:
             raise UserError(
                 f"Step {step} holds ids from {rows.tokens.min()} to {rows.tokens.max()}, outside the "
-                f"vocabulary of {self.corpus.vocabulary.size:,}. Mend the source, or the vocabulary's size."
+                f"vocabulary of {vocabulary.size:,}. Mend the source, or the vocabulary's size."
             )
-        return dataclasses.replace(rows, sources=owners)
+        tokenizer = self.corpus.tokenizer
+        return dataclasses.replace(rows, sources=owners, end_id=tokenizer.eos_id if tokenizer else None)
 
     def describe(self) -> str:
         lines = [self._describe(stage) for stage in self._reached] if len(self._reached) > 1 else []

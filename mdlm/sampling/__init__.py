@@ -5,6 +5,7 @@ from mdlm.sampling.canvas import Canvas
 from mdlm.sampling.network import Network
 from mdlm.sampling.orders import Confidence, Entropy, Margin, Order, Random
 from mdlm.sampling.paces import Ancestral, Even, Move, Pace, Remasking, Threshold
+from mdlm.sampling.painter import Painter
 from mdlm.sampling.sampler import Sampler
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "NoCache",
     "Order",
     "Pace",
+    "Painter",
     "PrefixCache",
     "Random",
     "Remasking",

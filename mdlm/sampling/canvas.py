@@ -6,12 +6,17 @@ import numpy as np
 
 
 class Canvas:
-    def __init__(self, template: Sequence[int | None], index: int = 0) -> None:
-        """`template` has None for each token to generate. The seed and `index` decide the random draws."""
+    def __init__(
+        self, template: Sequence[int | None], index: int = 0, condition_length: int | None = None
+    ) -> None:
+        """`template` has None for each token to generate. The seed and `index` decide the random draws.
+
+        Guidance hides the given tokens or, with `condition_length`, only those among so many first ones.
+        """
         self.tokens = np.array([token or 0 for token in template], np.int64)  # meaningless where masked
         self.given = np.array([token is not None for token in template], bool)
         self.masked = ~self.given
-        self.index = index
+        self.index, self.condition_length = index, condition_length
         self.passes = 0  # forward passes that the row has taken part in
 
     def __len__(self) -> int:
@@ -21,6 +26,10 @@ class Canvas:
     def prompt_length(self) -> int:
         """Where the continuation starts: after the last given token."""
         return int(np.flatnonzero(self.given).max(initial=-1)) + 1
+
+    @property
+    def condition(self) -> np.ndarray:
+        return self.given & (np.arange(len(self)) < (self.condition_length or len(self)))
 
     @property
     def has_gaps(self) -> bool:

@@ -28,7 +28,7 @@ _CHUNK_LOGITS = 2**24
 
 @dataclass(frozen=True)
 class _Query:
-    feeds: list[Feed]  # the row and, under guidance, its twin with the given tokens masked
+    feeds: list[Feed]  # the row and, under guidance, its twin with the condition masked
     uniform: np.ndarray  # for each wanted position, the number that draws its candidate
     cached: bool
     opens_span: bool
@@ -66,7 +66,7 @@ class Sampler:
         """Refuse what the network's objective did not train it for."""
         if network.sees_ahead:
             return
-        if self.guidance:
+        if self.guidance and not network.model.vocabulary.image:  # labels are dropped under any objective
             raise UserError(
                 "sampler.guidance masks the prompt, and a block or autoregressive model has only seen clean "
                 "text before its block. Set sampler.guidance=0, or use a model trained with objective=mdlm."
@@ -147,7 +147,7 @@ class Sampler:
         feed = Feed(number, canvas.tokens[window], canvas.masked[window], run, wanted - start)
         if not self.guidance:
             return [feed]
-        unprompted = feed.masked | canvas.given[window]
+        unprompted = feed.masked | canvas.condition[window]
         return [replace(feed, row=2 * number), replace(feed, row=2 * number + 1, masked=unprompted)]
 
     def _reveal(

@@ -6,7 +6,7 @@ from mdlm.tracking.local import DIAGNOSTICS, LocalTracker, read_metrics
 from mdlm.tracking.speed import Speedometer
 from mdlm.tracking.tensorboard import TensorBoardTracker
 from mdlm.tracking.terminal import TerminalTracker
-from mdlm.tracking.tracker import Run, Table, Tracker, Trackers
+from mdlm.tracking.tracker import Run, Samples, Table, Tracker, Trackers
 from mdlm.tracking.wandb import WandbTracker
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Guarded",
     "LocalTracker",
     "Run",
+    "Samples",
     "Speedometer",
     "Table",
     "TensorBoardTracker",

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from mdlm.tracking.tracker import Run, Table, Tracker, as_text, require
 
 
@@ -40,6 +43,11 @@ class AimTracker(Tracker):
         import aim
 
         self.run.track(aim.Text(as_text(table)), name, step=step)
+
+    def image(self, step: int, name: str, picture: np.ndarray) -> None:
+        import aim
+
+        self.run.track(aim.Image(Image.fromarray(picture)), name, step=step)
 
     def close(self, failed: bool) -> None:
         self.run.close()

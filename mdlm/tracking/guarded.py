@@ -5,6 +5,8 @@ import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from mdlm.tracking.tracker import Run, Table, Tracker
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,9 @@ class Guarded(Tracker):
 
     def samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
         self._send(lambda: self.tracker.samples(step, samples))
+
+    def image(self, step: int, name: str, picture: np.ndarray) -> None:
+        self._send(lambda: self.tracker.image(step, name, picture))
 
     def close(self, failed: bool) -> None:
         self.calls.put(lambda: self.tracker.close(failed))

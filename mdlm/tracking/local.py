@@ -9,6 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from mdlm.tracking.tracker import Run, Table, Tracker, as_text
 
 DIAGNOSTICS = "diagnostics"  # the subfolder for their tables and files
@@ -38,7 +41,8 @@ class LocalTracker(Tracker):
                 kept -= bool(lines.readline().strip())
             os.truncate(self.path, lines.tell())
         (run_dir / "samples").mkdir(exist_ok=True)
-        for file in [*run_dir.glob(f"samples/{_STEP}.txt"), *run_dir.glob(f"{DIAGNOSTICS}/{_STEP}_*.txt")]:
+        patterns = f"samples/{_STEP}.txt", f"samples/{_STEP}.png", f"{DIAGNOSTICS}/{_STEP}_*.txt"
+        for file in [file for pattern in patterns for file in run_dir.glob(pattern)]:
             if int(file.stem.split("_")[1]) > done_steps:
                 file.unlink()
         self.drawn = time.monotonic()
@@ -60,6 +64,11 @@ class LocalTracker(Tracker):
     def samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
         text = f"\n{'-' * 40}\n".join(prompt + continuation for prompt, continuation in samples)
         (self.run_dir / "samples" / f"step_{step:08}.txt").write_text(text + "\n", encoding="utf-8")
+
+    def image(self, step: int, name: str, picture: np.ndarray) -> None:
+        folder = self.run_dir / name
+        folder.mkdir(exist_ok=True)
+        Image.fromarray(picture).save(folder / f"step_{step:08}.png")
 
     def close(self, failed: bool) -> None:
         with suppress(OSError):  # on a full disk, the error that ended the run is the one to show

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Mapping
 
+import numpy as np
 import yaml
 
 from mdlm.tracking.tracker import Run, Table, Tracker, as_text, require
@@ -26,6 +27,9 @@ class TensorBoardTracker(Tracker):
 
     def table(self, step: int, name: str, table: Table) -> None:
         self._text(step, name, as_text(table))
+
+    def image(self, step: int, name: str, picture: np.ndarray) -> None:
+        self.writer.add_image(name, picture, step, dataformats="HW")
 
     def close(self, failed: bool) -> None:
         self.writer.close()

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mdlm.errors import UserError
 
 Table = Sequence[Mapping[str, str | float]]  # rows, each with the same columns
+Samples = Sequence[tuple[str, str]] | np.ndarray  # prompts and their continuations, or one picture
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,15 @@ class Tracker(ABC):
     def samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
         self.table(step, "samples", [{"prompt": prompt, "continuation": text} for prompt, text in samples])
 
+    def image(self, step: int, name: str, picture: np.ndarray) -> None:  # noqa: B027
+        """`picture` is (height, width) shades of grey, in uint8."""
+
+    def show(self, step: int, samples: Samples) -> None:
+        if isinstance(samples, np.ndarray):
+            self.image(step, "samples", samples)
+        else:
+            self.samples(step, samples)
+
     def close(self, failed: bool) -> None: ...  # noqa: B027
 
 
@@ -62,6 +74,10 @@ class Trackers(Tracker):
     def samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
         for tracker in self.trackers:
             tracker.samples(step, samples)
+
+    def image(self, step: int, name: str, picture: np.ndarray) -> None:
+        for tracker in self.trackers:
+            tracker.image(step, name, picture)
 
     def close(self, failed: bool) -> None:
         for tracker in self.trackers:

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import numpy as np
+from PIL import Image
 from pydantic import Field
 
 from mdlm.errors import Positive
@@ -62,6 +64,11 @@ class WandbTracker(Tracker):
 
         rows = [[step, *row.values()] for row in table]
         self.run.log({"step": step, name: wandb.Table(columns=["step", *table[0]], data=rows)})
+
+    def image(self, step: int, name: str, picture: np.ndarray) -> None:
+        import wandb
+
+        self.run.log({"step": step, name: wandb.Image(Image.fromarray(picture))})
 
     def close(self, failed: bool) -> None:
         import wandb

@@ -1,0 +1,3 @@
+# For debugging: the first positions are masked, in place of random ones.
+mask_first:
+  _target_: mdlm.diffusion.MaskFirst
