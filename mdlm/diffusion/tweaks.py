@@ -63,7 +63,7 @@ class Truncate(Tweak):
         random = rng.generator(draw.seed, "truncation", draw.step)
         if random.random() >= self.probability:
             return rows, draw
-        cut = np.arange(rows.length) >= max(2, random.integers(1, rows.length + 1))
+        cut = np.arange(rows.length) >= max(2, int(random.integers(1, rows.length + 1)))
         segments = np.zeros_like(rows.tokens) if rows.segments is None else rows.segments
         segments = np.where(cut, segments[:, -1:] + 1, segments)
         return dataclasses.replace(rows, maskable=rows.maskable & ~cut, segments=segments), draw

@@ -87,6 +87,8 @@ class Sampler:
     ) -> None:
         """Fill the canvases in place, as one batch. `watchers` are called after each forward pass."""
         self.check(network, canvases)
+        if network.model.vocabulary.image and not all(canvas.condition_length for canvas in canvases):
+            raise UserError("This is a model of images, and writes no text. Draw with mdlm.sampling.Painter.")
         slots = min(network.context, max(map(len, canvases), default=0))
         caches = [KeyValues(len(canvases) * (2 if self.guidance else 1), slots) for _ in network.model.layers]
         rows = [self._row(network, canvas, number, seed) for number, canvas in enumerate(canvases)]

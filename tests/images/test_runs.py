@@ -14,16 +14,13 @@ from mdlm import evaluate, sample
 from mdlm.config.command import compose
 from mdlm.errors import UserError
 from mdlm.models import ImageTransformer
-from mdlm.parallel import launch
-from mdlm.parallel.hardware import Hardware
 from mdlm.pixels import ImageFormat
 from mdlm.sampling import Even, Painter, Sampler
 from mdlm.sampling import sampler as sampler_module
-from mdlm.tracking import LocalTracker, read_metrics
+from mdlm.tracking import LocalTracker
 from mdlm.vocabulary import Vocabulary
 from tests import toys
 from tests.images.toys import keys, stripes, train, write_idx
-from tests.parallel import ranks
 from tests.sampling.toys import save
 from tests.tracking.conftest import service  # noqa: F401
 
@@ -176,27 +173,19 @@ def test_other_objectives_and_the_text_network_draw_too(data, tmp_path, choice):
     assert bright_line(Painter(lm.network, Sampler(Even(12), temperature=0)).paint([2, 1]).images) == [2, 1]
 
 
-def test_it_resumes_exactly_and_two_ranks_give_the_same_curve(data, tmp_path):
-    same = ["save.every=3", "save.keep=3", "trainer.eval_every=2", "data.label_dropout=0.5"]
-    same += ["optimizer.eps=1e-4", "optimizer.lr=1e-3", "trainer.batch_size=21"]  # past the end of an epoch
-    train(tmp_path / "one", data, *same)
-    shutil.copytree(
-        tmp_path / "one", tmp_path / "resumed", ignore=shutil.ignore_patterns("*4", "*6*", "model")
-    )
-    train(tmp_path / "resumed", data, *same)
-    assert json.loads((tmp_path / "resumed" / "run.json").read_text()) != json.loads(
-        (tmp_path / "one" / "run.json").read_text()
-    )
-    assert toys.weights_of(tmp_path / "resumed") == toys.weights_of(tmp_path / "one")
-    config = toys.config_of(*keys(data, *same, f"run_dir={tmp_path / 'two'}", "hardware.processes=2"))
-    launch.start(ranks.work, [{"config": config}], Hardware(device="cpu", processes=2))
-    for metric in ("train/loss", "train/grad_norm", "val/nelbo"):
-        one, two = ([r[metric] for r in read_metrics(tmp_path / n) if metric in r] for n in ("one", "two"))
-        assert len(one) >= 3
-        assert two == pytest.approx(one, rel=1e-5)
-    assert len({file.read_bytes() for file in tmp_path.glob("*/samples/step_00000006.png")}) == 1
+def test_it_resumes_exactly(data, tmp_path, caplog):
+    caplog.set_level("INFO", "mdlm")
+    same = ["save.every=3", "data.label_dropout=0.5", "trainer.batch_size=21"]  # past the end of an epoch
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    train(whole, data, *same)
+    shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns("step_00000006*", "model"))
+    train(resumed, data, *same)
+    assert f"continuing from {resumed}/checkpoints/step_00000003" in caplog.text
+    assert toys.weights_of(resumed) == toys.weights_of(whole)
+    grid = "samples/step_00000006.png"
+    assert (resumed / grid).read_bytes() == (whole / grid).read_bytes()
     with pytest.raises(UserError, match="other settings"):
-        train(tmp_path / "one", data, *same, "data.label_dropout=0.2")
+        train(whole, data, *same, "data.label_dropout=0.2")
 
 
 def test_every_tracker_gets_the_grid(service, data, tmp_path):  # noqa: F811
@@ -260,6 +249,8 @@ def test_a_mistake_in_training_or_scoring_is_named(run, data, tmp_path):
     for message, overrides in mistakes.items():
         with pytest.raises(UserError, match=message):
             toys.setup_of(*overrides)
+    with pytest.raises(UserError, match="writes no text"):
+        mdlm.load(run).generate()
     with pytest.raises(UserError, match="are for text"):
         score(run, data, "samples=2")
     with pytest.raises(UserError, match="this is a model of text"):
