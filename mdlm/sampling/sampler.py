@@ -28,7 +28,7 @@ _CHUNK_LOGITS = 2**24
 
 @dataclass(frozen=True)
 class _Query:
-    feeds: list[Feed]  # the row and, under guidance, its twin with the given tokens masked
+    feeds: list[Feed]  # the row and, under guidance, its twin with the condition masked
     uniform: np.ndarray  # for each wanted position, the number that draws its candidate
     cached: bool
     opens_span: bool
@@ -73,7 +73,7 @@ class Sampler:
             )
         if network.sees_ahead:
             return
-        if self.guidance:
+        if self.guidance and not network.model.vocabulary.image:  # labels are dropped under any objective
             raise UserError(
                 "sampler.guidance masks the prompt, and a block or autoregressive model has only seen clean "
                 "text before its block. Set sampler.guidance=0, or use a model trained with objective=mdlm."
@@ -94,6 +94,8 @@ class Sampler:
     ) -> None:
         """Fill the canvases in place, as one batch. `watchers` are called after each forward pass."""
         self.check(network, canvases)
+        if network.model.vocabulary.image and not all(canvas.condition_length for canvas in canvases):
+            raise UserError("This is a model of images, and writes no text. Draw with mdlm.sampling.Painter.")
         slots = min(network.context, max(map(len, canvases), default=0))
         caches = [KeyValues(len(canvases) * (2 if self.guidance else 1), slots) for _ in network.model.layers]
         rows = [self._row(network, canvas, number, seed) for number, canvas in enumerate(canvases)]
@@ -154,7 +156,7 @@ class Sampler:
         feed = Feed(number, canvas.tokens[window], canvas.masked[window], run, wanted - start)
         if not self.guidance:
             return [feed]
-        unprompted = feed.masked | canvas.given[window]
+        unprompted = feed.masked | canvas.condition[window]
         return [replace(feed, row=2 * number), replace(feed, row=2 * number + 1, masked=unprompted)]
 
     def _reveal(
