@@ -16,11 +16,17 @@ chat: false  # prompts are a user's turns, put through the model's chat template
 system: null  # the system turn of a chat
 gap: null  # text that marks one missing token in a prompt, such as _
 
+# For a model of images, in place of the keys above: see docs/images.md.
+labels: null  # a class, a list of them, or none for the null label; null: every class, or none with image=
+image: null  # a file to inpaint, where it is transparent or erased
+erase: null  # [top,left,bottom,right], in the model's pixels
+zoom: 4  # of the PNG and the GIF
+
 length: null  # tokens after the prompt; null fills the context, and adds none to a prompt with gaps
-count: 1  # samples for each prompt
+count: 1  # samples for each prompt or label
 seed: 0
 batch_size: null  # null: about 8,192 tokens a pass
 
-output: null  # JSON lines; null only prints
-gif: null  # save the first sample's unmasking
-watch: true  # in a terminal, show the text as it is unmasked
+output: null  # JSON lines, or for images a PNG; null only prints
+gif: null  # save the unmasking of the first text, or of all images
+watch: true  # in a terminal, show the sample as it is unmasked

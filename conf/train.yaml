@@ -8,6 +8,7 @@ defaults:
   - masking: linear
   - time_sampling: stratified
   - weighting: elbo
+  - tweaks: none
   - data: files
   - curriculum: constant
   - hardware: auto
@@ -34,7 +35,7 @@ trainer:
   steps: null  # the length of the run, in optimiser steps
   epochs: null  # or in passes over the data
   batch_size: 32  # rows in a step, over all devices
-  seq_len: 512  # tokens in a row
+  seq_len: 512  # tokens in a row; null: an image and its label
   grad_clip: 1.0  # of the global norm; null: none
   ema_decay: null  # validate, sample and keep a moving average of the weights
   max_skipped_steps: 20  # stop after this many non-finite steps in a row
@@ -46,6 +47,7 @@ trainer:
   sample_every: null  # null: only at the last step
   sample_length: 128  # tokens, as far as the context allows
   prompts: [""]  # []: no samples
+  samples_per_class: 4  # for images, in place of prompts; 0: no samples
 
 save:
   every: 1000  # null: only at the last step, at a new best and on a stop

@@ -4,11 +4,12 @@
   mdlm train data.path=corpus/ model=small trainer.steps=20000 run_dir=runs/mine
   mdlm train hardware=a100x4 optimizer=muon_adamw recipe=slm388 dry_run=true
   mdlm train recipe=sft init_from=runs/mine data.path=chat.jsonl
+  mdlm train recipe=mnist_laptop run_dir=runs/digits           images; see docs/images.md
   mdlm train -m optimizer=muon_adamw,adamw seed=0,1,2          a sweep
   mdlm train grid=optimizers                                   a named one; see docs/sweeps.md
 
 Groups, chosen as group=option:
-  recipe model optimizer lr_schedule objective masking time_sampling weighting
+  recipe model optimizer lr_schedule objective masking time_sampling weighting tweaks
   data curriculum hardware sampler tracker diagnostics grid
 
 Common keys:

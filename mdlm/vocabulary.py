@@ -1,6 +1,8 @@
 """Which ids are tokens, and which one is the mask."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from mdlm.pixels import ImageFormat
 
 
 @dataclass(frozen=True)
@@ -12,6 +14,11 @@ class Vocabulary:
 
     size: int
     mask_id: int
+    image: ImageFormat | None = field(default=None, repr=False)  # the repr is part of stored fingerprints
+
+    @staticmethod
+    def of_images(image: ImageFormat) -> "Vocabulary":
+        return Vocabulary(image.bins, image.bins, image)
 
     @property
     def mask_is_token(self) -> bool:
@@ -20,7 +27,7 @@ class Vocabulary:
     @property
     def inputs(self) -> int:
         """Rows of the embedding."""
-        return max(self.size, self.mask_id + 1)
+        return max(self.size, self.mask_id + 1) + (self.image.classes if self.image else 0)
 
     @property
     def outputs(self) -> int:

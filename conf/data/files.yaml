@@ -11,5 +11,7 @@ separator: null  # splits .txt files into documents, such as <|endoftext|> or \n
 sources: null  # {name: glob}, in place of the names found in paths; validation and ignore are special
 weights: null  # {name: weight}, each source's part of the rows; null: in proportion to their tokens
 isolate_documents: false  # attention stays within each document of a row
+document_rows: false  # one document a row, with padding; a longer one goes on in further rows
+random_shift: false  # with document_rows, a random part of a training row's padding comes first
 answer_tail: 64  # end tokens that are trained after a conversation's last answer
 stage_dir: null  # a local folder to which each node copies the shards first

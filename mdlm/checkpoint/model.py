@@ -20,6 +20,7 @@ from mdlm.data import Tokenizer, load_tokenizer
 from mdlm.diffusion import Factorization, NextToken
 from mdlm.errors import Count, Natural, UserError
 from mdlm.models import Denoiser
+from mdlm.pixels import ImageFormat
 from mdlm.vocabulary import Vocabulary
 
 CONFIG = "config.json"
@@ -39,10 +40,11 @@ class ModelConfig:
     context: Count  # the longest row that it is trained on
     has_tokenizer: bool
     step: Natural = 0
+    image: ImageFormat | None = None
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.vocab_size, self.mask_id)
+        return Vocabulary(self.vocab_size, self.mask_id, self.image)
 
     def write(self, folder: Path, tokenizer: Tokenizer | None, **for_transformers: Any) -> None:
         if tokenizer is not None:

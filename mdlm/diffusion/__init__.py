@@ -2,8 +2,10 @@
 
 from mdlm.diffusion.draw import Draw, Independent, Stratified, TimeSampling
 from mdlm.diffusion.factorization import Blocks, Factorization, NextToken, WholeRow
+from mdlm.diffusion.fixed_rate import Fixed
 from mdlm.diffusion.objectives import Autoregressive, MaskedDiffusion, Objective
 from mdlm.diffusion.schedules import Clipped, Cosine, Geometric, Linear, Polynomial, Schedule
+from mdlm.diffusion.tweaks import MaskFirst, RepeatNoise, SkipEnd, Truncate, Tweak, Tweaked
 from mdlm.diffusion.weightings import Cart, Elbo, StepElbo, Unweighted, Weighting
 
 __all__ = [
@@ -15,17 +17,24 @@ __all__ = [
     "Draw",
     "Elbo",
     "Factorization",
+    "Fixed",
     "Geometric",
     "Independent",
     "Linear",
+    "MaskFirst",
     "MaskedDiffusion",
     "NextToken",
     "Objective",
     "Polynomial",
+    "RepeatNoise",
     "Schedule",
+    "SkipEnd",
     "StepElbo",
     "Stratified",
     "TimeSampling",
+    "Truncate",
+    "Tweak",
+    "Tweaked",
     "Unweighted",
     "Weighting",
     "WholeRow",

@@ -144,13 +144,19 @@ class Transformer(Denoiser):
     ) -> Tensor:
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        cos, sin = rotary_angles(positions, self.head_dim, self.rope_theta, self.rope_scaling)
-        x = self.embedding(tokens).float()  # the residual stream is float32 at any precision
+        cos, sin = self.angles(positions)
+        x = self.embed(tokens, positions)
         for index, layer in enumerate(self.layers):
             x = layer(x, cos, sin, mask, caches[index] if caches else None)
         if self.shift:
             x = x.take_along_dim(predecessors(positions.expand_as(tokens), mask)[..., None], dim=1)
         return self.norm(x)
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.embedding(tokens).float()  # the residual stream is float32 at any precision
+
+    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return rotary_angles(positions, self.head_dim, self.rope_theta, self.rope_scaling)
 
     def head(self) -> Tensor:
         return (self.output or self.embedding).weight

@@ -26,7 +26,8 @@ from mdlm.run import folder, plan, rank, records
 from mdlm.run.setup import Setup
 from mdlm.run.start import find_start
 from mdlm.run.uploads import HubUploads, Uploads
-from mdlm.tracking import DIAGNOSTICS, read_metrics
+from mdlm.sampling import Network, Painter
+from mdlm.tracking import DIAGNOSTICS, Samples, read_metrics
 from mdlm.trainer import SIGNAL, Trainer
 
 log = logging.getLogger(__name__)
@@ -133,8 +134,11 @@ def _validation(setup: Setup, learner: Learner, how: Execution) -> Validation:
     return Validation(estimator, corpus.validation, trainer.seq_len, trainer.eval_tokens, rows, learner.world)
 
 
-def _sampling(setup: Setup, learner: Learner, context: int) -> Callable[[], list[tuple[str, str]]] | None:
+def _sampling(setup: Setup, learner: Learner, context: int) -> Callable[[], Samples] | None:
     """All ranks draw the same samples in step with each other, since each holds a part of the weights."""
+    if setup.corpus.vocabulary.image and (count := setup.trainer.samples_per_class):
+        network = Network(learner.scorer.model, setup.objective.factorization, context, learner.scorer.dtype)
+        return functools.partial(Painter(network, setup.sampler).grid, count, setup.run.seed)
     tokenizer, prompts = setup.corpus.tokenizer, setup.trainer.prompts
     if tokenizer is None or not prompts:
         return None

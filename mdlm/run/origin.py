@@ -95,6 +95,11 @@ def check_vocabulary(source: Path, corpus: Corpus) -> None:
             f"{source} was trained with the tokenizer {theirs.name}, and the data uses {ours.name}. "
             "Leave data.tokenizer unset, or prepare the shards with the model's tokenizer."
         )
+    if stored.image != corpus.vocabulary.image:
+        raise UserError(
+            f"{source} was trained on {stored.image or 'text'}, and the data is "
+            f"{corpus.vocabulary.image or 'text'}. Name data of the model's kind, or start without it."
+        )
     if stored.vocabulary != corpus.vocabulary:
         raise UserError(
             f"{source} has {stored.vocab_size} tokens and mask id {stored.mask_id}; the data has "

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import torch
@@ -14,7 +14,7 @@ from mdlm.checkpoint.saver import SaveSettings
 from mdlm.config.instantiate import checked, instantiate, with_defaults
 from mdlm.data import Corpus, RowStream
 from mdlm.diagnostics import Diagnostic
-from mdlm.diffusion import Draw, Objective, WholeRow
+from mdlm.diffusion import Draw, Objective, Tweak, Tweaked, WholeRow
 from mdlm.errors import Count, Seed, UserError
 from mdlm.hub.repo import HubSettings
 from mdlm.models import Denoiser
@@ -29,17 +29,8 @@ from mdlm.vocabulary import Vocabulary
 
 _OBJECTIVE_PARTS = ("masking", "time_sampling", "weighting")
 _LEARNING_GROUPS = ("model", "optimizer", "lr_schedule", "curriculum", "objective", *_OBJECTIVE_PARTS)
-_GROUPS = (
-    *_LEARNING_GROUPS,
-    "data",
-    "hardware",
-    "sampler",
-    "tracker",
-    "diagnostics",
-    "trainer",
-    "save",
-    "hub",
-)
+_LISTED_GROUPS = ("tweaks", "tracker", "diagnostics")
+_GROUPS = (*_LEARNING_GROUPS, *_LISTED_GROUPS, "data", "hardware", "sampler", "trainer", "save", "hub")
 _NO_HUB = {"repo_id": None, "private": True, "squash": False}  # for a stored config.yaml without the group
 
 
@@ -81,6 +72,8 @@ class Setup:
         for part in _OBJECTIVE_PARTS:  # on their own first, so that an error names the key as it was typed
             self._build(part)
         self.objective: Objective = self._build("objective")
+        if tweaks := self._build_each("tweaks", Tweak):
+            self.objective = Tweaked(self.objective, tweaks.values())
         self.lr_schedule, self.curriculum = self._build("lr_schedule"), self._build("curriculum")
         self.sampler, data = self._build("sampler"), self._build("data")
         self.trackers: dict[str, Tracker] = self._build_each("tracker", Tracker)
@@ -88,12 +81,13 @@ class Setup:
         for diagnostic in self.diagnostics.values():
             diagnostic.check(self.hardware.device_type)
         # With a stand-in vocabulary, so that a mistake here does not wait for a corpus to be tokenised.
-        self.make_optimizer(self.make_model(Vocabulary(2, 2)), WholeMatrices())
+        self.make_optimizer(self.make_model(getattr(data, "stand_in", Vocabulary(2, 2))), WholeMatrices())
         if not self.run.dry_run:
             self.hardware.check_available()
         self.origin = origin.folder(config)
         inherited = read_tokenizer(self.origin) if self.origin else None
         self.corpus: Corpus = corpus or data.open(inherited=inherited, download=not self.run.dry_run)
+        self.trainer = replace(self.trainer, seq_len=self.trainer.seq_len or self.corpus.row_length())
         if self.origin:
             origin.check_vocabulary(self.origin, self.corpus)
         self.blueprint = self.make_model()  # stays on the meta device, for counting
@@ -165,6 +159,7 @@ class Setup:
             vocabulary.mask_id,
             context,
             has_tokenizer,
+            image=vocabulary.image,
         )
 
     def learning_settings(self, steps: int, dtype: torch.dtype) -> dict[str, Any]:
@@ -179,6 +174,7 @@ class Setup:
         for key in ("batch_size", "seq_len", "grad_clip", "ema_decay"):
             settings[f"trainer.{key}"] = getattr(self.trainer, key)
         settings |= {STEPS: steps, "seed": self.run.seed, "init_from": self.run.init_from}
+        settings["tweaks"] = self.config.get("tweaks") or {}
         settings["hardware.precision"] = (
             "tf32" if self.hardware.precision == "tf32" else precision_name(dtype)
         )

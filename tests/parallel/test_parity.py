@@ -13,6 +13,7 @@ from mdlm.errors import UserError
 from mdlm.parallel import launch
 from mdlm.parallel.hardware import Hardware
 from mdlm.tracking import read_metrics
+from tests.images import toys as images
 from tests.parallel import ranks
 from tests.toys import config_of, train, weights_of
 
@@ -79,8 +80,14 @@ def launched(folder):
         return {"config": config_of(f"run_dir={folder / name}", f"hardware.processes={count}", *overrides)}
 
     halfway = f"resume_from={folder}/two/checkpoints/step_00000003"
+    images.write_idx(folder / "stripes", *images.stripes())
+    drawing = images.keys(
+        folder / "stripes", "trainer.eval_every=2", "optimizer.eps=1e-4", "optimizer.lr=1e-3"
+    )
+    train(folder / "images, one", *drawing)
     runs = {
         2: [
+            run("images, two", 2, *drawing),
             run("two", 2, *RESUMED, *SAMPLED),
             run("two again", 2, *RESUMED, halfway),
             run("two, undisturbed", 2, *LEARNED, "save.background=false"),
@@ -154,6 +161,15 @@ def test_validating_and_sampling_between_bands_changes_nothing(launched):
 
 def test_two_ranks_resume_bit_for_bit(launched):
     assert weights_of(launched / "two again") == weights_of(launched / "two")
+
+
+def test_images_give_the_same_curve_and_grid_on_two_ranks(launched):
+    runs = launched / "images, one", launched / "images, two"
+    for metric in ("train/loss", "train/grad_norm", "val/nelbo"):
+        one, two = ([record[metric] for record in read_metrics(run) if metric in record] for run in runs)
+        assert len(one) >= 3
+        assert two == pytest.approx(one, rel=1e-5)
+    assert len({(run / "samples" / "step_00000006.png").read_bytes() for run in runs}) == 1
 
 
 def test_saving_validating_and_sampling_change_nothing(launched):
