@@ -94,7 +94,7 @@ def graphs_error(device: torch.device) -> float:
                 torch.compiler.cudagraph_mark_step_begin()
                 second(first(inputs.requires_grad_())).square().sum().backward()
             for layer in (first, second):
-                gradients += [parameter.grad.clone() for parameter in layer.parameters()]
+                gradients += [p.grad.clone() for p in layer.parameters() if p.grad is not None]
                 layer.zero_grad()
     return _distance(*results)
 

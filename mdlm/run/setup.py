@@ -97,6 +97,8 @@ class Setup:
                 "This model's convolutions need the whole row, and this objective samples it a part at a time. "
                 "Set objective=mdlm, or choose another model."
             )
+        if self.blueprint.bands and tweaks:
+            raise UserError("This model reads the noise level, which tweaks would falsify. Set tweaks=none.")
         if self.blueprint.bands:
             self.objective = self.objective.in_bands(self.blueprint.bands)
         self.make_stream()
