@@ -15,7 +15,7 @@ from mdlm.train import LITERAL
 KEYS = """recipe=mnist_laptop hardware=cpu hardware.precision=fp32 hardware.compile=false model.layers=2
     trainer.steps=150 trainer.batch_size=4 trainer.eval_tokens=78500 trainer.samples_per_class=0"""
 ARMS = [(2, 20), (1, 100), (1, 10_000)]  # axes and θ; the others are compared with the first
-SEEDS = range(3)
+SEEDS = range(6)
 
 
 def main() -> None:
