@@ -5,7 +5,7 @@
   mdlm sample checkpoint=runs/demo prompt_file=prompts.txt count=4 seed=1 sampler.temperature=0.8
   mdlm sample checkpoint=runs/demo sampler=confidence sampler.pace.steps=64 gif=unmasking.gif
   mdlm sample checkpoint=runs/sft chat=true interactive=true
-  mdlm sample checkpoint=runs/digits 'labels=[3,7]' count=4 sampler.guidance=2 output=digits.png
+  mdlm sample checkpoint=runs/digits 'labels=[3,7]' count=4 sampler.guidance=1 output=digits.png
   mdlm sample checkpoint=runs/digits image=digit.png 'erase=[14,0,28,28]' count=8 gif=inpainting.gif
 
 sampler= is default, ancestral, first_hitting, confidence, threshold or remdm.

@@ -23,4 +23,4 @@ optimizer:
 lr_schedule:
   warmup_steps: 200
 sampler:
-  guidance: 2.0
+  guidance: 1.0

@@ -19,4 +19,4 @@ optimizer:
 lr_schedule:
   warmup_steps: 30
 sampler:
-  guidance: 2.0
+  guidance: 1.0

@@ -67,7 +67,7 @@ def main() -> None:
         return {
             "recognised": test.statistic,
             "interval": list(test.proportion_ci(method="wilson")),
-            "spread": np.sqrt(variance),  # of a pixel within a class: it falls as samples grow alike
+            "spread": np.sqrt(variance),  # of a pixel within a class
             "ink": flat.mean() / 255,
         }
 
