@@ -35,9 +35,9 @@ def sweeping(sweep: Multirun) -> Iterator[tuple[command.Main, dict[str, Any]]]:
 
 
 def _run(orders: list[order.Order]) -> None:
-    from mdlm.cloud import session
+    from mdlm.cloud import submission
 
-    session.run(orders)
+    submission.run(orders)
 
 
 def main() -> None:

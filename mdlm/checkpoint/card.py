@@ -19,6 +19,13 @@ lm = mdlm.load("FOLDER_OR_REPO"{trust})
 print(lm.generate(length={length}, seed=0))
 ```
 """
+_DRAWING = """\
+With mdlm, installed from its repository (the name on PyPI is another project):
+
+```bash
+mdlm sample checkpoint=FOLDER_OR_REPO count=4 output=samples.png
+```
+"""
 _IN_TRANSFORMERS = """\
 With transformers alone. `logits[:, i]` predicts token i, and `config.mask_id` stands for an unknown token:
 
@@ -67,7 +74,7 @@ def model_card(config: ModelConfig, history: History, parameters: int, dtype: st
         "The bound is the negative ELBO on the run's own held-out data, measured during training.\n"
         * (history.nelbo is not None),
         "## Use\n",
-        _HERE.format(trust=trust, length=min(config.context, 128)),
+        _DRAWING if config.image else _HERE.format(trust=trust, length=min(config.context, 128)),
         _IN_TRANSFORMERS.format(**_WITH_TOKENIZER if config.has_tokenizer else _WITHOUT_TOKENIZER)
         if portable
         else "This architecture comes without code for transformers.\n",

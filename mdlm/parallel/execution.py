@@ -15,7 +15,7 @@ from mdlm.loss import ChunkedCrossEntropy, CutCrossEntropy, Scorer
 from mdlm.models import Denoiser, Role
 from mdlm.models.attention import block_mask, dense_mask
 from mdlm.parallel import devices, kernels
-from mdlm.parallel.hardware import Hardware, precision_name
+from mdlm.parallel.hardware import Auto, Hardware, precision_name
 from mdlm.parallel.world import World
 
 _USABLE_MEMORY = 0.85  # the rest is for fragmentation, kernels' workspaces and communication
@@ -75,20 +75,14 @@ def fit(
     """Choose the micro-batch and the activation checkpointing for a device with `memory` bytes."""
     free = _USABLE_MEMORY * memory - _fixed_bytes(model, hardware.mesh.shape(hardware.ranks)[1], dtype)
     whole = (4 + dtype.itemsize) * sum(parameter.numel() for parameter in model.parameters())
-    defer = (
-        whole <= _DEFERRING_MAY_TAKE * free
-        if hardware.defer_reduction == "auto"
-        else hardware.defer_reduction
-    )
-    defer = defer and hardware.ranks > 1
+    defer = hardware.ranks > 1 and _settled(hardware.defer_reduction, whole <= _DEFERRING_MAY_TAKE * free)
     free -= whole if defer else 0
     short = hardware.sdpa == "auto" and work.longest * work.expansion <= _UNFUSED_ATTENTION_UP_TO
     unfused = short and device_type == "cpu" and dtype == torch.bfloat16 and not devices.has_amx()
 
     def tokens_that_fit(recompute: str | int) -> int:
-        scores = (
-            2 if unfused or hardware.sdpa == "math" else 1
-        )  # at most as much again as the rest of a layer
+        # Attention's scores take at most as much again as the rest of a layer.
+        scores = 2 if unfused or hardware.sdpa == "math" else 1
         return int(free / (scores * _activation_bytes(model, dtype, recompute) * work.expansion))
 
     asked = None if hardware.micro_batch_size == "auto" else hardware.micro_batch_size * work.seq_len
@@ -99,10 +93,8 @@ def fit(
     tokens = asked or max(1, min(tokens_that_fit(recompute), enough))
     layer_flops = model.flops_per_token(work.longest) / len(model.layers)
     small = min(tokens, work.step_tokens) * work.expansion * layer_flops <= _GRAPHS_UP_TO_FLOPS
-    graphed = small and recompute == "none" if hardware.cuda_graphs == "auto" else hardware.cuda_graphs
-    return Execution(
-        dtype, recompute, tokens, unfused, graphed=graphed and hardware.allows_graphs, defer_reduction=defer
-    )
+    graphed = hardware.allows_graphs and _settled(hardware.cuda_graphs, small and recompute == "none")
+    return Execution(dtype, recompute, tokens, unfused, graphed=graphed, defer_reduction=defer)
 
 
 def with_hoped_kernels(how: Execution, hardware: Hardware, work: Workload, device_type: str) -> Execution:
@@ -111,7 +103,7 @@ def with_hoped_kernels(how: Execution, hardware: Hardware, work: Workload, devic
     # The cut kernel needs 16-bit inputs, and adds its gradients up in no fixed order.
     suits_cut = on_cuda and how.dtype == torch.bfloat16 and not hardware.deterministic
     repays = work.flops >= _COMPILE_FROM_FLOPS[device_type] or hardware.cuda_graphs is True
-    compiled = repays if hardware.compile == "auto" else hardware.compile
+    compiled = _settled(hardware.compile, repays)
     return dataclasses.replace(
         how,
         cut_loss=suits_cut if hardware.loss == "auto" else hardware.loss == "cut",
@@ -143,6 +135,10 @@ def with_working_kernels(how: Execution, hardware: Hardware, world: World, model
         and works("attention", "flex", "sdpa", lambda: kernels.flex_error(device, dtype, head_dim)),
         compiled=how.compiled and works("compile", "true", "false", lambda: kernels.compile_error(device)),
     )
+
+
+def _settled(asked: bool | Auto, under_auto: bool) -> bool:
+    return under_auto if asked == "auto" else asked
 
 
 def _fixed_bytes(model: Denoiser, shards: int, dtype: torch.dtype) -> float:

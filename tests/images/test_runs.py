@@ -11,6 +11,7 @@ from PIL import Image
 
 import mdlm
 from mdlm import evaluate, sample
+from mdlm.checkpoint.release import write_release
 from mdlm.config.command import compose
 from mdlm.errors import UserError
 from mdlm.models import ImageTransformer
@@ -111,6 +112,12 @@ def test_a_stored_model_alone_draws_the_labels_asked_for(run, tmp_path, capsys):
     sample.main(settings | {"output": str(tmp_path / "again.png"), "batch_size": 1})
     assert (cells(tmp_path / "again.png", 4) == cells(output, 4)).all()
     assert set(np.ravel(bright_line(draw(alone, output, "labels=none", "count=30")))) == {0, 1, 2}
+
+
+def test_an_export_draws_too_and_its_card_says_how(run, tmp_path):
+    write_release(run / "model", tmp_path / "release", torch.bfloat16)
+    assert bright_line(draw(tmp_path / "release", tmp_path / "a.png")) == [[0, 1, 2]]
+    assert "mdlm sample checkpoint=" in (tmp_path / "release" / "README.md").read_text()
 
 
 def test_inpainting_keeps_what_is_given_and_completes_it(run, tmp_path):
