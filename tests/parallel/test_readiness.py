@@ -41,7 +41,9 @@ def parts(*overrides, world=CPU):
     return rank.make_learner(setup, stream, world, how), rank.make_feed(setup, stream, world, how)
 
 
-@pytest.mark.parametrize("keys", ["objective=mdlm", "objective=block objective.block_size=4 hardware.sdpa=math"])
+@pytest.mark.parametrize(
+    "keys", ["objective=mdlm", "objective=block objective.block_size=4 hardware.sdpa=math"]
+)
 def test_a_whole_curriculum_compiles_one_unbroken_graph_for_each_shape(monkeypatch, keys):
     graphs, real_compile = [], torch.compile
 
