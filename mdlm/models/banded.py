@@ -16,7 +16,7 @@ from mdlm.errors import Count, Natural, Positive, UserError
 from mdlm.models.attention import Cache, Mask, rotary_angles
 from mdlm.models.denoiser import Denoiser, ParameterSpec, Role
 from mdlm.models.pretrained_embedding import pretrained_embedding
-from mdlm.models.transformer import Attention, RMSNorm, SwiGLU
+from mdlm.models.transformer import Attention, RMSNorm, SwiGLU, head_size
 from mdlm.vocabulary import Vocabulary
 
 
@@ -75,8 +75,7 @@ class BandedTransformer(Denoiser):
         shared_embedding: bool = True,
     ) -> None:
         super().__init__(vocabulary)
-        if head_dim % 2:
-            raise UserError(f"model.head_dim={head_dim} is odd, and RoPE turns pairs. Make it even.")
+        head_dim = head_size(dim, heads, head_dim)
         if train_band != "all" and train_band >= bands:
             raise UserError(
                 f"model.train_band={train_band} is no band. Choose from 0 to {bands - 1}, or all."

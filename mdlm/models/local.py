@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import BlockMask
 
-from mdlm.errors import Count, Positive, UserError
+from mdlm.errors import Count, Positive
 from mdlm.models.attention import Cache, Mask, rotary_angles
 from mdlm.models.denoiser import Denoiser, ParameterSpec, Role
-from mdlm.models.transformer import Attention, RMSNorm, SwiGLU
+from mdlm.models.transformer import Attention, RMSNorm, SwiGLU, head_size
 from mdlm.vocabulary import Vocabulary
 
 _TAP_STD = 0.3
@@ -66,12 +66,7 @@ class LocalTransformer(Denoiser):
         init_scale: Positive = Denoiser.init_scale,
     ) -> None:
         super().__init__(vocabulary)
-        if dim % (2 * heads):
-            raise UserError(
-                f"model.dim={dim} does not split into model.heads={heads} heads of an even size. "
-                f"Make model.dim a multiple of {2 * heads}."
-            )
-        self.head_dim, self.rope_theta = dim // heads, rope_theta
+        self.head_dim, self.rope_theta = head_size(dim, heads), rope_theta
         self.embedding_std, self.init_scale = embedding_std, init_scale
         self.convolution_reach = convolution_reach
         self.attending = range(min(attention_every, layers) // 2, layers, attention_every)

@@ -22,6 +22,17 @@ class RMSNorm(nn.RMSNorm):
         return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps)
 
 
+def head_size(dim: int, heads: int, head_dim: int | None = None) -> int:
+    if head_dim and head_dim % 2:
+        raise UserError(f"model.head_dim={head_dim} is odd, and RoPE turns pairs. Make it even.")
+    if not head_dim and dim % (2 * heads):
+        raise UserError(
+            f"model.dim={dim} does not split into model.heads={heads} heads of an even size. "
+            f"Make model.dim a multiple of {2 * heads}."
+        )
+    return head_dim or dim // heads
+
+
 def _projection(inputs: int, parts: Sequence[int], bias: bool, init_scale: float = 1.0) -> Projection:
     projection = Projection(inputs, parts, init_scale)
     if bias:
@@ -109,16 +120,10 @@ class Transformer(Denoiser):
     ) -> None:
         super().__init__(vocabulary)
         kv_heads = kv_heads or heads
-        if head_dim and head_dim % 2:
-            raise UserError(f"model.head_dim={head_dim} is odd, and RoPE turns pairs. Make it even.")
-        if not head_dim and dim % (2 * heads):
-            raise UserError(
-                f"model.dim={dim} does not split into model.heads={heads} heads of an even size. "
-                f"Make model.dim a multiple of {2 * heads}."
-            )
+        head_dim = head_size(dim, heads, head_dim)
         if heads % kv_heads:
             raise UserError(f"model.kv_heads={kv_heads} must divide model.heads={heads}. Change one of them.")
-        self.heads, self.head_dim, self.shift = heads, head_dim or dim // heads, shift
+        self.heads, self.head_dim, self.shift = heads, head_dim, shift
         self.rope_theta, self.rope_scaling = rope_theta, rope_scaling
         self.embedding_std, self.init_scale = embedding_std, init_scale
         out_scale = 1 / math.sqrt(2 * layers)  # keeps the residual stream's variance level with depth (GPT-2)
