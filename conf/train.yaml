@@ -55,6 +55,7 @@ save:
   best: true  # also save and keep the one with the lowest val/nelbo
   dir: null  # null: checkpoints/ in run_dir
   background: true  # false: training waits for each save
+  dtype: float32  # or bfloat16, of the final model/; checkpoints are always float32
 
 hub:
   repo_id: ${oc.env:HF_REPO_ID,null}  # OWNER/NAME: upload checkpoints and the model there, and continue from it

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 _MARGIN = 1e-6  # inside a band's edges, so that rounding never sends one rank's row to another band
@@ -20,6 +21,11 @@ class Visibility:
 
     turn: Tensor  # (rows, length)
     until: Tensor  # (rows, length)
+
+    def sees(self, row: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (self.turn[row, key] <= self.turn[row, query]) & (
+            self.turn[row, query] <= self.until[row, key]
+        )
 
     def dense(self, queries: slice = slice(None)) -> Tensor:
         """The rule as booleans, (rows, 1, queries, keys)."""
@@ -72,6 +78,9 @@ class Batch:
     def conditioning(self) -> dict[str, np.ndarray]:
         """Keyword arguments that only some networks take."""
         return {} if self.time is None else {"time": self.time}
+
+    def to(self, device: torch.device) -> "Batch":
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         changes: Any = {name: change(held) for name, held in vars(self).items() if isinstance(held, Tensor)}

@@ -29,7 +29,7 @@ class Feed:
     def batches(self, step: int, limit: int | None = None) -> list[Batch]:
         """Every rank gets the same number of them, since each pass holds collectives."""
         batch_size, seq_len = self.stream.shape(step)
-        passes = self.passes(-(-batch_size // self.world.size), seq_len)
+        passes = self.passes(-(-batch_size // self.world.layout.readers), seq_len)
         mine = self.world.share(batch_size)
         edges = [-(-len(mine) * index // passes) for index in range(passes + 1)]
         return [self._noised(step, mine[edges[i] : edges[i + 1]], batch_size) for i in range(passes)[:limit]]

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from mdlm.batch import Batch
-from mdlm.loss import Scorer
 from mdlm.optim import WeightAverage
-from mdlm.parallel import sharding
-from mdlm.parallel.world import World
+from mdlm.parallel.holdings import local
+from mdlm.parallel.replica import Replica
 
 _SMOOTHING = 0.98  # the smoothed loss is a mean over about 50 steps
 
@@ -19,18 +18,18 @@ _SMOOTHING = 0.98  # the smoothed loss is a mean over about 50 steps
 class Learner:
     def __init__(
         self,
-        scorer: Scorer,
+        replica: Replica,
         optimizer: torch.optim.Optimizer,
         lr_share: Callable[[int], float],
-        world: World,
         grad_clip: float | None = None,
         ema_decay: float | None = None,
-        before_pass: sharding.BeforePass = lambda last: None,
     ) -> None:
-        self.scorer, self.optimizer, self.lr_share, self.world = scorer, optimizer, lr_share, world
-        self.grad_clip, self.before_pass = grad_clip or math.inf, before_pass
-        self.weights: dict[str, Tensor] = dict(scorer.model.named_parameters())
-        self.average = WeightAverage(self.weights, ema_decay) if ema_decay else None
+        self.replica, self.optimizer, self.lr_share = replica, optimizer, lr_share
+        self.world = world = replica.world
+        self.weights, self.grad_clip = replica.weights, grad_clip or math.inf
+        values = {name: local(weight.detach()) for name, weight in self.weights.items()}
+        self.average = WeightAverage(values, ema_decay) if ema_decay else None
+        self.shares: list[Tensor] = []  # of the last step's loss: for each pass, one for each scored position
         self.peak_lrs = [group["lr"] for group in optimizer.param_groups]
         self.skipped = torch.zeros(2, device=world.device)  # in all, and in a row
         self.smoothed = torch.zeros(2, device=world.device)  # decaying sums of the loss and of its tokens
@@ -60,22 +59,22 @@ class Learner:
         Losses are only summed until the one division by all ranks' maskable tokens, so micro-batches and
         ranks of any size count for exactly what they hold.
         """
-        world, sums = self.world, torch.zeros(4, device=self.world.device)
-        for number, batch in enumerate(batches, 1):
-            self.before_pass(number == len(batches))
-            batch = batch.map(lambda tensor: tensor.to(world.device, non_blocking=True))
-            loss, shares = self.scorer(batch)
-            loss.backward()
-            sums += torch.cat([torch.stack([loss.detach(), (shares * batch.in_tail).sum()]), batch.counts])
+        world, self.shares = self.world, self.replica.backward(batches)
         with torch.no_grad():
-            gradients = [
-                sharding.local(weight.grad) for weight in self.weights.values() if weight.grad is not None
-            ]
-            squares = sum_of_squares(gradients) / world.replicas
-            loss, tail_loss, tokens, tail_tokens, squares = world.sum(torch.cat([sums, squares[None]]))
-            scale = world.size / tokens.clamp_min(1)  # FSDP has averaged over the ranks
+            sums = torch.zeros(5, device=world.device)
+            for batch, shares in zip(batches, self.shares, strict=True) if world.leads else ():
+                in_tail, counts = (
+                    t.to(world.device, non_blocking=True) for t in (batch.in_tail, batch.counts)
+                )
+                sums[:4] += torch.cat([torch.stack([shares.sum(), (shares * in_tail).sum()]), counts])
+            gradients = {name: local(w.grad) for name, w in self.weights.items() if w.grad is not None}
+            sums[4] += sum_of_squares(
+                [grad for name, grad in gradients.items() if name in self.replica.counted]
+            )
+            loss, tail_loss, tokens, tail_tokens, squares = world.sum(sums)
+            scale = 1 / tokens.clamp_min(1)
             norm = squares.sqrt() * scale
-            torch._foreach_mul_(gradients, scale * (self.grad_clip / norm).clamp_max(1))
+            torch._foreach_mul_(list(gradients.values()), scale * (self.grad_clip / norm).clamp_max(1))
             self._last = torch.stack([loss, tail_loss, tokens, tail_tokens, norm])
             return loss.isfinite() & norm.isfinite()
 
@@ -104,11 +103,13 @@ class Learner:
 
     @contextmanager
     def inference(self) -> Iterator[None]:
-        with self.average.applied() if self.average else nullcontext(), sharding.inference(self.scorer):
+        with self.average.applied() if self.average else nullcontext(), self.replica.inference():
             yield
 
 
 def sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    if not tensors:
+        return torch.zeros(())
     if tensors[0].is_cpu:  # there `norm` adds up in one long float32 chain, and reads low on large tensors
         return torch.stack([torch.dot(tensor.flatten(), tensor.flatten()) for tensor in tensors]).sum()
     return torch.stack(torch._foreach_norm(tensors)).square().sum()

@@ -34,7 +34,7 @@ def gradient(*overrides):
 def plain_gradient():
     """The loss as the paper writes it, through autograd and full logits."""
     learner, feed = parts("trainer.batch_size=7")
-    model, (batch,) = learner.scorer.model, feed.batches(1)
+    model, (batch,) = learner.replica.scorer.model, feed.batches(1)
     logits = model.logits(model(batch.tokens)).flatten(0, 1)[batch.scored]
     loss = (
         torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none") @ batch.weights / (7 * 16)
@@ -71,7 +71,7 @@ def test_checkpointing_keeps_fewer_activations():
     def kept(kind):
         learner, feed = parts(f"hardware.activation_checkpoint={kind}")
         with torch.profiler.profile(profile_memory=True) as profile:
-            _held = learner.scorer(feed.batches(1)[0])
+            _held = learner.replica.scorer(feed.batches(1)[0])
         return sum(event.self_cpu_memory_usage for event in profile.events())
 
     none = kept("none")
@@ -136,5 +136,5 @@ def test_the_average_is_the_weighted_mean_of_the_steps():
         history.append(flat(learner.weights.values()))
     mean = (history[0] + 2 * history[1] + 4 * history[2]) / 7
     with learner.inference():
-        torch.testing.assert_close(flat(learner.scorer.parameters()), mean)
-    assert torch.equal(flat(learner.scorer.parameters()), history[-1])
+        torch.testing.assert_close(flat(learner.replica.scorer.parameters()), mean)
+    assert torch.equal(flat(learner.replica.scorer.parameters()), history[-1])

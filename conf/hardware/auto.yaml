@@ -3,10 +3,13 @@ device: auto  # cuda if there is one, else mps, else cpu
 processes: auto  # on each node; auto: every GPU, or whatever torchrun or srun started
 nodes: 1
 mesh:
-  _target_: mdlm.parallel.hardware.Mesh
+  _target_: mdlm.parallel.mesh.Mesh  # or mdlm.parallel.mesh.TorchCommsMesh
   replicate: 1  # copies of the model
   shard: -1  # devices that share one copy; -1: all that are left
-precision: auto  # fp32, or tf32 or bf16 products over float32 weights; auto: bf16 where it is native
+  tensor: 1  # devices that share each layer's heads and neurons
+  context: 1  # devices that share each row; auto: the fewest with which a row fits
+  pipeline: 1  # stages that the layers are dealt to
+precision: auto  # fp32, or tf32, bf16 or float8 products over float32 weights; auto: bf16 where it is native
 compile: auto  # true, false; auto: if the run is long enough to repay it
 micro_batch_size: auto  # rows of trainer.seq_len in one pass on one device
 activation_checkpoint: auto  # none, full, ops, or n for every n-th layer; auto: only if a pass would not fit
@@ -15,5 +18,11 @@ attention: auto  # flex, sdpa: for block, causal and per-document attention
 sdpa: auto  # its kernel: flash, flash4 (FlashAttention 4), cudnn, efficient, math; auto: torch chooses
 cuda_graphs: auto  # true, false: replay each compiled layer; auto: on one GPU, if launching takes longer than running
 defer_reduction: auto  # true, false: gather weights and reduce gradients once a step; auto: if memory allows
+async_tensor: false  # overlap tensor parallelism's collectives with its products, on CUDA
+float8:
+  _target_: mdlm.parallel.float8.Float8
+  skip: []  # projections that stay in bf16, such as ['layers.0.*', '*.down']; the head always does
+  all_gather: false  # gather sharded weights in float8
+  emulate: false  # float8's rounding on any device, without its speed
 deterministic: false  # only deterministic kernels on CUDA
 accelerator: null  # the GPU that a dry run plans for

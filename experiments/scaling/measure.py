@@ -18,7 +18,7 @@ import torch
 from mdlm.checkpoint.saver import CheckpointSaver, Description
 from mdlm.config.command import compose
 from mdlm.data import random_corpus
-from mdlm.parallel import launch, sharding
+from mdlm.parallel import holdings, launch
 from mdlm.parallel.world import joined
 from mdlm.run import dry, rank
 from mdlm.run.setup import Setup
@@ -66,7 +66,7 @@ def memory(keys: list[str]) -> dict[str, Any]:
         profile.export_chrome_trace(trace.name)
         peak = allocator_peak(json.loads(Path(trace.name).read_text())["traceEvents"])
         slots = [value for slots in learner.optimizer.state.values() for value in slots.values()]
-        state = sum(sharding.local(tensor).nbytes for tensor in [*learner.weights.values(), *slots])
+        state = sum(holdings.local(tensor).nbytes for tensor in [*learner.weights.values(), *slots])
         return {"state": max(world.gather(state)), "peak": peak}
 
 
@@ -90,7 +90,7 @@ def dry_peak() -> None:
         with joined(setup_of([]).hardware) as world:
             how = rank.choose_execution(setup, setup.make_stream(), world)
         planned, real = (
-            dry.peak_bytes(setup, setup.make_stream(), how),
+            dry.peak(setup, setup.make_stream(), how).bytes,
             on_ranks(memory, line.split())["peak"],
         )
         print(

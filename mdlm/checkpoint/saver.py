@@ -1,6 +1,7 @@
 """Saving checkpoints, in the background or not, and deleting the ones that are no longer kept."""
 
 import dataclasses
+import errno
 import logging
 import math
 import shutil
@@ -9,18 +10,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
-from mdlm.checkpoint import folders, tensors
+from mdlm.checkpoint import folders, writer
 from mdlm.checkpoint.model import CONFIG, ModelConfig, write_weights
 from mdlm.checkpoint.state import TRAINING, State, capture
-from mdlm.checkpoint.writer import shard_name
 from mdlm.data import Tokenizer
 from mdlm.errors import Count, Natural, UserError
 from mdlm.learner import Learner
-from mdlm.parallel.sharding import whole
+from mdlm.parallel.holdings import Held
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class SaveSettings:
     best: bool
     dir: str | None
     background: bool
+    dtype: Literal["float32", "bfloat16"] = "float32"
 
     def kept(self, bounds: Mapping[int, float | None]) -> set[int]:
         """Of checkpoints with this val/nelbo by step, those that stay."""
@@ -99,8 +101,7 @@ class CheckpointSaver:
         if force or not self.settings.background:
             self._save(step, nelbo, state)
         else:
-            copies: Any = self.stager.stage({"model": state.model, "training": state.training})
-            self.pending = self.thread.submit(self._save, step, nelbo, dataclasses.replace(state, **copies))
+            self.pending = self.thread.submit(self._save, step, nelbo, self._copy_of(state))
 
     def wait(self) -> None:
         """For the save in the background, whose error is raised here."""
@@ -112,13 +113,22 @@ class CheckpointSaver:
         self.thread.shutdown()
         self.stager.close()
 
+    def _copy_of(self, state: State) -> State:
+        """On the host, so that training can go on."""
+        parts = {"model": state.model, "training": state.training}
+        values = {part: {name: held.values for name, held in each.items()} for part, each in parts.items()}
+        copies: Any = self.stager.stage(values)
+        model, training = (
+            {name: Held(copies[part][name], held.boxes) for name, held in each.items()}
+            for part, each in parts.items()
+        )
+        return State(model, training, state.optimizer)
+
     def _save(self, step: int, nelbo: float | None, state: State) -> None:
         final = folders.named(self.root, step)
         draft = folders.hidden(final) if self.renames else final
         try:
             self.world.on_main(lambda: self._begin(final, draft, step))
-            tensors.write(draft, state.model, self.world.host_group)
-            tensors.write(draft / TRAINING, state.training, self.world.host_group)
             manifest = folders.Manifest(
                 step=step,
                 settings=self.description.settings,
@@ -126,7 +136,7 @@ class CheckpointSaver:
                 nelbo=nelbo,
                 averaged=self.learner.average is not None,
                 optimizer=state.optimizer,
-                files=self._summaries(draft),
+                files=self._write(draft, state),
             )
             if self.world.is_main:
                 manifest.write(draft)
@@ -151,17 +161,29 @@ class CheckpointSaver:
         draft.mkdir()
         self.description.write_model(draft, step)
 
-    def _summaries(self, folder: Path) -> dict[str, list[int]]:
-        """Each rank sums up the files that it wrote."""
-        mine = list(folder.rglob(shard_name(self.world.rank)))
-        if self.world.is_main:
-            mine += [
-                file for file in folder.iterdir() if file.is_file() and not file.name.startswith("shard-")
-            ]
-        parts = self.world.gather(
-            {file.relative_to(folder).as_posix(): folders.summary(file) for file in mine}
-        )
-        files = {name: summary for part in parts for name, summary in part.items()}
+    def _write(self, folder: Path, state: State) -> dict[str, list[int]]:
+        """Each rank writes its blocks and sums up its files. One rank's failure is raised on all."""
+        summaries, failure, rank = {}, None, self.world.rank
+        try:
+            mine = writer.write(folder, state.model, rank) + writer.write(
+                folder / TRAINING, state.training, rank
+            )
+            if self.world.is_main:
+                mine += [
+                    file for file in folder.iterdir() if file.is_file() and not file.name.startswith("shard-")
+                ]
+            summaries = {file.relative_to(folder).as_posix(): folders.summary(file) for file in mine}
+        except FileNotFoundError:
+            failure = OSError(
+                errno.ENOENT, f"rank {rank} cannot see it, and all nodes must share that folder"
+            )
+        except OSError as error:
+            failure = error
+        files: dict[str, list[int]] = {}
+        for theirs, their_failure in self.world.gather((summaries, failure)):
+            if their_failure:
+                raise their_failure
+            files |= theirs
         if self.world.is_main and (unseen := [name for name in files if not (folder / name).exists()]):
             raise UserError(
                 f"Rank 0 cannot see {folder / unseen[0]}. Give save.dir a folder that all nodes share."
@@ -179,10 +201,15 @@ class CheckpointSaver:
                     log.warning(f"{folder} could not be deleted: {error.strerror}.")
 
 
-def export(folder: Path, learner: Learner, description: Description, step: int) -> None:
+def export(
+    folder: Path, learner: Learner, description: Description, step: int, dtype: str = "float32"
+) -> None:
     """Write the final model as whole tensors, gathered one at a time. Its config.json comes last, so an
     interrupted export is not taken for a model. Files that the user has put there stay."""
-    weights = ((name, whole(weight.detach())) for name, weight in learner.final_weights.items())
+    replica, final = learner.replica, learner.final_weights
+    weights = (
+        (name, replica.whole(name, final.get(name)).to(getattr(torch, dtype))) for name in replica.holdings
+    )
     if not learner.world.is_main:
         for _ in weights:  # each gather needs every rank
             pass

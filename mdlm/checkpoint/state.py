@@ -6,37 +6,54 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from mdlm.checkpoint import tensors
 from mdlm.checkpoint.folders import Manifest
 from mdlm.errors import UserError
 from mdlm.learner import Learner
+from mdlm.parallel.holdings import Held
 
 TRAINING = "training"  # the subfolder with all that only a resume needs
 
 
 @dataclass(frozen=True)
 class State:
-    model: dict[str, Tensor]
-    training: dict[str, Tensor]
+    """This rank's part. No block is in the state of two ranks."""
+
+    model: dict[str, Held]
+    training: dict[str, Held]
     optimizer: dict[str, Any]
 
 
 def capture(learner: Learner) -> State:
-    training = {"skipped": learner.skipped, "smoothed": learner.smoothed}
+    """All ranks call it."""
+    replica, world = learner.replica, learner.world
+    weights = {name: weight for name, weight in learner.weights.items() if name in replica.counted}
+    training: dict[str, Held] = {}
+    copied = {"skipped": learner.skipped, "smoothed": learner.smoothed} if world.is_main else {}
     if learner.average:
-        training |= {f"weights/{name}": weight for name, weight in learner.weights.items()}
+        training |= {f"weights/{name}": replica.held(name, weight) for name, weight in weights.items()}
     slots: dict[str, dict[str, Any]] = {}
-    for name, weight in learner.weights.items():
+    for name, weight in weights.items():
         for slot, value in learner.optimizer.state.get(weight, {}).items():
-            if isinstance(value, Tensor):
-                training[f"optimizer/{name}/{slot}"] = value
-                value = {"tensor": True}
+            key = f"optimizer/{name}/{slot}"
+            if isinstance(value, Tensor) and value.shape == weight.shape:
+                training[key] = replica.held(name, value)
+            elif isinstance(value, DTensor):
+                raise UserError(
+                    f"The optimiser's state {slot} is sharded in a shape of its own, and cannot be saved. "
+                    "Give it the parameter's shape, or keep all of it on every rank."
+                )
+            elif isinstance(value, Tensor):
+                copied |= {key: value} if replica.holdings[name].has_corner(world.rank) else {}
             elif not isinstance(value, int | float | str | None):
                 raise UserError(
                     f"The optimiser's state {slot} cannot be saved. Keep it in a tensor or a number."
                 )
-            slots.setdefault(name, {})[slot] = value
+            slots.setdefault(name, {})[slot] = {"tensor": True} if isinstance(value, Tensor) else value
+    training |= {key: Held.whole(value.detach()) for key, value in copied.items()}
+    slots = {name: held for of_rank in world.gather(slots) for name, held in of_rank.items()}
     # Some optimisers count steps in their groups. The settings themselves come from the config.
     defaults = learner.optimizer.defaults
     groups = [
@@ -49,49 +66,46 @@ def capture(learner: Learner) -> State:
         }
         for group in learner.optimizer.param_groups
     ]
-    model = {name: weight.detach() for name, weight in learner.final_weights.items()}
-    return State(
-        model, {name: t.detach() for name, t in training.items()}, {"slots": slots, "groups": groups}
-    )
+    model = {name: replica.held(name, learner.final_weights[name]) for name in weights}
+    return State(model, training, {"slots": slots, "groups": groups})
 
 
 def load_weights(learner: Learner, folder: Path) -> None:
-    tensors.check_fit(folder, learner.weights)
-    tensors.read(folder, learner.weights)
-    if learner.average:
-        tensors.read(folder, learner.average.averages)
+    tensors.check_fit(folder, dict(learner.replica.plain.named_parameters()))
+    for weights in (learner.weights, learner.average.averages) if learner.average else (learner.weights,):
+        tensors.read(folder, {name: learner.replica.held(name, weight) for name, weight in weights.items()})
 
 
 def restore(learner: Learner, folder: Path, with_optimizer: bool = True) -> None:
     manifest = Manifest.read(folder)
     load_weights(learner, folder)
-    wanted = {"skipped": learner.skipped}
+    wanted: dict[str, Tensor | Held] = {"skipped": learner.skipped}
     if "smoothed" in tensors.stored(folder / TRAINING):  # older checkpoints lack it
         wanted["smoothed"] = learner.smoothed
     if manifest.averaged:
-        wanted |= {f"weights/{name}": weight for name, weight in learner.weights.items()}
+        wanted |= {f"weights/{name}": learner.replica.held(name, w) for name, w in learner.weights.items()}
     if with_optimizer:
         wanted |= _make_optimizer_state(learner, manifest.optimizer, folder)
     tensors.read(folder / TRAINING, wanted)
 
 
-def _make_optimizer_state(learner: Learner, saved: dict[str, Any], folder: Path) -> dict[str, Tensor]:
+def _make_optimizer_state(learner: Learner, saved: dict[str, Any], folder: Path) -> dict[str, Held]:
     """A new optimiser has no state for the reader to fill, so give it what the checkpoint lists."""
     stored, made = tensors.stored(folder / TRAINING), {}
     fused = any(learner.optimizer.defaults.get(key) for key in ("fused", "capturable"))
-    for name, slots in saved["slots"].items():
-        weight = learner.weights[name]
-        for slot, value in slots.items():
+    for name, weight in learner.weights.items():
+        for slot, value in saved["slots"].get(name, {}).items():
             if isinstance(value, dict):
                 key = f"optimizer/{name}/{slot}"
                 shape, dtype = stored[key]
                 if shape == weight.shape:
-                    made[key] = torch.empty_like(weight, dtype=dtype)  # sharded as the weight is
+                    value = torch.zeros_like(weight, dtype=dtype)  # sharded as the weight is
+                    made[key] = learner.replica.held(name, value)
                 else:
                     # Torch's own rule: a step count stays on the host unless the kernel is fused.
                     device = "cpu" if slot == "step" and not fused else weight.device
-                    made[key] = torch.empty(shape, dtype=dtype, device=device)
-                value = made[key]
+                    value = torch.empty(shape, dtype=dtype, device=device)
+                    made[key] = Held.whole(value)
             learner.optimizer.state[weight][slot] = value
     for group, values in zip(learner.optimizer.param_groups, saved["groups"], strict=True):
         group.update(values)

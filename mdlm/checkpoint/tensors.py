@@ -1,4 +1,4 @@
-"""Named tensors in a folder of safetensors files, written and read on any layout of devices."""
+"""Named tensors in a folder of safetensors files, read on any layout of devices."""
 
 import math
 import warnings
@@ -11,9 +11,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from mdlm.checkpoint.writer import ShardWriter
 from mdlm.errors import UserError
+from mdlm.parallel.holdings import Held
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -63,11 +64,34 @@ def check_shapes(folder: Path, shapes: Shapes, wanted: Shapes, fix: str) -> None
         raise UserError(f"The weights in {folder} do not fit the model.{''.join(lines)}\n{fix}")
 
 
-def read(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Fill `tensors` in place. Each process reads only the slices that it holds."""
+def read(folder: Path, tensors: Mapping[str, Tensor | Held]) -> None:
+    """Fill `tensors` in place. Each process reads only the blocks that it holds."""
+    held = {name: each if isinstance(each, Held) else Held.whole(each) for name, each in tensors.items()}
     with _plain_errors(), torch.no_grad():
-        state = {name: tensor.detach() for name, tensor in tensors.items()}
-        dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+        reader = dcp.HuggingFaceStorageReader(str(folder))
+        dcp.load({}, storage_reader=reader, planner=_BlockPlanner(held), no_dist=True)
+
+
+class _BlockPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, held: Mapping[str, Held]) -> None:
+        super().__init__()
+        self.blocks = {name: list(each.blocks()) for name, each in held.items()}
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata
+        found: Any = self.metadata.state_dict_metadata
+        items = []
+        for name, blocks in self.blocks.items():
+            corners = (torch.Size(side.start for side in box) for box, _ in blocks)
+            chunks = [
+                dcp.ChunkStorageMetadata(at, values.shape)
+                for at, (_, values) in zip(corners, blocks, strict=True)
+            ]
+            items += create_read_items_for_chunk_list(name, found[name], chunks)
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: Any) -> Tensor:
+        return self.blocks[index.fqn][index.index][1]
 
 
 def stream(folder: Path, bytes_at_once: int) -> Iterator[tuple[str, Tensor]]:
@@ -79,13 +103,6 @@ def stream(folder: Path, bytes_at_once: int) -> Iterator[tuple[str, Tensor]]:
         if count == len(found) or sum(tensor.nbytes for tensor in group.values()) >= bytes_at_once:
             read(folder, group)
             yield from ((name, group.pop(name)) for name in list(group))
-
-
-def write(folder: Path, tensors: Mapping[str, Tensor], group: Any = None) -> None:
-    """Every rank of `group` calls this, and writes the slices that it holds."""
-    writer = ShardWriter(folder, group.rank() if group else 0)
-    with _plain_errors():
-        dcp.save(dict(tensors), storage_writer=writer, process_group=group, no_dist=group is None)
 
 
 @contextmanager

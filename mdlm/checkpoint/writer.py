@@ -1,56 +1,51 @@
-"""One rank's slices as a safetensors file, in the layout that torch's `HuggingFaceStorageReader` reads."""
+"""One rank's blocks as safetensors files, in the layout that torch's `HuggingFaceStorageReader` reads."""
 
 import functools
 import json
 import os
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.futures import Future
+from torch import Tensor
+
+from mdlm.parallel.holdings import Box, Held
 
 
-def shard_name(rank: int) -> str:
-    return f"shard-{rank + 1:05}.safetensors"
+def write(folder: Path, tensors: Mapping[str, Held], rank: int = 0) -> list[Path]:
+    """A file has one block of a tensor, so further blocks of a fused parameter go into further files."""
+    files: dict[Path, dict[str, tuple[Box, Tensor]]] = defaultdict(dict)
+    for name, held in tensors.items():
+        for number, block in enumerate(held.blocks(), 1):
+            files[folder / f"shard-{rank + 1:05}{f'-{number}' * (number > 1)}.safetensors"][name] = block
+    folder.mkdir(exist_ok=True)
+    for file, blocks in files.items():
+        _write_file(file, blocks)
+    return list(files)
 
 
-class ShardWriter(dcp.HuggingFaceStorageWriter):
-    """Writes straight from the tensors.
-
-    Torch's own writer first copies them all while it holds the GIL, which halts the training thread.
-    """
-
-    def __init__(self, folder: Path, rank: int) -> None:
-        super().__init__(str(folder), save_distributed=True)
-        self.file = folder / shard_name(rank)
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[Any]]:
-        slices: list[tuple[Any, Any]] = [(item, planner.resolve_data(item)) for item in plan.items]
-        slices.sort(key=lambda pair: -pair[1].element_size())  # keeps each one aligned
-        header, places, end = {}, {}, 0
-        for item, tensor in slices:
-            span = [end, end := end + tensor.nbytes]
-            header[item.index.fqn] = {
-                "dtype": _name(tensor.dtype),
-                "shape": tensor.shape,
-                "data_offsets": span,
-            }
-            places[item.index.fqn] = {"saved_offsets": item.tensor_data.chunk.offsets}
-        metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(places)}
-        text = json.dumps({"__metadata__": metadata, **header}).encode()
-        text += b" " * (-len(text) % 8)
-        with self.file.open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for _, tensor in slices:
-                if tensor.numel():
-                    file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
-            file.flush()
-            os.fsync(file.fileno())
-        done: Future[list[Any]] = Future()
-        done.set_result([])
-        return done
+def _write_file(path: Path, blocks: dict[str, tuple[Box, Tensor]]) -> None:
+    """Straight from the tensors. Torch's own writer first copies them all while it holds the GIL, which halts
+    the training thread."""
+    names = sorted(blocks, key=lambda name: -blocks[name][1].element_size())  # keeps each one aligned
+    header, places, end = {}, {}, 0
+    for name in names:
+        box, tensor = blocks[name]
+        span = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": _name(tensor.dtype), "shape": tensor.shape, "data_offsets": span}
+        places[name] = {"saved_offsets": [side.start for side in box]}
+    metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(places)}
+    text = json.dumps({"__metadata__": metadata, **header}).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            if (tensor := blocks[name][1]).numel():
+                file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        file.flush()
+        os.fsync(file.fileno())
 
 
 @functools.cache

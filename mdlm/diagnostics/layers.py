@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mdlm.diagnostics.diagnostic import Diagnostic, Step, Subject
 from mdlm.learner import Learner, sum_of_squares
-from mdlm.parallel.sharding import local
+from mdlm.parallel.holdings import local
 
 
 class LayerNorms(Diagnostic):
@@ -31,7 +31,8 @@ def _parameters(step: Step, learner: Learner) -> Iterator[None]:
     def note(kind: str, parameter: str, tensor: Tensor) -> None:
         owner, _, rest = parameter.partition(".")
         layer = _layer(int(rest.partition(".")[0])) if owner == "layers" else owner
-        squares[f"{kind}/{layer}"].append(sum_of_squares([local(tensor.detach())]))
+        if parameter in learner.replica.counted:
+            squares[f"{kind}/{layer}"].append(sum_of_squares([local(tensor.detach())]))
 
     def before_update(*_: object) -> None:  # the activations are gone by now, which makes room for the copy
         for name, weight in learner.weights.items():
@@ -47,7 +48,7 @@ def _parameters(step: Step, learner: Learner) -> Iterator[None]:
             note("update_norm", name, before.pop(name).sub_(local(weight.detach())))
     clipped_by = max(1.0, learner.metrics()["train/grad_norm"] / learner.grad_clip)
     for name, total in _totals(squares, learner).items():
-        norm = math.sqrt(total / learner.world.replicas)
+        norm = math.sqrt(total)
         step.metrics[name] = norm * clipped_by if name.startswith("grad_norm") else norm
 
 
@@ -65,11 +66,11 @@ def _activations(step: Step, learner: Learner) -> Iterator[None]:
 
     with ExitStack() as hooks:
         hooks.enter_context(
-            learner.scorer.register_forward_pre_hook(
+            learner.replica.scorer.register_forward_pre_hook(
                 lambda _, given: is_filler.append(not given[0].maskable.any())
             )
         )
-        for index, layer in enumerate(learner.scorer.model.layers):
+        for index, layer in enumerate(learner.replica.model.layers):
             hook = functools.partial(note, f"activation_rms/{_layer(index)}")
             hooks.enter_context(layer.register_forward_hook(hook))
         yield

@@ -1,10 +1,6 @@
 """The loss of each logged step, by masking rate and by source."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
-from torch import Tensor
 
 from mdlm.batch import Batch
 from mdlm.diagnostics.diagnostic import Diagnostic, Step, Subject
@@ -17,19 +13,15 @@ class LossBreakdown(Diagnostic):
     def due(self, step: Step) -> bool:
         return step.logged
 
-    @contextmanager
-    def during(self, step: Step, subject: Subject) -> Iterator[None]:
+    def after(self, step: Step, subject: Subject) -> None:
         learner, feed = subject.learner, subject.feed
-        passes: list[Tensor] = []
-        with learner.scorer.register_forward_hook(lambda _, inputs, outputs: passes.append(outputs[1])):
-            yield
         names = list(feed.stream.corpus.sources)
         rates, sources = np.zeros(by_rate.COLUMNS), np.zeros((2, len(names)))
-        for batch, on_device in zip(step.batches, passes, strict=True):
+        for batch, on_device in zip(step.batches, learner.shares, strict=True):
             shares = on_device.cpu().numpy()
             rates += by_rate.tally(batch, shares, feed.objective.factorization).sum(axis=0)
             sources += _by_source(batch, shares, len(names))
-        all_rates, all_sources = zip(*learner.world.gather((rates, sources)), strict=True)
+        all_rates, all_sources = zip(*learner.world.gather_readers((rates, sources)), strict=True)
         step.metrics.update(by_rate.means("train", np.array(all_rates)))
         for name, nats, tokens in zip(names, *np.sum(all_sources, axis=0).tolist(), strict=True):
             if tokens:

@@ -11,6 +11,7 @@ from mdlm.batch import Batch
 from mdlm.diagnostics.diagnostic import Diagnostic, Step, Subject
 from mdlm.errors import Count
 from mdlm.loss.scorer import Scorer, autocast
+from mdlm.models import Denoiser
 from mdlm.rows import Rows
 
 _ROWS_TO_TRY = 64  # a chat's prompt may fill its whole row
@@ -29,12 +30,16 @@ class Reconstruction(Diagnostic):
 
     def after(self, step: Step, subject: Subject) -> None:
         source, (_, seq_len) = subject.feed.stream.corpus.validation, subject.feed.stream.shape(1)
-        with subject.speedometer.paused(), subject.learner.inference():
+        with (
+            subject.speedometer.paused(),
+            subject.learner.inference(),
+            subject.learner.replica.network() as model,
+        ):
             rows = source.ordered(np.arange(min(source.count(seq_len), _ROWS_TO_TRY)), seq_len)
             if row := rows[np.flatnonzero(rows.maskable.any(axis=1))[:1]]:
-                step.tables["reconstruction"] = [self._at(rate, row, subject) for rate in self.rates]
+                step.tables["reconstruction"] = [self._at(rate, row, model, subject) for rate in self.rates]
 
-    def _at(self, rate: float, rows: Rows, subject: Subject) -> dict[str, str | float]:
+    def _at(self, rate: float, rows: Rows, model: Denoiser, subject: Subject) -> dict[str, str | float]:
         feed, corpus, seq_len = subject.feed, subject.feed.stream.corpus, rows.length
         maskable = np.flatnonzero(rows.maskable[0])
         chosen = rng.generator(0, "reconstruction").permutation(maskable)[
@@ -42,10 +47,10 @@ class Reconstruction(Diagnostic):
         ]
         masked = np.isin(np.arange(seq_len), chosen)
         batch = feed.objective.factorization.batch(rows, masked[None], np.ones((1, seq_len)), feed.mask_id)
-        if subject.learner.scorer.model.bands:
+        if subject.learner.replica.model.bands:
             batch = dataclasses.replace(batch, time=np.array([rate]))
         original, filled = rows.tokens[0], rows.tokens[0].copy()
-        filled[masked] = _guesses(subject.learner.scorer, batch)[: len(chosen)]
+        filled[masked] = _guesses(model, subject.learner.replica.scorer, batch)[: len(chosen)]
         shown = maskable[: self.length]  # of a chat, the answer
 
         def text(ids: np.ndarray) -> str:
@@ -61,10 +66,10 @@ class Reconstruction(Diagnostic):
         }
 
 
-def _guesses(scorer: Scorer, batch: Batch) -> np.ndarray:
+def _guesses(model: Denoiser, scorer: Scorer, batch: Batch) -> np.ndarray:
     """The likeliest token at each scored position, from one forward pass."""
-    model, device = scorer.model, scorer.model.head().device
-    batch = batch.map(lambda tensor: tensor.to(device))
+    device = model.head().device
+    batch = batch.to(device)
     mask = scorer.make_mask(batch.visibility) if batch.visibility else None
     with autocast(device, scorer.dtype):
         hidden = model(batch.tokens, batch.positions, mask, **batch.conditioning)[0, batch.scored]

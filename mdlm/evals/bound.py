@@ -12,6 +12,7 @@ from mdlm.batch import Batch
 from mdlm.diffusion import Factorization, by_rate
 from mdlm.diffusion.mask_count import mask_count_batch
 from mdlm.loss import Scorer
+from mdlm.parallel.replica import Replica
 from mdlm.rows import Rows
 
 # Columns of what `BoundEstimator.tally` returns for each row.
@@ -54,7 +55,7 @@ class BoundEstimator:
 
     def __init__(
         self,
-        scorer: Scorer,
+        scorer: Scorer | Replica,
         factorization: Factorization,
         draws: int,
         seed: int = 0,
@@ -74,9 +75,8 @@ class BoundEstimator:
     def tally(self, rows: Rows, indices: np.ndarray, batch_size: int) -> np.ndarray:
         """(rows, columns) sums, averaged over the draws. A forward pass takes at most `batch_size` rows."""
         tally = np.zeros((len(rows), BY_RATE.stop))
-        device = self.scorer.model.head().device
         for which, batch in self._batches(rows, indices, batch_size):
-            shares = self.scorer(batch.map(lambda tensor: tensor.to(device)))[1].cpu().double().numpy()
+            shares = self.scorer.shares(batch).cpu().double().numpy()
             row = batch.scored.numpy() // batch.tokens.shape[1]
             nats = np.bincount(row, shares, len(which))
             tail_nats = np.bincount(row, shares * batch.in_tail.numpy(), len(which))

@@ -26,8 +26,8 @@ class Validation:
         available = source.count(seq_len)
         count = min(available, max(1, tokens // seq_len))
         # Every rank runs the same number of passes, so the last ones fill up with rows that count for nothing.
-        each = -(-count // world.size)
-        slots = np.arange(world.rank * each, (world.rank + 1) * each)
+        each = -(-count // world.layout.readers)
+        slots = np.arange(world.reader * each, (world.reader + 1) * each)
         self.indices = np.minimum(slots, count - 1) * available // max(count, 1)
         rows = source.ordered(self.indices, seq_len)
         self.rows = dataclasses.replace(rows, maskable=rows.maskable & (slots < count)[:, None])
@@ -39,7 +39,7 @@ class Validation:
 
     def __call__(self) -> dict[str, float]:
         tally = self.estimator.tally(self.rows, self.indices, self.batch_size)
-        tally = np.concatenate(self.world.gather(tally))
+        tally = np.concatenate(self.world.gather_readers(tally))
         bound = Bound.of(tally, self.estimator.draws)
         metrics = {
             "val/nelbo": bound.nelbo,

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from mdlm.batch import Batch, Visibility
+from mdlm.batch import Batch
 from mdlm.models import Denoiser, Mask
 from mdlm.models.attention import dense_mask
 
@@ -27,7 +27,7 @@ class Scorer(nn.Module):
         model: Denoiser,
         cross_entropy: CrossEntropy,
         dtype: torch.dtype = torch.float32,
-        make_mask: Callable[[Visibility], Mask] = dense_mask,
+        make_mask: Callable[..., Mask] = dense_mask,
     ) -> None:
         super().__init__()
         self.model, self.cross_entropy, self.dtype, self.make_mask = model, cross_entropy, dtype, make_mask
@@ -37,11 +37,19 @@ class Scorer(nn.Module):
         mask = self.make_mask(batch.visibility) if batch.visibility else None
         with autocast(batch.tokens.device, self.dtype):
             hidden = self.model(batch.tokens, batch.positions, mask, **batch.conditioning)
-        hidden = hidden.flatten(0, 1).index_select(0, batch.scored).to(self.dtype)
+        return self.loss(hidden.flatten(0, 1).index_select(0, batch.scored), batch)
+
+    def shares(self, batch: Batch) -> Tensor:
+        """The latter alone, for a batch on the host."""
+        return self(batch.to(self.model.head().device))[1]
+
+    def loss(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """From the hidden states of the scored positions."""
         classes = (
             batch.targets - (batch.targets > self.model.vocabulary.mask_id).long()
-        )  # skips the mask's row
-        total, losses = self.cross_entropy(hidden, self.model.output_matrix(), classes, batch.weights)
+        )  # past the mask's row
+        matrix = self.model.output_matrix()
+        total, losses = self.cross_entropy(hidden.to(self.dtype), matrix, classes, batch.weights)
         return total, losses * batch.weights
 
 

@@ -23,19 +23,18 @@ class Cache(Protocol):
         """Take this pass's, (B, H, L, E), and return all that its queries attend to."""
 
 
-def dense_mask(visibility: Visibility) -> Tensor:
-    return visibility.dense()
+def dense_mask(visibility: Visibility, queries: slice = slice(None)) -> Tensor:
+    return visibility.dense(queries)
 
 
-def block_mask(visibility: Visibility) -> BlockMask:
-    turn, until = visibility.turn, visibility.until
-    rows, length = turn.shape
+def block_mask(visibility: Visibility, queries: slice = slice(None)) -> BlockMask:
+    turn, until, asking = visibility.turn, visibility.until, visibility.turn[:, queries].contiguous()
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (turn[row, key] <= turn[row, query]) & (turn[row, query] <= until[row, key])
+        return (turn[row, key] <= asking[row, query]) & (asking[row, query] <= until[row, key])
 
     create = _compiled(create_block_mask) if turn.is_cuda else create_block_mask
-    return create(sees, rows, None, length, length, device=turn.device)
+    return create(sees, len(turn), None, asking.shape[1], turn.shape[1], device=turn.device)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:

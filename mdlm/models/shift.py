@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
+from mdlm.batch import Visibility
 from mdlm.models.attention import Mask
 
 
-def predecessors(positions: Tensor, mask: Mask) -> Tensor:
+def predecessors(positions: Tensor, mask: Mask | Visibility) -> Tensor:
     """(rows, length) positions to the slot whose output predicts each token: the token before it that it sees.
 
     In [noisy ; clean], that is the clean copy for a block's first token. The first token of a row or of a
@@ -18,6 +19,8 @@ def predecessors(positions: Tensor, mask: Mask) -> Tensor:
     row, slot = (torch.arange(size, device=positions.device) for size in (rows, length))
 
     def sees(key: Tensor) -> Tensor | bool:
+        if isinstance(mask, Visibility):
+            return mask.sees(row[:, None], slot, key)
         if isinstance(mask, BlockMask):
             return mask.mask_mod(row[:, None], row[:, None], slot, key)
         return mask is None or mask.expand(rows, 1, length, -1)[row[:, None], 0, slot, key]

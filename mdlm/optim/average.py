@@ -9,6 +9,7 @@ from torch import Tensor
 
 class WeightAverage:
     def __init__(self, weights: Mapping[str, Tensor], decay: float) -> None:
+        """`weights` are the plain values that this rank holds."""
         self.weights, self.decay = weights, decay
         self.averages = {name: weight.detach().clone() for name, weight in weights.items()}
 

@@ -1,7 +1,8 @@
 """What an optimiser is built from: torch's parameter groups, one for each role."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,14 @@ from mdlm.models import Denoiser, Role
 
 # Takes whole matrices, and returns one of the same shape for each.
 Transform = Callable[[list[Tensor]], list[Tensor]]
+
+
+class Block(NamedTuple):
+    """`local(parameter)[held]` is `matrix[rows, columns]`."""
+
+    held: slice
+    rows: slice
+    columns: slice
 
 
 class WholeMatrices:
@@ -25,9 +34,10 @@ class WholeMatrices:
         """The part of a parameter, gradient or state that this process holds."""
         return tensor
 
-    def held(self, parameter: Tensor) -> range:
-        """Which of its rows that part is."""
-        return range(len(parameter))
+    def blocks(self, parameter: Tensor, parts: Sequence[int]) -> Sequence[Block]:
+        """What that is of each matrix that is fused into the parameter."""
+        edges = itertools.pairwise(itertools.accumulate(parts, initial=0))
+        return [Block(slice(start, stop), slice(None), slice(None)) for start, stop in edges]
 
     def total(self, tensor: Tensor) -> Tensor:
         """The sum over the processes that share one copy of the model."""
@@ -44,17 +54,28 @@ class WholeMatrices:
         return [torch.cat([next(results) for _ in fused]) for fused in pieces]
 
 
-def parameter_groups(model: Denoiser, matrices: WholeMatrices) -> list[dict[str, Any]]:
-    """Every trained parameter, in exactly one group. Gains and biases are not decayed."""
+def parameter_groups(
+    model: Denoiser, matrices: WholeMatrices, weights: Mapping[str, Tensor] | None = None
+) -> list[dict[str, Any]]:
+    """Every trained parameter, in exactly one group. Gains and biases are not decayed.
+
+    `weights` are those that this rank holds of `model`. All ranks have the same groups, so one may be empty.
+    """
     specs, groups = model.specs(), []
+    weights = dict(model.named_parameters()) if weights is None else weights
     for role in Role:
-        named = [
-            (name, p) for name, p in model.named_parameters() if specs[name].role is role and p.requires_grad
+        trained = [
+            name for name, p in model.named_parameters() if specs[name].role is role and p.requires_grad
         ]
-        group = {"params": named, "role": role, "matrices": matrices}
-        group["parts"] = [specs[name].parts for name, _ in named]
+        names = [name for name in trained if name in weights]
+        group: dict[str, Any] = {
+            "params": [weights[name] for name in names],
+            "param_names": names,
+            "role": role,
+        }
+        group |= {"matrices": matrices, "parts": [specs[name].parts for name in names]}
         if role is Role.VECTOR:
             group["weight_decay"] = 0.0
-        if named:
+        if trained:
             groups.append(group)
     return groups

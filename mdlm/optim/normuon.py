@@ -1,12 +1,11 @@
 """NorMuon (arXiv 2510.05491): Muon, with the update evened out over a matrix's neurons."""
 
-import itertools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mdlm.optim.groups import Block
 from mdlm.optim.muon import MuonAdamW
 
 _DECAY, _FLOOR = 0.9, 1e-10
@@ -23,9 +22,11 @@ class NorMuonAdamW(MuonAdamW):
     ) -> None:
         matrices, parts = group["matrices"], dict(zip(group["params"], group["parts"], strict=True))
         pieces = [
-            piece
+            _Piece(direction[block.held], block, (rows, parameter.shape[1]))
             for parameter, direction in zip(parameters, directions, strict=True)
-            for piece in _pieces(direction, matrices.held(parameter), parts[parameter])
+            for rows, block in zip(
+                parts[parameter], matrices.blocks(parameter, parts[parameter]), strict=True
+            )
         ]
         squares = [piece.mean_squares() for piece in pieces]
         squares = list(matrices.total(torch.cat(squares)).split([len(square) for square in squares]))
@@ -43,27 +44,18 @@ class NorMuonAdamW(MuonAdamW):
 
 
 class _Piece:
-    """This rank's rows of one matrix's update. `held` says which of its `rows` they are."""
+    """This rank's block of the update to a matrix of `shape`."""
 
-    def __init__(self, values: Tensor, held: slice, rows: int) -> None:
-        self.values, self.held, self.rows = values, held, rows
-        self.by_row = rows >= values.shape[1]
+    def __init__(self, values: Tensor, block: Block, shape: tuple[int, int]) -> None:
+        self.values, self.shape, self.by_row = values, shape, shape[0] >= shape[1]
+        self.neurons = block.rows if self.by_row else block.columns
 
     def mean_squares(self) -> Tensor:
         """This rank's term of a sum over ranks."""
         squares = self.values.float().square()
-        if not self.by_row:
-            return squares.sum(0) / self.rows
-        means = squares.new_zeros(self.rows)
-        means[self.held] = squares.mean(1)
+        means = squares.new_zeros(max(self.shape))
+        means[self.neurons] = squares.sum(1 if self.by_row else 0) / min(self.shape)
         return means
 
     def scale(self, factors: Tensor) -> None:
-        self.values.mul_(factors[self.held, None] if self.by_row else factors)
-
-
-def _pieces(direction: Tensor, held: range, parts: Sequence[int]) -> Iterator[_Piece]:
-    for start, stop in itertools.pairwise(itertools.accumulate(parts, initial=0)):
-        first, last = (min(max(edge, start), stop) for edge in (held.start, held.stop))
-        values = direction[max(first - held.start, 0) :][: last - first]
-        yield _Piece(values, slice(first - start, last - start), stop - start)
+        self.values.mul_(factors[self.neurons, None] if self.by_row else factors[self.neurons])

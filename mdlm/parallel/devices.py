@@ -18,12 +18,13 @@ GIB = 2**30
 class Accelerator:
     memory: float  # bytes
     flops: float  # dense bf16, from the maker's data sheet
+    float8: bool = True
 
 
 # Matched against the device's name in this order.
 ACCELERATORS = {
-    "A100": Accelerator(80 * GIB, 312e12),
-    "A10G": Accelerator(22.5 * GIB, 70e12),
+    "A100": Accelerator(80 * GIB, 312e12, float8=False),
+    "A10G": Accelerator(22.5 * GIB, 70e12, float8=False),
     "H100 PCIe": Accelerator(80 * GIB, 756e12),
     "H100 NVL": Accelerator(93 * GIB, 835e12),
     "H100": Accelerator(80 * GIB, 989e12),

@@ -7,15 +7,18 @@ what is free, so a resumed run makes the same ones and continues bit for bit.
 import dataclasses
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from mdlm.loss import ChunkedCrossEntropy, CutCrossEntropy, Scorer
-from mdlm.models import Denoiser, Role
+from mdlm.models import Denoiser
 from mdlm.models.attention import block_mask, dense_mask
 from mdlm.parallel import devices, kernels
-from mdlm.parallel.hardware import Auto, Hardware, precision_name
+from mdlm.parallel.float8 import Float8
+from mdlm.parallel.footprint import Footprint
+from mdlm.parallel.hardware import Auto, Hardware
+from mdlm.parallel.layout import Layout
 from mdlm.parallel.world import World
 
 _USABLE_MEMORY = 0.85  # the rest is for fragmentation, kernels' workspaces and communication
@@ -29,6 +32,9 @@ _UNFUSED_ATTENTION_UP_TO = 512
 # A GPU does this much, a layer's forward and backward pass, in about the time that Python takes to launch it.
 _GRAPHS_UP_TO_FLOPS = 2e11
 _DEFERRING_MAY_TAKE = 0.25  # of the memory that is left for activations
+# A pipeline stands idle while it fills and drains, so it wants many passes for each stage. But its schedule keeps
+# buffers for all passes, so a longer step runs in several rounds.
+_PASSES_A_STAGE, _MOST_PASSES_A_STAGE = 4, 8
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class Workload:
     uses_masks: bool
     flops: float
     step_tokens: float = math.inf  # of data, in the largest step
+    layout: Layout = field(default_factory=Layout)
 
 
 @dataclass(frozen=True)
@@ -54,47 +61,66 @@ class Execution:
     flex: bool = False
     sdpa: str = "auto"
     graphed: bool = False
-    tf32: bool = False
     defer_reduction: bool = False  # keep weights gathered and gradients unreduced until a step's last pass
-
-    @property
-    def precision(self) -> str:
-        return "tf32" if self.tf32 else precision_name(self.dtype)
+    float8: Float8 | None = None
+    async_tensor: bool = False
+    stages: int = 1
 
     def scorer(self, model: Denoiser) -> Scorer:
-        loss = CutCrossEntropy() if self.cut_loss else ChunkedCrossEntropy(compiled=self.compiled)
+        loss = (
+            CutCrossEntropy() if self.cut_loss else ChunkedCrossEntropy(_chunk_logits(model), self.compiled)
+        )
         return Scorer(model, loss, self.dtype, block_mask if self.flex else dense_mask)
 
     def passes(self, rows: int, seq_len: int) -> int:
-        return -(-rows // max(1, self.pass_tokens // seq_len))
+        passes = max(self.stages, -(-rows // max(1, self.pass_tokens // seq_len)))
+        return passes + -passes % rounds_of(passes, self.stages)
+
+
+def rounds_of(passes: int, stages: int) -> int:
+    return -(-passes // (_MOST_PASSES_A_STAGE * stages)) if stages > 1 else 1
 
 
 def fit(
     hardware: Hardware, model: Denoiser, work: Workload, device_type: str, dtype: torch.dtype, memory: float
 ) -> Execution:
     """Choose the micro-batch and the activation checkpointing for a device with `memory` bytes."""
-    free = _USABLE_MEMORY * memory - _fixed_bytes(model, hardware.mesh.shape(hardware.ranks)[1], dtype)
-    whole = (4 + dtype.itemsize) * sum(parameter.numel() for parameter in model.parameters())
-    defer = hardware.ranks > 1 and _settled(hardware.defer_reduction, whole <= _DEFERRING_MAY_TAKE * free)
-    free -= whole if defer else 0
+    layout, size = work.layout, Footprint(model, work.layout, dtype, _chunk_logits(model))
+    free = _USABLE_MEMORY * memory - size.fixed()
+    defer = layout.ranks > 1 and _settled(
+        hardware.defer_reduction, size.deferred() <= _DEFERRING_MAY_TAKE * free
+    )
+    free -= size.deferred() if defer else 0
     short = hardware.sdpa == "auto" and work.longest * work.expansion <= _UNFUSED_ATTENTION_UP_TO
     unfused = short and device_type == "cpu" and dtype == torch.bfloat16 and not devices.has_amx()
 
     def tokens_that_fit(recompute: str | int) -> int:
         # Attention's scores take at most as much again as the rest of a layer.
         scores = 2 if unfused or hardware.sdpa == "math" else 1
-        return int(free / (scores * _activation_bytes(model, dtype, recompute) * work.expansion))
+        return int(free / (scores * size.per_token(recompute, _MOST_PASSES_A_STAGE) * work.expansion))
 
     asked = None if hardware.micro_batch_size == "auto" else hardware.micro_batch_size * work.seq_len
     recompute = hardware.activation_checkpoint
     if recompute == "auto":
         recompute = "none" if tokens_that_fit("none") >= max(asked or 0, work.longest) else "full"
-    enough = int(_ENOUGH_TOKENS[device_type] / work.expansion)
-    tokens = asked or max(1, min(tokens_that_fit(recompute), enough))
+    enough = _ENOUGH_TOKENS[device_type] * layout.spans / work.expansion
+    if layout.pipeline > 1:
+        enough = min(enough, work.step_tokens / (_PASSES_A_STAGE * layout.pipeline))
+    tokens = asked or max(1, min(tokens_that_fit(recompute), int(enough)))
     layer_flops = model.flops_per_token(work.longest) / len(model.layers)
     small = min(tokens, work.step_tokens) * work.expansion * layer_flops <= _GRAPHS_UP_TO_FLOPS
     graphed = hardware.allows_graphs and _settled(hardware.cuda_graphs, small and recompute == "none")
-    return Execution(dtype, recompute, tokens, unfused, graphed=graphed, defer_reduction=defer)
+    return Execution(
+        dtype, recompute, tokens, unfused, graphed=graphed, defer_reduction=defer, stages=layout.pipeline
+    )
+
+
+def has_room(hardware: Hardware, model: Denoiser, work: Workload, dtype: torch.dtype, memory: float) -> bool:
+    """Whether a pass of the longest row fits, with as much activation checkpointing as is allowed."""
+    size, rows = Footprint(model, work.layout, dtype, _chunk_logits(model)), hardware.micro_batch_size
+    recompute = "full" if hardware.activation_checkpoint == "auto" else hardware.activation_checkpoint
+    tokens = work.expansion * max(work.longest, 0 if rows == "auto" else rows * work.seq_len)
+    return size.fixed() + tokens * size.per_token(recompute, _MOST_PASSES_A_STAGE) <= _USABLE_MEMORY * memory
 
 
 def with_hoped_kernels(how: Execution, hardware: Hardware, work: Workload, device_type: str) -> Execution:
@@ -102,7 +128,11 @@ def with_hoped_kernels(how: Execution, hardware: Hardware, work: Workload, devic
     on_cuda = device_type == "cuda"
     # The cut kernel needs 16-bit inputs, and adds its gradients up in no fixed order.
     suits_cut = on_cuda and how.dtype == torch.bfloat16 and not hardware.deterministic
-    repays = work.flops >= _COMPILE_FROM_FLOPS[device_type] or hardware.cuda_graphs is True
+    repays = (
+        work.flops >= _COMPILE_FROM_FLOPS[device_type]
+        or hardware.cuda_graphs is True
+        or hardware.async_tensor
+    )
     compiled = _settled(hardware.compile, repays)
     return dataclasses.replace(
         how,
@@ -110,7 +140,8 @@ def with_hoped_kernels(how: Execution, hardware: Hardware, work: Workload, devic
         flex=on_cuda and work.uses_masks if hardware.attention == "auto" else hardware.attention == "flex",
         compiled=compiled,
         sdpa=hardware.sdpa,
-        tf32=hardware.precision == "tf32",
+        float8=hardware.float8 if hardware.precision == "float8" else None,
+        async_tensor=hardware.async_tensor,
         graphed=how.graphed and compiled,
     )
 
@@ -141,19 +172,6 @@ def _settled(asked: bool | Auto, under_auto: bool) -> bool:
     return under_auto if asked == "auto" else asked
 
 
-def _fixed_bytes(model: Denoiser, shards: int, dtype: torch.dtype) -> float:
-    """What a rank holds whatever the micro-batch. Like `_activation_bytes`, an estimate that errs high."""
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    in_layers = sum(parameter.numel() for parameter in model.layers.parameters())
-    state = 16 * parameters / shards  # weights, gradients and two optimiser moments
-    cast = dtype.itemsize * in_layers if shards == 1 else 16 * in_layers / len(model.layers)
-    return state + cast + 16 * (parameters - in_layers) + 12 * ChunkedCrossEntropy().chunk_logits
-
-
-def _activation_bytes(model: Denoiser, dtype: torch.dtype, recompute: str | int) -> float:
-    """For each token, in eager mode, from the widths of the hidden matrices."""
-    layers, stream = len(model.layers), 4 * model.head().shape[1]
-    widths = sum(sum(spec.shape) for spec in model.specs().values() if spec.role is Role.HIDDEN) / layers
-    layer = 1.4 * dtype.itemsize * widths + 8 * stream
-    share = 1 - 1 / recompute if isinstance(recompute, int) else {"none": 1, "ops": 0.5, "full": 0}[recompute]
-    return layers * (share * layer + stream) + 2 * layer
+def _chunk_logits(model: Denoiser) -> int:
+    """Each chunk adds to the whole head's gradient, so a large head needs large chunks."""
+    return max(2**24, model.head().numel() // 4)

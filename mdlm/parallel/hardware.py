@@ -7,27 +7,20 @@ import torch
 
 from mdlm.errors import Count, UserError, did_you_mean
 from mdlm.parallel import cluster, devices
+from mdlm.parallel.float8 import Float8
+from mdlm.parallel.layout import Layout
+from mdlm.parallel.mesh import Mesh
 
 Auto = Literal["auto"]
-
-
-def precision_name(dtype: torch.dtype) -> str:
-    return "bf16" if dtype == torch.bfloat16 else "fp32"
+_UNNAMED_GPU = "A100"
 
 
 @dataclass(frozen=True)
-class Mesh:
-    replicate: Count = 1
-    shard: Count | Literal[-1] = -1
-
-    def shape(self, ranks: int) -> tuple[int, int]:
-        shard = max(1, ranks // self.replicate) if self.shard == -1 else self.shard
-        if self.replicate * shard != ranks:
-            raise UserError(
-                f"hardware.mesh.replicate={self.replicate} × hardware.mesh.shard={self.shard} does not make the "
-                f"{ranks} processes of this run. Change them, or hardware.processes."
-            )
-        return self.replicate, shard
+class PlannedDevice:
+    device: torch.device
+    dtype: torch.dtype
+    memory: float  # bytes for one rank
+    accelerator: str | None = None  # if it is taken from a data sheet
 
 
 @dataclass(frozen=True)
@@ -36,7 +29,7 @@ class Hardware:
     processes: Count | Auto = "auto"
     nodes: Count = 1
     mesh: Mesh = field(default_factory=Mesh)
-    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "bf16", "float8"] = "auto"
     compile: bool | Auto = "auto"
     micro_batch_size: Count | Auto = "auto"
     activation_checkpoint: Literal["auto", "none", "full", "ops"] | Count = "auto"
@@ -47,6 +40,8 @@ class Hardware:
     sdpa: Literal["auto", "flash", "flash4", "cudnn", "efficient", "math"] = "auto"
     cuda_graphs: bool | Auto = "auto"
     defer_reduction: bool | Auto = "auto"
+    async_tensor: bool = False
+    float8: Float8 = field(default_factory=Float8)
 
     def __post_init__(self) -> None:
         if self.precision == "tf32" and self.device_type != "cuda":
@@ -57,6 +52,17 @@ class Hardware:
             raise UserError(
                 "hardware.cuda_graphs=true needs one CUDA GPU, compiled layers and no activation checkpointing. "
                 "Change those, or use hardware.cuda_graphs=auto."
+            )
+        if self.async_tensor and (
+            self.device_type != "cuda" or self.mesh.tensor == 1 or self.compile is False
+        ):
+            raise UserError(
+                "hardware.async_tensor=true needs CUDA GPUs, compiled layers and hardware.mesh.tensor above 1. "
+                "Change those, or drop it."
+            )
+        if self.float8 != Float8() and self.precision != "float8":
+            raise UserError(
+                "The hardware.float8 keys do nothing at this precision. Add hardware.precision=float8."
             )
         if self.accelerator and self.accelerator not in devices.ACCELERATORS:
             hint = did_you_mean(self.accelerator, devices.ACCELERATORS)
@@ -84,14 +90,36 @@ class Hardware:
         return self.per_node * self.nodes
 
     @property
+    def layouts(self) -> list[Layout]:
+        return self.mesh.layouts(self.ranks)
+
+    @property
     def allows_graphs(self) -> bool:
         """A graph replays fixed addresses, and FSDP gathers weights to new ones."""
         return self.device_type == "cuda" and self.ranks == 1 and self.compile is not False
 
     def dtype(self, device: torch.device) -> torch.dtype:
         """Of matrix products. Weights, gradients and optimiser state are always float32."""
-        bf16 = devices.has_native_bf16(device) if self.precision == "auto" else self.precision == "bf16"
-        return torch.bfloat16 if bf16 else torch.float32
+        slow = self.precision == "auto" and not devices.has_native_bf16(device)
+        return torch.float32 if slow or self.precision in ("fp32", "tf32") else torch.bfloat16
+
+    def precision_name(self, dtype: torch.dtype) -> str:
+        """With `auto` settled."""
+        if self.precision != "auto":
+            return self.precision
+        return "bf16" if dtype == torch.bfloat16 else "fp32"
+
+    def planned_device(self, dry_run: bool) -> PlannedDevice:
+        """The device that is here. A dry run takes the one that `accelerator` names."""
+        device = torch.device(self.device_type)
+        if device.type == "cuda" and ((dry_run and self.accelerator) or not torch.cuda.is_available()):
+            name = self.accelerator or _UNNAMED_GPU
+            dtype = torch.float32 if self.precision in ("fp32", "tf32") else torch.bfloat16
+            return PlannedDevice(device, dtype, devices.ACCELERATORS[name].memory, name)
+        if device.type == "mps" and not torch.backends.mps.is_available():
+            device = torch.device("cpu")
+        sharing = self.ranks if device.type == "cpu" else 1
+        return PlannedDevice(device, self.dtype(device), devices.total_memory(device) / sharing)
 
     def check_available(self) -> None:
         """Refuse a layout that this machine, or the launcher that started this process, does not offer."""
@@ -110,6 +138,8 @@ class Hardware:
                 raise UserError(
                     f"This run needs {needed} CUDA GPU(s) here, and torch sees {found}. {rehearse}"
                 )
+        if self.precision == "float8":
+            self.float8.check_available(self.device_type)
         if place or cluster.node(self.nodes):
             return
         if self.nodes > 1 and self.device_type != "cpu":

@@ -1,7 +1,7 @@
 """How a layer runs: its attention kernel, activation checkpointing, compile and CUDA graphs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any
 
@@ -21,7 +21,7 @@ _MOST_SHAPES = 64  # past this many, torch runs new ones eagerly
 
 
 def prepare(
-    layers: nn.ModuleList,
+    layers: Iterable[nn.Module],
     recompute: str | int = "none",
     sdpa: str = "auto",
     compiled: bool = False,
@@ -44,6 +44,10 @@ def prepare(
         _replace_forward(layer, training, plain)
     if compiled:  # the layers share their compiled code, but each curriculum phase adds a shape or two
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_SHAPES)
+
+
+def cast_input(module: nn.Module, dtype: torch.dtype) -> None:
+    module.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype), prepend=True)
 
 
 def release_gradients(layers: nn.ModuleList) -> None:

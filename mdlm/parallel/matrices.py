@@ -1,6 +1,6 @@
 """Whole matrices from sharded ones, for Muon: each goes to one owner and back, in two collectives a step."""
 
-import itertools
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mdlm.optim.groups import Transform, WholeMatrices
-from mdlm.parallel import sharding
-from mdlm.parallel.world import World
+from mdlm.optim.groups import Block, Transform, WholeMatrices
+from mdlm.parallel.holdings import Holding, consecutive, local, within
+from mdlm.parallel.replica import Replica
 
 
 @dataclass(frozen=True)
@@ -18,67 +18,70 @@ class _Matrix:
     """One part of a fused parameter."""
 
     parameter: int
-    parameter_rows: int
-    rows: range
-    columns: int
+    shape: tuple[int, int]
+    blocks: Sequence[Block]  # of each rank of the stage
 
     @property
     def cost(self) -> int:
-        short, long = sorted((len(self.rows), self.columns))
+        short, long = sorted(self.shape)
         return short * short * (2 * long + short)
-
-    def held(self, rank: int, shards: int) -> range:
-        """Which rows of the rank's shard belong to this matrix."""
-        shard = sharding.held_rows(self.parameter_rows, rank, shards)
-        return range(len(shard))[max(self.rows.start - shard.start, 0) : max(self.rows.stop - shard.start, 0)]
 
 
 class ShardedMatrices(WholeMatrices):
-    def __init__(self, dtype: torch.dtype, world: World) -> None:
+    """Among the ranks of one pipeline stage."""
+
+    def __init__(self, dtype: torch.dtype, replica: Replica) -> None:
         super().__init__(dtype)
-        self.world, self.shards = world, world.size // world.replicas
+        self.holdings = {weight: replica.holdings[name] for name, weight in replica.weights.items()}
+        world, layout = replica.world, replica.world.layout
+        self.device, self.replicas, self.size = (
+            world.device,
+            layout.replicate,
+            layout.ranks // layout.pipeline,
+        )
+        self.me, self.first = world.rank % self.size, world.rank - world.rank % self.size
+        self.group = world.meshes.stage.get_group() if world.meshes and world.meshes.stage else None
 
     def local(self, tensor: Tensor) -> Tensor:
-        return sharding.local(tensor)
+        return local(tensor)
 
-    def held(self, parameter: Tensor) -> range:
-        return sharding.held_rows(len(parameter), self.world.rank, self.shards)
+    def blocks(self, parameter: Tensor, parts: Sequence[int]) -> Sequence[Block]:
+        return _blocks(self.holdings[parameter], tuple(parts), self.first + self.me)
 
     def total(self, tensor: Tensor) -> Tensor:
-        return self.world.sum(tensor) / self.world.replicas
+        dist.all_reduce(tensor, group=self.group)
+        return tensor / self.replicas
 
     def transform(
         self, function: Transform, parameters: list[Tensor], updates: list[Tensor], parts: list[Sequence[int]]
     ) -> list[Tensor]:
-        me, ranks, shards = self.world.rank, range(self.world.size), self.shards
-        matrices = [
-            _Matrix(index, len(parameter), range(start, stop), parameter.shape[1])
-            for index, parameter in enumerate(parameters)
-            for start, stop in itertools.pairwise(itertools.accumulate(parts[index], initial=0))
-        ]
-        owned = _balance(matrices, len(ranks))
+        me, ranks, shards = self.me, range(self.size), self.size // self.replicas
+        matrices = []
+        for index, (parameter, rows) in enumerate(zip(parameters, parts, strict=True)):
+            by_rank = [_blocks(self.holdings[parameter], tuple(rows), self.first + rank) for rank in ranks]
+            by_part = zip(rows, zip(*by_rank, strict=True), strict=True)
+            matrices += [_Matrix(index, (count, parameter.shape[1]), blocks) for count, blocks in by_part]
+        owned = _balance(matrices, self.size)
         # Replicas hold the same values, so an owner collects from its own replica, and answers all of them.
         replica = range(me - me % shards, me - me % shards + shards)
 
-        def my_rows(tensors: list[Tensor], matrix: _Matrix) -> Tensor:
-            rows = matrix.held(me, shards)
-            return tensors[matrix.parameter][rows.start : rows.stop]
+        def my_blocks(tensors: list[Tensor], owner: int) -> list[Tensor]:
+            return [tensors[matrix.parameter][matrix.blocks[me].held] for matrix in owned[owner]]
 
-        wholes = [updates[0].new_empty(len(m.rows), m.columns, dtype=self.dtype) for m in owned[me]]
-        cuts = [[len(matrix.held(rank, shards)) for rank in replica] for matrix in owned[me]]
+        def blocks_of(wholes: list[Tensor], rank: int) -> list[Tensor]:
+            blocks = (matrix.blocks[rank] for matrix in owned[me])
+            return [whole[block.rows, block.columns] for whole, block in zip(wholes, blocks, strict=True)]
 
-        def rows_of(tensors: list[Tensor], rank: int) -> list[Tensor]:
-            return [tensor.split(cut)[rank % shards] for tensor, cut in zip(tensors, cuts, strict=True)]
-
+        wholes = [updates[0].new_empty(matrix.shape, dtype=self.dtype) for matrix in owned[me]]
         self._exchange(
-            send=[[my_rows(updates, m) for m in owned[rank]] if rank in replica else [] for rank in ranks],
-            receive=[rows_of(wholes, rank) if rank in replica else [] for rank in ranks],
+            send=[my_blocks(updates, rank) if rank in replica else [] for rank in ranks],
+            receive=[blocks_of(wholes, rank) if rank in replica else [] for rank in ranks],
         )
         wholes = function(wholes)
         results = [torch.empty_like(update, dtype=self.dtype) for update in updates]
         self._exchange(
-            send=[rows_of(wholes, rank) for rank in ranks],
-            receive=[[my_rows(results, matrix) for matrix in owned[rank]] for rank in ranks],
+            send=[blocks_of(wholes, rank) for rank in ranks],
+            receive=[my_blocks(results, rank) for rank in ranks],
         )
         return results
 
@@ -87,12 +90,27 @@ class ShardedMatrices(WholeMatrices):
         send_sizes, receive_sizes = (
             [sum(t.numel() for t in group) for group in side] for side in (send, receive)
         )
-        incoming = torch.empty(sum(receive_sizes), dtype=self.dtype, device=self.world.device)
+        incoming = torch.empty(sum(receive_sizes), dtype=self.dtype, device=self.device)
         outgoing = torch.cat([incoming[:0], *(t.flatten().to(self.dtype) for group in send for t in group)])
-        dist.all_to_all_single(incoming, outgoing, receive_sizes, send_sizes)
+        dist.all_to_all_single(incoming, outgoing, receive_sizes, send_sizes, group=self.group)
         targets = [tensor for group in receive for tensor in group]
         for target, values in zip(targets, incoming.split([t.numel() for t in targets]), strict=False):
             target.copy_(values.view(target.shape))
+
+
+@functools.cache
+def _blocks(holding: Holding, parts: tuple[int, ...], rank: int) -> list[Block]:
+    """What a rank holds of each part. No part lies in two of its boxes."""
+    boxes, nothing = holding.boxes(rank), slice(0, 0)
+    width = holding.shape[1] // (holding.layout.tensor if holding.tensor_dim == 1 else 1)
+    blocks = [Block(nothing, nothing, slice(0, width))] * len(parts)
+    for (rows, columns), place in zip(boxes, consecutive([len(box[0]) for box in boxes]), strict=True):
+        for number, part in enumerate(consecutive(parts)):
+            if held := place[within(part, rows)]:
+                blocks[number] = Block(
+                    slice(held.start, held.stop), within(rows, part), slice(columns.start, columns.stop)
+                )
+    return blocks
 
 
 def _balance(matrices: list[_Matrix], ranks: int) -> list[list[_Matrix]]:
@@ -106,5 +124,5 @@ def _balance(matrices: list[_Matrix], ranks: int) -> list[list[_Matrix]]:
     return owned
 
 
-def matrices_for(world: World, dtype: torch.dtype) -> WholeMatrices:
-    return ShardedMatrices(dtype, world) if world.mesh else WholeMatrices(dtype)
+def matrices_for(replica: Replica, dtype: torch.dtype) -> WholeMatrices:
+    return ShardedMatrices(dtype, replica) if replica.world.meshes else WholeMatrices(dtype)

@@ -1,8 +1,9 @@
-"""Rank 0 of a run that is not there: fake tensors and a fake process group, to count memory."""
+"""One rank of a run that is not there: fake tensors and a fake process group, to count memory."""
 
+import math
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -12,10 +13,14 @@ import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from mdlm.parallel.world import World, device_mesh
+from mdlm.batch import Batch
+from mdlm.parallel.layout import Layout
+from mdlm.parallel.mesh import Mesh
+from mdlm.parallel.stage import Stage
+from mdlm.parallel.world import World
 
 
 class MemoryCount(TorchDispatchMode):
@@ -28,14 +33,19 @@ class MemoryCount(TorchDispatchMode):
         super().__init__()
         self.sizes: dict[int, int] = {}
         self.held = self.peak = 0
+        self.largest: tuple[int, ...] = ()  # the shape of the storage with the most entries
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:  # it comes back here as operations on its local part
             return NotImplemented
+        if function is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.int32:
+            return 1  # pipeline stages vote on whether their shapes are known, and the absent ones agree
         result = function(*args, **(kwargs or {}))
         peak = self.peak
         for tensor in tree_leaves(result):
             if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
+                if id(tensor.untyped_storage()) not in self.sizes:
+                    self.largest = max(self.largest, tuple(tensor.shape), key=math.prod)
                 self.note(tensor.untyped_storage())
         if function is torch.ops.aten.add.Tensor and not torch.is_grad_enabled():
             self.peak = peak  # autograd adds two real gradients in place, and two fake ones into a third
@@ -56,30 +66,34 @@ class MemoryCount(TorchDispatchMode):
 class Simulation:
     world: World
     memory: MemoryCount
-    mode: FakeTensorMode
-
-    def fake(self, tensor: Tensor) -> Tensor:
-        return self.mode.from_tensor(tensor)
 
 
 @contextmanager
-def simulated(mesh_shape: tuple[int, int]) -> Iterator[Simulation]:
+def simulated(layout: Layout, rank: int = 0) -> Iterator[Simulation]:
+    """Inside, give a learner batches of real tensors."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    size, cpu, memory = mesh_shape[0] * mesh_shape[1], torch.device("cpu"), MemoryCount()
-    real_resize = UntypedStorage.resize_
+    cpu, memory, mode = torch.device("cpu"), MemoryCount(), FakeTensorMode(allow_non_fake_inputs=True)
+    real_resize, real_cut = UntypedStorage.resize_, Stage.cut
 
     def resize(storage: UntypedStorage, size: int) -> None:  # how FSDP frees and refills gathered weights
         real_resize(storage, size)
         memory.note(storage)
 
-    if size > 1:
-        dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
-    try:
-        world = World(cpu, 0, size, mesh=device_mesh(cpu, mesh_shape) if size > 1 else None)
-        mode = FakeTensorMode(allow_non_fake_inputs=True)
-        with mock.patch.object(UntypedStorage, "resize_", resize), mode, memory:
-            yield Simulation(world, memory, mode)
-    finally:
-        if size > 1:
-            dist.destroy_process_group()
+    def cut(stage: Stage, batch: Batch) -> tuple[Batch, Tensor]:  # it reads values, on the host
+        with _disable_current_modes():
+            return real_cut(stage, batch)
+
+    with ExitStack() as stack:
+        meshes = None
+        if layout.ranks > 1:
+            dist.init_process_group("fake", rank=rank, world_size=layout.ranks, store=FakeStore())
+            stack.callback(dist.destroy_process_group)
+            meshes = stack.enter_context(Mesh().connected(cpu, layout))
+        with (
+            mock.patch.object(UntypedStorage, "resize_", resize),
+            mock.patch.object(Stage, "cut", cut),
+            mode,
+            memory,
+        ):
+            yield Simulation(World(cpu, rank, layout, meshes=meshes), memory)

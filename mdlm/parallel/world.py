@@ -7,31 +7,33 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from mdlm.parallel import cluster, devices
 from mdlm.parallel.hardware import Hardware
+from mdlm.parallel.layout import Layout
+from mdlm.parallel.mesh import Meshes
 
 T = TypeVar("T")
 
 # Long, since a rank may wait for another that is tokenising a corpus. A dead rank is noticed at once anyway.
 _PATIENCE = datetime.timedelta(hours=2)
 _uses_of_store = itertools.count()
+_ONE = Layout()
 
 
 @dataclass(frozen=True)
 class World:
     device: torch.device
     rank: int = 0
-    size: int = 1
+    layout: Layout = _ONE
     local_size: int = 1  # ranks on this node
-    mesh: DeviceMesh | None = None  # (replicate, shard)
+    meshes: Meshes | None = None
     host_group: dist.ProcessGroup | None = None  # for values on the host: it never waits for a GPU
 
     @property
@@ -39,14 +41,23 @@ class World:
         return self.rank == 0
 
     @property
-    def replicas(self) -> int:
-        return self.mesh.size(0) if self.mesh else 1
+    def size(self) -> int:
+        return self.layout.ranks
+
+    @property
+    def reader(self) -> int:
+        """Ranks with the same number work on the same rows."""
+        return self.layout.reader_of(self.rank)
+
+    @property
+    def leads(self) -> bool:
+        return self.layout.leads(self.rank)
 
     def share(self, count: int) -> range:
         """This rank's part of `count` rows. The first ranks take the remainder."""
-        each, extra = divmod(count, self.size)
-        start = self.rank * each + min(self.rank, extra)
-        return range(start, start + each + (self.rank < extra))
+        each, extra = divmod(count, self.layout.readers)
+        start = self.reader * each + min(self.reader, extra)
+        return range(start, start + each + (self.reader < extra))
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -67,6 +78,10 @@ class World:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
+    def gather_readers(self, value: T) -> list[T]:
+        """The same for what was found on a rank's rows, with no rows twice."""
+        return [each for rank, each in enumerate(self.gather(value)) if self.layout.leads(rank)]
+
     def on_main(self, work: Callable[[], T]) -> T:
         """Do `work` once. The other ranks wait, and get its result."""
         result: Any = work() if self.is_main else None
@@ -80,11 +95,11 @@ class World:
     def for_thread(self) -> "World":
         """The same ranks over a connection of their own, so that a background thread can talk too."""
         group = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
-        return World(self.device, self.rank, self.size, self.local_size, self.mesh, group)
+        return replace(self, host_group=group)
 
 
 @contextmanager
-def joined(hardware: Hardware) -> Iterator[World]:
+def joined(hardware: Hardware, layout: Layout | None = None) -> Iterator[World]:
     """Take this process's device, and join the other ranks if there are any."""
     place = cluster.place(hardware.nodes)
     device = torch.device(hardware.device_type)
@@ -110,16 +125,13 @@ def joined(hardware: Hardware) -> Iterator[World]:
         device_id=device if device.type == "cuda" else None,
     )
     host_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    mesh = device_mesh(device, hardware.mesh.shape(place.size))
-    world = World(device, place.rank, place.size, place.local_size, mesh, host_group)
-    yield world
-    # Not after a failure: the others are then in some other collective, and this would wait for them.
-    world.max(0)
+    layout = layout or hardware.layouts[0]
+    with hardware.mesh.connected(device, layout) as meshes:
+        world = World(device, place.rank, layout, place.local_size, meshes, host_group)
+        yield world
+        # Not after a failure: the others are then in some other collective, and this would wait for them.
+        world.max(0)
     dist.destroy_process_group()
-
-
-def device_mesh(device: torch.device, shape: tuple[int, int]) -> DeviceMesh:
-    return init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
 
 
 def agreed(value: T) -> T:

@@ -1,6 +1,8 @@
 """`dry_run=true`: the plan of a run on hardware that need not be here, with its memory and its hours."""
 
+import dataclasses
 import logging
+from typing import NamedTuple
 
 import torch
 
@@ -14,50 +16,68 @@ from mdlm.run.setup import Setup
 
 log = logging.getLogger(__name__)
 
-_UNNAMED_GPU = "A100"
+
+class Peak(NamedTuple):
+    bytes: int
+    largest: tuple[int, ...]  # the shape of the largest tensor
 
 
 def dry_run(setup: Setup) -> float:
     """Returns the hours."""
     hardware, stream = setup.hardware, setup.make_stream()
-    device, work = torch.device(hardware.device_type), setup.workload(stream)
-    if device.type == "cuda" and (hardware.accelerator or not torch.cuda.is_available()):
-        name = hardware.accelerator or _UNNAMED_GPU
-        dtype = torch.float32 if hardware.precision in ("fp32", "tf32") else torch.bfloat16
-        memory, flops = devices.ACCELERATORS[name].memory, devices.ACCELERATORS[name].flops
+    planned, work = hardware.planned_device(dry_run=True), setup.workload(stream)
+    device, dtype, memory = planned.device, planned.dtype, planned.memory
+    if name := planned.accelerator:
+        flops = devices.ACCELERATORS[name].flops
+        if hardware.precision == "float8" and not (
+            hardware.float8.emulate or devices.ACCELERATORS[name].float8
+        ):
+            raise hardware.float8.unsupported(f"an {name}")
     else:
-        device = device if device.type != "mps" or torch.backends.mps.is_available() else torch.device("cpu")
-        name, dtype = plan.describe_device(device), hardware.dtype(device)
-        sharing = hardware.ranks if device.type == "cpu" else 1
-        memory, flops = devices.total_memory(device) / sharing, devices.peak_flops(device, dtype) / sharing
+        name, sharing = plan.describe_device(device), hardware.ranks if device.type == "cpu" else 1
+        flops = devices.peak_flops(device, dtype) / sharing
     how = execution.fit(hardware, setup.blueprint, work, device.type, dtype, memory)
-    plan.show(setup, stream, execution.with_hoped_kernels(how, hardware, work, device.type), name)
+    hoped = execution.with_hoped_kernels(how, hardware, work, device.type)
+    plan.show(setup, stream, hoped, name)
 
-    peak = peak_bytes(setup, stream, how)
+    most = peak(setup, stream, dataclasses.replace(how, flex=hoped.flex))
     plan.line(
         "memory",
-        f"{peak / GIB:,.2f} GiB of tensors at the peak on each device, which holds {memory / GIB:,.1f} GiB",
+        f"{most.bytes / GIB:,.2f} GiB of tensors at the peak on each device, which holds {memory / GIB:,.1f} GiB; "
+        f"the largest is {' × '.join(f'{size:,}' for size in most.largest)}",
     )
     hours = work.flops / (flops * setup.run.planned_mfu) / 3600
     plan.line("time", f"{hours:,.2f} hours at {setup.run.planned_mfu:.0%} MFU (planned_mfu)")
-    if peak > memory:
+    if most.bytes > memory:
         log.warning(
-            "This does not fit. Lower hardware.micro_batch_size, set hardware.activation_checkpoint=full, "
-            "or shard over more devices."
+            "This does not fit. Lower hardware.micro_batch_size, set hardware.activation_checkpoint=full or "
+            "hardware.mesh.context=auto, or use more devices. docs/scaling.md says how to choose a layout."
         )
     return hours
 
 
-def peak_bytes(setup: Setup, stream: RowStream, how: Execution) -> int:
-    """Rank 0's step with the fullest pass, eager and with the portable kernels, on fake tensors."""
-    real = rank.make_feed(setup, stream, World(torch.device("cpu"), size=setup.hardware.ranks), how)
-    # Two passes show all that more would: the second is the first to run beside stored gradients.
-    candidates = [real.batches(step, limit=2) for step in dict.fromkeys((1, stream.steps))]
-    batches = max(reversed(candidates), key=lambda batches: batches[0].tokens.numel())
-    with simulation.simulated(setup.mesh_shape) as run:
+def peak(setup: Setup, stream: RowStream, how: Execution) -> Peak:
+    """Of the step with the fullest pass, eager and on fake tensors. Of a pipeline, the fuller of its two ends."""
+    layout = setup.layout
+    last_stage = layout.ranks - layout.ranks // layout.pipeline
+    return max(_peak_on(first, setup, stream, how) for first in {0, last_stage})
+
+
+def _peak_on(number: int, setup: Setup, stream: RowStream, how: Execution) -> Peak:
+    layout, stages = setup.layout, setup.layout.pipeline
+    feed = rank.make_feed(setup, stream, World(torch.device("cpu"), number, layout), how)
+    # One pass more than there are stages shows all that more would: it runs beside stored gradients.
+    steps = {step: feed.batches(step, limit=stages + 1) for step in (stream.steps, 1)}
+    step, batches = max(steps.items(), key=lambda pair: pair[1][0].tokens.numel())
+    with simulation.simulated(layout, number) as run:
         learner = rank.make_learner(setup, stream, run.world, how, initialise=False)
-        fakes = [batch.map(run.fake) for batch in batches]
-        learner.update(1, fakes[:1])  # gives the optimiser its state
+        if how.flex:  # it keeps what attention without a mask does, and has no backward pass on a CPU
+            learner.replica.scorer.make_mask = lambda *_: None
+        learner.update(1, batches[:stages])  # gives the optimiser its state
         run.memory.peak = 0
-        learner.update(1, fakes)
-        return run.memory.peak
+        learner.update(1, batches)
+    batch_size, seq_len = stream.shape(step)
+    passes = how.passes(-(-batch_size // layout.readers), seq_len)
+    unseen = passes // execution.rounds_of(passes, stages) - len(batches) if stages > 1 else 0
+    buffer = 4 * setup.blueprint.head().shape[1] * batches[0].tokens.numel() // layout.spans
+    return Peak(run.memory.peak + 2 * max(unseen, 0) * buffer, run.memory.largest)

@@ -48,7 +48,7 @@ def train(setup: Setup, command: list[str]) -> Outcome:
     started, run_dir = time.monotonic(), Path(setup.run.run_dir).expanduser()
     root = folders.root_for(run_dir, setup.save.dir)
     # `stack` ends last, so that no other rank is kept waiting in a collective for rank 0's last upload.
-    with explained(), ExitStack() as stack, joined(setup.hardware) as world:
+    with explained(), ExitStack() as stack, joined(setup.hardware, setup.layout) as world:
         world.on_main(lambda: stack.enter_context(folder.claimed(run_dir, root)))
         uploads = HubUploads(setup.hub, run_dir) if setup.hub.repo_id and world.is_main else Uploads()
         start = find_start(setup, root, world, setup.hardware.dtype(world.device), uploads)
@@ -85,7 +85,7 @@ def train(setup: Setup, command: list[str]) -> Outcome:
             stopped_by = trainer.run(start.done_steps + 1)
             saver.close()
             if not stopped_by:  # before waiting for a slow tracker
-                export(run_dir / "model", learner, description, stream.steps)
+                export(run_dir / "model", learner, description, stream.steps, setup.save.dtype)
                 uploads.add_model(run_dir / "model", stream.steps)
 
         if stopped_by:
@@ -128,7 +128,7 @@ def _validation(setup: Setup, learner: Learner, how: Execution) -> Validation:
     trainer, corpus = setup.trainer, setup.corpus
     byte_lengths = corpus.tokenizer.byte_lengths if corpus.tokenizer else None
     estimator = BoundEstimator(
-        learner.scorer, setup.objective.factorization, trainer.eval_draws, byte_lengths=byte_lengths
+        learner.replica, setup.objective.factorization, trainer.eval_draws, byte_lengths=byte_lengths
     )
     rows = max(1, how.pass_tokens // trainer.seq_len)
     return Validation(estimator, corpus.validation, trainer.seq_len, trainer.eval_tokens, rows, learner.world)
@@ -136,18 +136,28 @@ def _validation(setup: Setup, learner: Learner, how: Execution) -> Validation:
 
 def _sampling(setup: Setup, learner: Learner, context: int) -> Callable[[], Samples] | None:
     """All ranks draw the same samples in step with each other, since each holds a part of the weights."""
-    if setup.corpus.vocabulary.image and (count := setup.trainer.samples_per_class):
-        network = Network(learner.scorer.model, setup.objective.factorization, context, learner.scorer.dtype)
-        return functools.partial(Painter(network, setup.sampler).grid, count, setup.run.seed)
-    tokenizer, prompts = setup.corpus.tokenizer, setup.trainer.prompts
-    if tokenizer is None or not prompts:
+    trainer, replica, tokenizer = setup.trainer, learner.replica, setup.corpus.tokenizer
+    factorization, dtype, seed = setup.objective.factorization, replica.scorer.dtype, setup.run.seed
+
+    def paint() -> Samples:
+        with replica.network() as model:
+            painter = Painter(Network(model, factorization, context, dtype), setup.sampler)
+            return painter.grid(trainer.samples_per_class, seed)
+
+    def write() -> Samples:
+        with replica.network() as model:
+            lm = LanguageModel(model, factorization, tokenizer, context, dtype)
+            texts = lm.generate_all(trainer.prompts, min(trainer.sample_length, room), seed, setup.sampler)
+            return list(zip(trainer.prompts, texts, strict=True))
+
+    network = Network(replica.plain, factorization, context, dtype)
+    if setup.corpus.vocabulary.image and trainer.samples_per_class:
+        Painter(network, setup.sampler)  # refuses a sampler that does not suit
+        return paint
+    if tokenizer is None or not trainer.prompts:
         return None
-    room = context - max(len(tokenizer.encode(prompt)) for prompt in prompts)
+    room = context - max(len(tokenizer.encode(prompt)) for prompt in trainer.prompts)
     if room < 1:
         raise UserError(f"One of trainer.prompts fills the whole context of {context} tokens. Shorten it.")
-    scorer, length = learner.scorer, min(setup.trainer.sample_length, room)
-    lm = LanguageModel(scorer.model, setup.objective.factorization, tokenizer, context, scorer.dtype)
-    setup.sampler.check(lm.network)
-    return lambda: list(
-        zip(prompts, lm.generate_all(prompts, length, setup.run.seed, setup.sampler), strict=True)
-    )
+    setup.sampler.check(network)
+    return write

@@ -67,14 +67,15 @@ def show(setup: Setup, stream: RowStream, how: Execution, device: str, start: St
 
 
 def show_execution(setup: Setup, stream: RowStream, how: Execution, device: str) -> None:
-    ranks = setup.hardware.ranks
-    mesh = " (replicate {} × shard {})".format(*setup.mesh_shape) if ranks > 1 else ""
+    ranks, group = setup.layout.ranks, setup.layout.ranks // setup.layout.readers
+    mesh = f" ({setup.layout})" if ranks > 1 else ""
     batch_size, seq_len = stream.shape(1)
-    rows = -(-batch_size // ranks)
+    rows = -(-batch_size // setup.layout.readers)
     passes = how.passes(rows, seq_len)
     line(
         "hardware",
-        f"{ranks} × {device}{mesh}, {how.precision}; {passes} × {-(-rows // passes)} rows a step on each",
+        f"{ranks} × {device}{mesh}, {setup.hardware.precision_name(how.dtype)}; "
+        f"{passes} × {-(-rows // passes)} rows a step on each{f' group of {group}' * (group > 1)}",
     )
     recompute = f"every {how.recompute} layers" if isinstance(how.recompute, int) else how.recompute
     attention = "flex" if how.flex else "SDPA" if how.sdpa == "auto" else f"SDPA ({how.sdpa})"

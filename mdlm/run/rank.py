@@ -24,21 +24,16 @@ def make_learner(
     setup: Setup, stream: RowStream, world: World, how: Execution, initialise: bool = True
 ) -> Learner:
     """Without `initialise` the weights hold no values yet, for the caller to load."""
-    model = setup.make_model()
-    scorer = how.scorer(model)
-    before_pass = sharding.parallelise(scorer, world, how)
+    replica, trainer = sharding.parallelise(setup.make_model(), world, how), setup.trainer
     if initialise:
-        sharding.initialise(model, setup.run.seed, world)
-    optimizer = setup.make_optimizer(model, matrices_for(world, how.dtype))
-    trainer = setup.trainer
+        replica.initialise(setup.run.seed)
+    optimizer = setup.make_optimizer(replica.plain, matrices_for(replica, how.dtype), replica.weights)
     return Learner(
-        scorer,
+        replica,
         optimizer,
         lambda step: setup.lr_schedule(step, stream.steps),
-        world,
         trainer.grad_clip,
         trainer.ema_decay,
-        before_pass,
     )
 
 

@@ -19,8 +19,10 @@ from mdlm.errors import Count, Seed, UserError
 from mdlm.hub.repo import HubSettings
 from mdlm.models import Denoiser
 from mdlm.optim import WholeMatrices, parameter_groups
-from mdlm.parallel.execution import Workload
-from mdlm.parallel.hardware import Hardware, precision_name
+from mdlm.parallel.execution import Workload, has_room
+from mdlm.parallel.hardware import Hardware
+from mdlm.parallel.layout import Layout, allowed
+from mdlm.parallel.world import agreed
 from mdlm.run import origin
 from mdlm.run.folder import without_secrets
 from mdlm.tracking import Tracker
@@ -68,7 +70,7 @@ class Setup:
         self.save = SaveSettings(**checked(SaveSettings, config["save"], "save"))
         self.hub = HubSettings(**checked(HubSettings, config.get("hub", _NO_HUB), "hub"))
         self.hardware: Hardware = self._build("hardware")
-        self.mesh_shape = self.hardware.mesh.shape(self.hardware.ranks)
+        layouts = self.hardware.layouts
         for part in _OBJECTIVE_PARTS:  # on their own first, so that an error names the key as it was typed
             self._build(part)
         self.objective: Objective = self._build("objective")
@@ -81,9 +83,14 @@ class Setup:
         for diagnostic in self.diagnostics.values():
             diagnostic.check(self.hardware.device_type)
         # With a stand-in vocabulary, so that a mistake here does not wait for a corpus to be tokenised.
-        self.make_optimizer(self.make_model(getattr(data, "stand_in", Vocabulary(2, 2))), WholeMatrices())
+        sketch = self.make_model(getattr(data, "stand_in", Vocabulary(2, 2)))
+        self.make_optimizer(sketch, WholeMatrices())
+        allowed(layouts, sketch, [self.trainer.seq_len])
+        if self.hardware.precision == "float8":
+            self.hardware.float8.check(sketch, layouts[0].tensor)
         if not self.run.dry_run:
             self.hardware.check_available()
+            self.hardware.mesh.check_available(layouts[0])
         self.origin = origin.folder(config)
         inherited = read_tokenizer(self.origin) if self.origin else None
         self.corpus: Corpus = corpus or data.open(inherited=inherited, download=not self.run.dry_run)
@@ -101,7 +108,7 @@ class Setup:
             raise UserError("This model reads the noise level, which tweaks would falsify. Set tweaks=none.")
         if self.blueprint.bands:
             self.objective = self.objective.in_bands(self.blueprint.bands)
-        self.make_stream()
+        self.layout = self._choose_layout(layouts, self.make_stream())
 
     def make_model(self, vocabulary: Vocabulary | None = None) -> Denoiser:
         """On the meta device: it has shapes and no storage until it has been sharded."""
@@ -113,8 +120,10 @@ class Setup:
             )
         return model
 
-    def make_optimizer(self, model: Denoiser, matrices: WholeMatrices) -> torch.optim.Optimizer:
-        return self._build("optimizer")(parameter_groups(model, matrices))
+    def make_optimizer(
+        self, model: Denoiser, matrices: WholeMatrices, weights: Mapping[str, torch.Tensor] | None = None
+    ) -> torch.optim.Optimizer:
+        return self._build("optimizer")(parameter_groups(model, matrices, weights))
 
     def make_stream(self, boundaries: list[int] | None = None) -> RowStream:
         trainer = self.trainer
@@ -124,7 +133,7 @@ class Setup:
             self.corpus, self.curriculum, seed=self.run.seed, boundaries=boundaries, **shape, **length
         )
 
-    def workload(self, stream: RowStream) -> Workload:
+    def workload(self, stream: RowStream, layout: Layout | None = None) -> Workload:
         """Measured on the first and last step's rows, so it holds for any source and objective."""
         steps, mask_id = (1, stream.steps), self.corpus.vocabulary.mask_id
         probes = [
@@ -133,15 +142,16 @@ class Setup:
         seq_len = stream.shape(1)[1]
         expansion = probes[0].tokens.numel() / seq_len
         scored_share = 1 if self.objective.factorization.block_length(2) == 1 else len(probes[0].tokens) / 2
-        model = self.blueprint
+        model, layout = self.blueprint, layout or self.layout
         flops = expansion * model.flops_per_token(probes[0].attended) + scored_share * model.head_flops()
         return Workload(
             seq_len=self.trainer.seq_len,
             longest=max(length for _, length in stream.shapes()),
             expansion=expansion,
             uses_masks=any(probe.visibility for probe in probes),
-            flops=flops * stream.tokens(stream.steps) / self.hardware.ranks,
-            step_tokens=max(rows * length for rows, length in stream.shapes()) / self.hardware.ranks,
+            flops=flops * stream.tokens(stream.steps) / layout.ranks,
+            step_tokens=max(rows * length for rows, length in stream.shapes()) / layout.readers,
+            layout=layout,
         )
 
     def model_config(self, stream: RowStream) -> ModelConfig:
@@ -177,9 +187,9 @@ class Setup:
             settings[f"trainer.{key}"] = getattr(self.trainer, key)
         settings |= {STEPS: steps, "seed": self.run.seed, "init_from": self.run.init_from}
         settings["tweaks"] = self.config.get("tweaks") or {}
-        settings["hardware.precision"] = (
-            "tf32" if self.hardware.precision == "tf32" else precision_name(dtype)
-        )
+        settings["hardware.precision"] = self.hardware.precision_name(dtype)
+        if self.hardware.precision == "float8":
+            settings["hardware.float8.skip"] = self.hardware.float8.skip
         settings["data"] = f"content {self.corpus.fingerprint[:16]}, weights {self.corpus.weights}"
         return json.loads(json.dumps(without_secrets(settings)))
 
@@ -187,6 +197,21 @@ class Setup:
         """Those that the objective does not take."""
         taken = list(self.config["objective"].values())
         return [part for part in _OBJECTIVE_PARTS if self.config[part] not in taken]
+
+    def _choose_layout(self, layouts: list[Layout], stream: RowStream) -> Layout:
+        """The least split one in which a row fits, or else the most."""
+        lengths = [self.trainer.seq_len, *(length for _, length in stream.shapes())]
+        *choices, last = allowed(layouts, self.blueprint, lengths)
+        if not choices:
+            return last
+        device = self.hardware.planned_device(self.run.dry_run)
+        memory = agreed(device.memory)
+        roomy = (
+            layout
+            for layout in choices
+            if has_room(self.hardware, self.blueprint, self.workload(stream, layout), device.dtype, memory)
+        )
+        return next(roomy, last)
 
     def _build(self, group: str, **given: Any) -> Any:
         node = self.config.get(group)

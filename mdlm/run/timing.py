@@ -34,7 +34,7 @@ def setup_of(job: dict[str, Any]) -> Setup:
 
 def time_steps(job: dict[str, Any]) -> dict[str, Any]:
     setup = setup_of(job)
-    with joined(setup.hardware) as world, explained():
+    with joined(setup.hardware, setup.layout) as world, explained():
         stream = setup.make_stream()
         how = rank.choose_execution(setup, stream, world)
         plan.show_execution(setup, stream, how, plan.describe_device(world.device))
@@ -58,7 +58,7 @@ def time_steps(job: dict[str, Any]) -> dict[str, Any]:
             "parameters": sum(parameter.numel() for parameter in setup.blueprint.parameters()),
             "device": plan.describe_device(world.device),
             "processes": world.size,
-            "precision": how.precision,
+            "precision": setup.hardware.precision_name(how.dtype),
             "compiled": how.compiled,
             "loss": "cut" if how.cut_loss else "chunked",
         }

@@ -60,7 +60,7 @@ def learned(run):
 @pytest.mark.parametrize("keys", ["objective.complementary=true", "objective=block objective.block_size=5"])
 def test_the_loss_by_rate_and_by_source_is_that_of_plain_logits(tmp_path, mixture, keys):
     subject = subject_of(tmp_path, *mixture, *keys.split(), "masking=cosine", "hardware.micro_batch_size=4")
-    model, block = subject.learner.scorer.model, 5 if "block" in keys else 16
+    model, block = subject.learner.replica.scorer.model, 5 if "block" in keys else 16
     losses, nats, tokens = defaultdict(list), defaultdict(float), defaultdict(int)
     for batch in subject.feed.batches(1):
         hidden = model(batch.tokens, batch.positions, batch.visibility and batch.visibility.dense())
@@ -85,7 +85,7 @@ def test_layer_norms_are_those_of_the_tensors(tmp_path):
     keys = ["hardware.micro_batch_size=4", "model.tied_head=false"]
     twin = subject_of(tmp_path, *keys, "trainer.grad_clip=null")
     subject = subject_of(tmp_path, *keys, "trainer.grad_clip=0.01", "hardware.activation_checkpoint=full")
-    before, after = twin.learner.scorer.model, subject.learner.scorer.model
+    before, after = twin.learner.replica.scorer.model, subject.learner.replica.scorer.model
     found = watched(subject, d.LayerNorms(), d.Reconstruction([0.5], 8)).metrics
     outputs = []
     before.norm.register_forward_pre_hook(lambda _, inputs: outputs.append(inputs[0]))
@@ -186,7 +186,7 @@ def test_hooks_neither_break_nor_repeat_a_compilation(tmp_path, monkeypatch):
 
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
     subject = subject_of(tmp_path, "hardware.compile=true")
-    subject.learner.scorer.cross_entropy = subject_of(tmp_path).learner.scorer.cross_entropy
+    subject.learner.replica.scorer.cross_entropy = subject_of(tmp_path).learner.replica.scorer.cross_entropy
     watched(subject, logged=False)
     compiled = len(graphs)
     assert "activation_rms/layer_01" in watched(subject, d.LossBreakdown(), d.LayerNorms(), number=2).metrics

@@ -19,6 +19,7 @@ from mdlm.cloud.modules import own_code
 from mdlm.config.command import compose
 from mdlm.data.preparation import prepare
 from mdlm.errors import UserError
+from mdlm.run.dry import Peak
 from mdlm.train import LITERAL
 from tests.hub.loopback import DROP, DROP_ANSWER, TOKEN, Repo
 from tests.toys import ROOT, arguments, setup_of, train, weights_of
@@ -40,7 +41,7 @@ class Sine(Schedule):
 @pytest.fixture
 def submit(hub, said, monkeypatch):
     """Runs the command in this process. Gives its exit status and all that it printed."""
-    monkeypatch.setattr("mdlm.run.dry.peak_bytes", lambda *_: 0)  # slow, and tested with dry runs
+    monkeypatch.setattr("mdlm.run.dry.peak", lambda *_: Peak(0, ()))  # slow, and tested with dry runs
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def run(*overrides, flags=()):

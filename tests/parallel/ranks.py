@@ -12,16 +12,22 @@ from safetensors.torch import save_file
 
 from mdlm import diffusion
 from mdlm.optim import muon
-from mdlm.parallel import sharding
+from mdlm.parallel.holdings import local
 from mdlm.parallel.world import joined
 from mdlm.run import job, rank
 from mdlm.run.setup import Setup
 
 
+def wholes(learner, tensors, prefix):
+    """Of the tensors that any rank has."""
+    names = sorted({name for of_rank in learner.world.gather(list(tensors)) for name in of_rank})
+    return {f"{prefix}/{name}": learner.replica.whole(name, tensors.get(name)) for name in names}
+
+
 def trace(config, file):
     """Writes each step's loss, gradient norm and whole gradients, then the weights and the validation bound."""
     setup, found, counts = Setup(config), {}, {}
-    with joined(setup.hardware) as world:
+    with joined(setup.hardware, setup.layout) as world:
         stream = setup.make_stream()
         how = rank.choose_execution(setup, stream, world)
         learner, feed = (
@@ -30,9 +36,8 @@ def trace(config, file):
         )
 
         def keep_gradients(*_):
-            for name, weight in learner.weights.items():
-                if weight.grad is not None:
-                    found[f"{step}/grad/{name}"] = sharding.whole(weight.grad).clone()
+            gradients = {name: w.grad for name, w in learner.weights.items() if w.grad is not None}
+            found.update(wholes(learner, gradients, f"{step}/grad"))
 
         learner.optimizer.register_step_pre_hook(keep_gradients)
         for step in range(1, stream.steps + 1):
@@ -44,10 +49,10 @@ def trace(config, file):
             found |= {f"{step}/{name}": torch.tensor(value) for name, value in learner.metrics().items()}
         with learner.inference():
             found["val/nelbo"] = torch.tensor(job._validation(setup, learner, how)()["val/nelbo"])
-        found |= {f"weight/{name}": sharding.whole(w.detach()) for name, w in learner.final_weights.items()}
+        found |= wholes(learner, learner.final_weights, "weight")
         counts["matrices"] = sum(len(call.args[0]) for call in orthogonalise.call_args_list)
         counts["exchanges"] = exchange.call_count
-        counts["held"] = sum(sharding.local(weight).numel() for weight in learner.weights.values())
+        counts["held"] = sum(local(weight).numel() for weight in learner.weights.values())
         found |= {f"count/{name}": torch.tensor(world.gather(count)) for name, count in counts.items()}
         if world.is_main:
             save_file(found, file)

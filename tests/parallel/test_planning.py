@@ -80,7 +80,7 @@ def test_auto_picks_a_pass_that_fits(gib, recompute):
         setup.hardware, setup.blueprint, setup.workload(stream), "cuda", torch.bfloat16, gib * 2**30
     )
     assert how.recompute == recompute
-    assert 0.2 * gib < dry.peak_bytes(setup, stream, how) / 2**30 < gib
+    assert 0.2 * gib < dry.peak(setup, stream, how).bytes / 2**30 < gib
 
 
 @pytest.mark.parametrize("layout", ["hardware.micro_batch_size=2", "hardware.processes=2"])
@@ -96,7 +96,7 @@ def test_a_dry_runs_peak_is_a_real_runs(layout):
     setup = measure.setup_of(keys)
     how = rank.choose_execution(setup, setup.make_stream(), CPU)
     real = measure.on_ranks(measure.memory, keys)["peak"]
-    assert dry.peak_bytes(setup, setup.make_stream(), how) == pytest.approx(real, rel=0.15)
+    assert dry.peak(setup, setup.make_stream(), how).bytes == pytest.approx(real, rel=0.15)
 
 
 def test_sixty_four_gpus_are_planned_with_no_gpu_and_no_download(tmp_path, monkeypatch):

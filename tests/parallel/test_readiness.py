@@ -14,6 +14,7 @@ from mdlm.learner import Learner
 from mdlm.parallel import execution, kernels, simulation
 from mdlm.parallel.devices import GIB
 from mdlm.parallel.hardware import Hardware
+from mdlm.parallel.layout import Layout
 from mdlm.parallel.world import World
 from mdlm.run import rank
 from tests.toys import setup_of, train
@@ -103,11 +104,11 @@ def collectives(*keys):
     how = execution.fit(
         setup.hardware, setup.blueprint, setup.workload(stream), "cpu", torch.float32, 8 * GIB
     )
-    batches = rank.make_feed(setup, stream, dataclasses.replace(CPU, size=4), how).batches(1)
-    with simulation.simulated(setup.mesh_shape) as run:
+    batches = rank.make_feed(setup, stream, dataclasses.replace(CPU, layout=setup.layout), how).batches(1)
+    with simulation.simulated(setup.layout) as run:
         learner = rank.make_learner(setup, stream, run.world, how, initialise=False)
         with Operations() as passes:
-            learner.backward([batch.map(run.fake) for batch in batches])
+            learner.backward(batches)
         with Operations() as update:
             learner.optimizer.step()
     return passes.count("allgather"), passes.count("reduce_scatter"), update.count("c10d")
@@ -125,7 +126,10 @@ def test_three_passes_gather_and_reduce_once_where_memory_allows():
 def test_auto_defers_and_graphs_only_where_it_pays():
     def chosen(model, ranks, memory, rows=8):
         setup = setup_of(f"trainer.batch_size={rows}", "trainer.seq_len=512", *model.split())
-        hardware, work = Hardware(device="cuda", processes=ranks), setup.workload(setup.make_stream())
+        hardware, work = (
+            Hardware(device="cuda", processes=ranks),
+            setup.workload(setup.make_stream(), Layout(shard=ranks)),
+        )
         how = execution.fit(hardware, setup.blueprint, work, "cuda", torch.bfloat16, memory * GIB)
         return how.defer_reduction, how.graphed
 

@@ -1,0 +1,82 @@
+"""`hardware.precision=float8`: the layers' products through torchao, with one dynamic scale for each tensor."""
+
+import fnmatch
+import importlib.util
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from mdlm.errors import UserError
+from mdlm.models import Denoiser
+from mdlm.parallel import layers
+
+_TILE = 16  # the kernels need every width to be a multiple of this
+
+
+@dataclass(frozen=True)
+class Float8:
+    """conf/hardware/auto.yaml says what each key means."""
+
+    skip: list[str] = field(default_factory=list)
+    all_gather: bool = False
+    emulate: bool = False
+
+    def check_available(self, device_type: str) -> None:
+        if importlib.util.find_spec("torchao") is None:
+            raise UserError("hardware.precision=float8 needs torchao. Install it: pip install torchao")
+        if not self.emulate and (device_type != "cuda" or torch.cuda.get_device_capability() < (8, 9)):
+            raise self.unsupported(torch.cuda.get_device_name() if device_type == "cuda" else device_type)
+
+    @staticmethod
+    def unsupported(device: str) -> UserError:
+        return UserError(
+            f"hardware.precision=float8 needs a GPU of compute capability 8.9 or more, such as an H100, and this "
+            f"run has {device}. Use bf16, or try its rounding, slowly, with hardware.float8.emulate=true."
+        )
+
+    def chosen(self, model: Denoiser) -> dict[str, nn.Linear]:
+        """The head is outside the layers, and so never among them."""
+        return {name: module for name, module in _linears(model).items() if not self._skips(name)}
+
+    def check(self, model: Denoiser, tensor_ranks: int) -> None:
+        names = list(_linears(model))
+        for pattern in self.skip:
+            if not fnmatch.filter(names, pattern):
+                raise UserError(
+                    f"hardware.float8.skip has {pattern}, which matches no layer. Their names are like "
+                    f"{', '.join(names[:4])}, and * stands for anything."
+                )
+        if not self.chosen(model):
+            raise UserError("hardware.float8.skip leaves nothing in float8. Use hardware.precision=bf16.")
+        tile = _TILE * tensor_ranks
+        for name, module in self.chosen(model).items():
+            if not self.emulate and (module.in_features % tile or module.out_features % tile):
+                raise UserError(
+                    f"float8 needs widths that are multiples of {tile}, and {name} is {module.out_features} × "
+                    f"{module.in_features}. Change the model, or list it in hardware.float8.skip."
+                )
+
+    def convert(self, model: Denoiser, dtype: torch.dtype) -> None:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        chosen = self.chosen(model)
+        config = Float8LinearConfig(
+            enable_fsdp_float8_all_gather=self.all_gather,
+            emulate=self.emulate,
+            pad_inner_dim=not self.emulate,
+        )
+        convert_to_float8_training(model, module_filter_fn=lambda _, name: name in chosen, config=config)
+        for name, old in chosen.items():
+            new: Any = model.get_submodule(name)
+            new.parts = getattr(old, "parts", (old.out_features,))
+            layers.cast_input(new, dtype)  # torchao follows autocast only on CUDA
+
+    def _skips(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.skip)
+
+
+def _linears(model: Denoiser) -> dict[str, nn.Linear]:
+    modules = model.layers.named_modules(prefix="layers")
+    return {name: module for name, module in modules if isinstance(module, nn.Linear)}

@@ -1,0 +1,130 @@
+"""`hardware.mesh`: the layout that is asked for, and who makes its communicators."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from mdlm.errors import Count, UserError
+from mdlm.parallel.layout import Layout
+
+
+@dataclass(frozen=True)
+class Meshes:
+    """This rank's view of the others. An axis that the layout does not use is None."""
+
+    layers: DeviceMesh  # ([replicate,] shard): FSDP's, for the layers. Context ranks count as shards.
+    ends: DeviceMesh  # the same for the embedding and the head. Tensor ranks count as shards too.
+    tensor: DeviceMesh | None = None
+    context: DeviceMesh | None = None
+    pipeline: DeviceMesh | None = None
+    stage: DeviceMesh | None = None  # all ranks of this pipeline stage
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Communicators from torch.distributed: NCCL on CUDA, and otherwise gloo."""
+
+    replicate: Count = 1
+    shard: Count | Literal[-1] = -1
+    tensor: Count = 1
+    context: Count | Literal["auto"] = 1
+    pipeline: Count = 1
+
+    def layouts(self, ranks: int) -> list[Layout]:
+        """One, or under `context=auto` all that use every rank, the least split first."""
+        contexts = range(1, ranks + 1) if self.context == "auto" else [self.context]
+        layouts = []
+        for context in contexts:
+            left = ranks // (self.pipeline * self.replicate * context * self.tensor)
+            shard = left if self.shard == -1 else self.shard
+            layouts.append(Layout(self.pipeline, self.replicate, shard, context, self.tensor))
+        if fitting := [layout for layout in layouts if layout.ranks == ranks]:
+            return fitting
+        axes = " × ".join(f"{axis}={getattr(self, axis)}" for axis in vars(Layout()))
+        raise UserError(
+            f"hardware.mesh has {axes}, which does not make the {ranks} processes of this run. "
+            "Change them, or hardware.processes."
+        )
+
+    def check_available(self, layout: Layout) -> None:
+        """Before any work, raise a `UserError` if `connected` could not serve this layout here."""
+
+    @contextmanager
+    def connected(self, device: torch.device, layout: Layout) -> Iterator[Meshes]:
+        """Every rank calls this, after joining torch.distributed's default group."""
+
+        def grid(**sizes: int) -> DeviceMesh:
+            return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+        def axis(before: int, size: int) -> DeviceMesh:
+            return grid(before=before, axis=size, after=layout.ranks // (before * size))["axis"]
+
+        outer, shards = (
+            {"pipeline": layout.pipeline, "replicate": layout.replicate},
+            layout.shard * layout.context,
+        )
+        fsdp = _fsdp_axes(layout)
+        whole = grid(**outer, shard=shards, tensor=layout.tensor)
+        has_tensor, has_pipeline = layout.tensor > 1, layout.pipeline > 1
+        yield Meshes(
+            layers=whole[fsdp],
+            ends=grid(**outer, shard=shards * layout.tensor)[fsdp] if has_tensor else whole[fsdp],
+            tensor=whole["tensor"] if has_tensor else None,
+            context=axis(layout.pipeline * layout.readers, layout.context) if layout.context > 1 else None,
+            pipeline=whole["pipeline"] if has_pipeline else None,
+            stage=axis(layout.pipeline, layout.readers * layout.spans) if has_pipeline else None,
+        )
+
+
+@dataclass(frozen=True)
+class TorchCommsMesh(Mesh):
+    """Communicators from torchcomms (github.com/meta-pytorch/torchcomms), for FSDP and HSDP."""
+
+    backend: str | None = None  # such as ncclx; None: nccl on CUDA, and otherwise gloo
+
+    def check_available(self, layout: Layout) -> None:
+        if (
+            layout.splits_passes
+        ):  # each mesh that it makes takes the default group's place, so there is only one
+            raise UserError(
+                f"The torchcomms mesh can only replicate and shard, and this one has {layout}. "
+                "Drop hardware.mesh._target_, or leave tensor, context and pipeline at 1."
+            )
+        _torchcomms()
+
+    @contextmanager
+    def connected(self, device: torch.device, layout: Layout) -> Iterator[Meshes]:
+        torchcomms, default = _torchcomms(), dist.group.WORLD
+        backend = self.backend or ("nccl" if device.type == "cuda" else "gloo")
+        everyone = torchcomms.new_comm(backend, device, name="everyone")
+        ranks = torch.arange(layout.ranks).view(layout.replicate, layout.shard)
+        replica, shard = divmod(everyone.get_rank(), layout.shard)
+        members = {"replicate": ranks[:, shard].tolist(), "shard": ranks[replica].tolist()}
+        axes = _fsdp_axes(layout)
+        comms = tuple(everyone.split(members[axis], axis) for axis in axes)
+        mesh = torchcomms.device_mesh.init_device_mesh(comms, axes, _global_comm=everyone)
+        dist.GroupMember.WORLD = default  # Muon's exchange and the metrics stay on torch's own group
+        yield Meshes(layers=mesh, ends=mesh)
+        for comm in (*comms, everyone):
+            comm.finalize()
+
+
+def _fsdp_axes(layout: Layout) -> tuple[str, ...]:
+    return ("replicate", "shard") if layout.replicate > 1 else ("shard",)
+
+
+def _torchcomms() -> Any:
+    try:
+        importlib.import_module("torchcomms.device_mesh")
+    except ImportError as error:
+        raise UserError(
+            f"hardware.mesh._target_ asks for torchcomms, which cannot be imported ({error}). Install a real build "
+            "from github.com/meta-pytorch/torchcomms (its 0.0.1 is an empty placeholder), or drop that key."
+        ) from None
+    return importlib.import_module("torchcomms")

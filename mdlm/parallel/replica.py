@@ -1,0 +1,151 @@
+"""This rank's part of the model, behind one interface on every layout. All ranks call each method alike."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from mdlm.batch import Batch
+from mdlm.loss import Scorer
+from mdlm.models import Denoiser
+from mdlm.parallel.holdings import Held, Holding, index, local
+from mdlm.parallel.pipeline import Pipeline
+from mdlm.parallel.stage import Stage
+from mdlm.parallel.world import World
+
+# To call before each pass of a step, with whether it is the step's last.
+BeforePass = Callable[[bool], None]
+
+_GATHERED_AT_ONCE = 2**28  # weights; a larger model is sampled from a layer at a time
+
+
+class Replica:
+    """Each rank runs whole passes, on rows of its own."""
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        plain: Denoiser,
+        holdings: dict[str, Holding],
+        world: World,
+        before_pass: BeforePass,
+    ) -> None:
+        """`plain` is the same model on the meta device, whole and untouched."""
+        self.scorer, self.model, self.plain, self.world = scorer, scorer.model, plain, world
+        self.holdings, self.before_pass = holdings, before_pass
+        self.weights: dict[str, Tensor] = dict(self.model.named_parameters())
+        self.counted = {name for name in self.weights if holdings[name].counts(world.rank)}
+
+    def backward(self, batches: Sequence[Batch]) -> list[Tensor]:
+        """Add the gradient of all ranks' summed loss to `.grad`. Returns each pass's `shares`."""
+        shares = []
+        for number, batch in enumerate(batches, 1):
+            self.before_pass(number == len(batches))
+            loss, of_pass = self.scorer(batch.to(self.world.device))
+            loss.backward()
+            shares.append(of_pass)
+        return shares
+
+    def shares(self, batch: Batch) -> Tensor:
+        """Each scored position's weighted loss. Call it inside `inference`."""
+        return self.scorer.shares(batch)
+
+    @contextmanager
+    def network(self) -> Iterator[Denoiser]:
+        """Inside `inference`: a model that all ranks may call, on the same input of any length."""
+        yield self.model
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        if isinstance(self.scorer, FSDPModule):
+            self.scorer.unshard()  # the embedding and the head; each layer gathers its own weights as it runs
+        self.scorer.eval()
+        with torch.no_grad():
+            yield
+        self.scorer.train()
+        for unit in self.scorer.modules():
+            if isinstance(unit, FSDPModule):
+                unit.unshard()  # ends any prefetch of a layer that did not run, whose weights would go stale
+                unit.reshard()
+
+    def held(self, name: str, tensor: Tensor) -> Held:
+        """Of that parameter, or of a tensor that is sharded as it is."""
+        return Held(local(tensor.detach()), self.holdings[name].boxes(self.world.rank))
+
+    def whole(self, name: str, tensor: Tensor | None) -> Tensor:
+        """All of it, on every rank. A stage that lacks the parameter passes None."""
+        whole = torch.zeros(self.holdings[name].shape, device=self.world.device)
+        if tensor is not None and name in self.counted:
+            for box, values in self.held(name, tensor).blocks():
+                whole[index(box)] = values
+        return self.world.sum(whole)
+
+    def initialise(self, seed: int) -> None:
+        specs = self.plain.specs()
+        for name, weight in self.weights.items():
+            for box, values in self.held(name, weight).blocks():
+                values.copy_(specs[name].initial(seed, name, box[0])[(slice(None), *index(box[1:]))])
+
+
+class SplitReplica(Replica):
+    """Several ranks share each pass: tensor, context or pipeline parallelism."""
+
+    scorer: Stage
+
+    @functools.cached_property
+    def pipeline(self) -> Pipeline | None:
+        mesh = self.world.meshes and self.world.meshes.pipeline
+        return Pipeline(self.scorer, mesh, self.world.device, self.before_pass) if mesh else None
+
+    def backward(self, batches: Sequence[Batch]) -> list[Tensor]:
+        mine, places = zip(*map(self.scorer.cut, batches), strict=True)
+        if self.pipeline is None:
+            return self._joined(batches, places, super().backward(mine))
+        shares = self.pipeline.backward(mine)
+        for name, weight in self.weights.items():
+            if len(self.holdings[name].stages) > 1 and weight.grad is not None:
+                self.pipeline.add_other_end(local(weight.grad.detach()))
+        return self._joined(batches, places, shares)
+
+    def shares(self, batch: Batch) -> Tensor:
+        mine, places = self.scorer.cut(batch)
+        shares = self.pipeline.shares_of(mine) if self.pipeline else [super().shares(mine)]
+        return self._joined([batch], [places], shares)[0]
+
+    @contextmanager
+    def network(self) -> Iterator[Denoiser]:
+        """A sampler's rows have any length and use caches, so they go through a plain copy of the model."""
+        twin = copy.deepcopy(self.plain).eval()
+
+        def gather(names: Iterable[str]) -> None:
+            wholes = {name: self.whole(name, self.weights.get(name)) for name in names}
+            twin.load_state_dict(wholes, strict=False, assign=True)
+
+        def drop(layer: nn.Module, *_: object) -> None:
+            layer.to_empty(device="meta")
+
+        at_once = list(self.holdings)
+        if sum(parameter.numel() for parameter in twin.parameters()) > _GATHERED_AT_ONCE:
+            at_once = [name for name in at_once if not self.holdings[name].in_layer]
+            for number, layer in enumerate(twin.layers):
+                names = [name for name, _ in layer.named_parameters(f"layers.{number}")]
+                layer.register_forward_pre_hook(lambda *_, names=names: gather(names))  # type: ignore[misc]
+                layer.register_forward_hook(drop)
+        gather(at_once)
+        yield twin
+
+    def _joined(self, batches: Sequence[Batch], places: Sequence[Tensor], mine: list[Tensor]) -> list[Tensor]:
+        """From the shares of the tokens that this rank scored, if any, to those of all tokens."""
+        device, meshes, sizes = self.world.device, self.world.meshes, [len(batch.scored) for batch in batches]
+        assert meshes
+        shares = torch.zeros(sum(sizes), device=device)
+        for of_pass, at, values in zip(shares.split(sizes), places, mine, strict=False):
+            of_pass[at.to(device, non_blocking=True)] = values[: len(at)]
+        for mesh in filter(None, (meshes.tensor, meshes.context, meshes.pipeline)):
+            dist.all_reduce(shares, group=mesh.get_group())
+        return list(shares.split(sizes))
