@@ -62,6 +62,10 @@ def enumerated_nelbo(model, row, block_size=None, maskable=None):
     return total
 
 
+def assert_close(found, expected, tolerance, name):
+    assert (found - expected).float().norm() <= tolerance * expected.float().norm(), name
+
+
 def arguments(*overrides):
     """TINY, less the keys that `overrides` set or replace."""
     overrides = [str(override) for override in overrides]

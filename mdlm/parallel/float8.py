@@ -2,6 +2,7 @@
 
 import fnmatch
 import importlib.util
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,15 +60,15 @@ class Float8:
                 )
 
     def convert(self, model: Denoiser, dtype: torch.dtype) -> None:
-        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-        chosen = self.chosen(model)
-        config = Float8LinearConfig(
+        torchao, chosen = _torchao_float8(), self.chosen(model)
+        config = torchao.Float8LinearConfig(
             enable_fsdp_float8_all_gather=self.all_gather,
             emulate=self.emulate,
             pad_inner_dim=not self.emulate,
         )
-        convert_to_float8_training(model, module_filter_fn=lambda _, name: name in chosen, config=config)
+        torchao.convert_to_float8_training(
+            model, module_filter_fn=lambda _, name: name in chosen, config=config
+        )
         for name, old in chosen.items():
             new: Any = model.get_submodule(name)
             new.parts = getattr(old, "parts", (old.out_features,))
@@ -75,6 +76,14 @@ class Float8:
 
     def _skips(self, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.skip)
+
+
+def _torchao_float8() -> Any:
+    logging.disable(logging.WARNING)  # on every rank it would list the optional kernels that it cannot load
+    try:
+        return importlib.import_module("torchao.float8")
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _linears(model: Denoiser) -> dict[str, nn.Linear]:

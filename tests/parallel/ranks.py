@@ -11,7 +11,9 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from mdlm import diffusion
+from mdlm.checkpoint import state
 from mdlm.optim import muon
+from mdlm.parallel import replica
 from mdlm.parallel.holdings import local
 from mdlm.parallel.world import joined
 from mdlm.run import job, rank
@@ -58,10 +60,35 @@ def trace(config, file):
             save_file(found, file)
 
 
+def restore(config, checkpoints, file):
+    """Writes all the state that it finds in each checkpoint, and the loss and gradient norm of a step from there."""
+    setup, found = Setup(config), {}
+    with joined(setup.hardware, setup.layout) as world:
+        stream = setup.make_stream()
+        how = rank.choose_execution(setup, stream, world)
+        learner = rank.make_learner(setup, stream, world, how, initialise=False)
+        for name, folder in checkpoints.items():
+            state.restore(learner, Path(folder))
+            found |= wholes(learner, learner.weights, f"{name}/weights")
+            found |= wholes(learner, learner.final_weights, f"{name}/average")
+            for slot in ("momentum", "exp_avg_sq"):
+                slots = {key: learner.optimizer.state[w].get(slot) for key, w in learner.weights.items()}
+                found |= wholes(learner, {k: v for k, v in slots.items() if v is not None}, f"{name}/{slot}")
+            learner.update(3, rank.make_feed(setup, stream, world, how).batches(3))
+            found |= wholes(learner, learner.weights, f"{name}/next")
+        if world.is_main:
+            save_file(found, file)
+
+
 def work(tasks):
     for task in tasks:
         if "trace" in task:
             trace(task["config"], task["trace"])
+        elif "restore" in task:
+            restore(task["config"], task["checkpoints"], task["restore"])
+        elif "layer by layer" in task:
+            with mock.patch.object(replica, "_GATHERED_AT_ONCE", 0):
+                job.train(Setup(task["config"]), ["test"])
         else:
             job.train(Setup(task["config"]), ["test"])
 

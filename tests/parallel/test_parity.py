@@ -15,7 +15,7 @@ from mdlm.parallel.hardware import Hardware
 from mdlm.tracking import read_metrics
 from tests.images import toys as images
 from tests.parallel import ranks
-from tests.toys import config_of, train, weights_of
+from tests.toys import assert_close, config_of, train, weights_of
 
 CHAT = "data.path={chat} trainer.seq_len=96 data.answer_tail=3"
 LONGER = "curriculum=slm388 curriculum.phases.2.after=3/4 curriculum.phases.1.ramp_until=1/2 trainer.steps=4"
@@ -118,10 +118,6 @@ def launched(folder):
         ranks.trace(config(folder, case), folder / f"one {case}")
     train(folder / "one", *RESUMED, halfway)
     return folder
-
-
-def assert_close(found, expected, tolerance, name):
-    assert (found - expected).float().norm() <= tolerance * expected.float().norm(), name
 
 
 @pytest.mark.parametrize(

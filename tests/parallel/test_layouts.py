@@ -1,0 +1,167 @@
+"""Tensor, context and pipeline parallelism on four ranks, against one process."""
+
+import itertools
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import mdlm
+from mdlm.errors import UserError
+from mdlm.parallel import launch
+from mdlm.parallel.hardware import Hardware
+from mdlm.tracking import read_metrics
+from tests.parallel import ranks
+from tests.toys import assert_close, config_of, setup_of, train, weights_of
+
+# Grouped heads, and sizes that leave FSDP uneven shards which straddle the parts of a fused projection.
+MODEL = "model.dim=24 model.heads=6 model.kv_heads=2 model.ff_dim=14 optimizer.eps=1e-4 optimizer.lr=1e-3"
+MAIN = [
+    "tensor=2",
+    "context=2",
+    "pipeline=2",
+    "tensor=2 context=2",
+    "pipeline=2 tensor=2",
+]  # FSDP takes the rest
+BIASES = "+model.qkv_bias=true +model.out_bias=true +model.mlp_bias=true"
+FLOAT8 = "hardware.precision=float8 hardware.float8.emulate=true trainer.batch_size=1"
+# What is learned, and the (mesh, other hardware keys) that must learn it too.
+CASES = {
+    "": [(mesh, "") for mesh in MAIN],
+    f"optimizer=normuon_adamw {BIASES} +model.shift=true objective=block objective.block_size=5": [
+        ("tensor=2 context=2", "activation_checkpoint=ops"),
+        ("pipeline=2 context=2", "activation_checkpoint=full"),
+    ],
+    "data.path={chat} trainer.seq_len=96 data.answer_tail=3 optimizer=adamw model.tied_head=false": [
+        ("context=4", "micro_batch_size=4"),
+        ("replicate=2 tensor=2", "activation_checkpoint=full"),
+    ],
+    # Two rounds, stages of unequal depth, passes of unequal rows, and passes with no row.
+    "objective=autoregressive model.layers=3 trainer.batch_size=35": [
+        ("pipeline=2", "micro_batch_size=1 defer_reduction=false"),
+        ("pipeline=2 replicate=2", "micro_batch_size=4"),
+    ],
+    "model.layers=4 optimizer=normuon_adamw curriculum=slm388 curriculum.phases.2.after=3/4 "
+    "curriculum.phases.1.ramp_until=1/2 trainer.steps=4": [("pipeline=4", "")],
+    "optimizer=adamw optimizer._target_=torch.optim.AdamW +optimizer.foreach=true": [("tensor=2", "")],
+    "hardware.precision=bf16": [("tensor=2 context=2", ""), ("pipeline=2", "")],
+    FLOAT8: [("shard=4", ""), ("shard=4", "float8.all_gather=true"), ("tensor=2", "float8.all_gather=true")],
+}
+TRACES = [(learned, *layout) for learned, layouts in CASES.items() for layout in layouts]
+RUN = """optimizer=normuon_adamw trainer.ema_decay=0.5 trainer.steps=3 save.every=2 trainer.eval_tokens=48
+    trainer.eval_every=2 trainer.prompts=[to] trainer.sample_length=3 diagnostics=[layers,reconstruction]"""
+
+
+def keys(learned, mesh=None, hardware=""):
+    steps = [] if "trainer.steps" in learned else ["trainer.steps=2"]
+    layout = ["processes=4", *(f"mesh.{axis}" for axis in mesh.split()), *hardware.split()] if mesh else []
+    return [*MODEL.split(), *learned.split(), *steps, *(f"hardware.{key}" for key in layout)]
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("layouts")
+    records = [{"instruction": f"Say {n}", "output": "ab" * (1 + n % 2 * 24)} for n in range(40)]
+    (folder / "chat.json").write_text(json.dumps(records))
+
+    def config(learned, *layout):
+        return config_of(*keys(learned.format(chat=folder / "chat.json"), *layout))
+
+    def run(name, mesh, *more):
+        return {"config": config_of(*keys(RUN, mesh), f"run_dir={folder / name}", *more)}
+
+    train(folder / "one", *keys(RUN))
+    saved = {name: str(folder / name / "checkpoints" / "step_00000002") for name in ("one", *MAIN)}
+    tasks = [
+        {"config": config(*trace), "trace": str(folder / f"trace {n}")} for n, trace in enumerate(TRACES)
+    ]
+    tasks += [run(mesh, mesh) for mesh in MAIN]
+    tasks += [run("resumed", MAIN[-1], f"resume_from={saved[MAIN[-1]]}") | {"layer by layer": True}]
+    tasks += [
+        {"config": config(RUN, m), "checkpoints": saved, "restore": str(folder / f"on {m}")} for m in MAIN
+    ]
+    launch.start(ranks.work, tasks, Hardware(device="cpu", processes=4))
+    for number, learned in enumerate(CASES):
+        ranks.trace(config(learned), folder / f"one {number}")
+    ranks.restore(config(RUN), saved, folder / "on one")
+    return folder
+
+
+@pytest.mark.parametrize("trace", TRACES, ids=" | ".join)
+def test_loss_gradients_and_weights_agree_with_one_process(launched, trace):
+    one = load_file(launched / f"one {list(CASES).index(trace[0])}")
+    many = load_file(launched / f"trace {TRACES.index(trace)}")
+    assert one.keys() == many.keys()
+    # Below float32, later steps would compare two roundings' different trajectories.
+    rough = 0.15 if "float8" in trace[0] else 0.02 if "bf16" in trace[0] else None
+    for name in one:
+        if name.startswith("1/") or not (rough or name.startswith("count/")):
+            assert_close(many[name], one[name], rough or 1e-5, name)
+
+
+def test_gathering_in_float8_changes_nothing(launched):
+    plain, gathered = (load_file(launched / f"trace {TRACES.index((FLOAT8, *x))}") for x in CASES[FLOAT8][:2])
+    assert all(torch.equal(plain[name], gathered[name]) for name in plain)
+
+
+@pytest.mark.parametrize("mesh", MAIN)
+def test_a_rank_holds_about_its_share_and_each_matrix_has_one_owner(launched, mesh):
+    one, many = load_file(launched / "one 0"), load_file(launched / f"trace {MAIN.index(mesh)}")
+    tied_copy = 257 * 24 * ("pipeline" in mesh)
+    assert many["count/held"].max() < 1.05 * (one["count/held"] + tied_copy) / 4
+    assert many["count/matrices"].sum() == 2 * 7
+
+
+@pytest.mark.parametrize("mesh", MAIN)
+def test_a_whole_run_logs_samples_and_exports_what_one_process_does(launched, mesh):
+    for ours, theirs in zip(read_metrics(launched / mesh), read_metrics(launched / "one"), strict=True):
+        assert ours.keys() == theirs.keys()
+        for name in (name for name in ours if not name.startswith("perf/")):
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-4), name
+    for file in (launched / "one" / "samples").iterdir():
+        assert (launched / mesh / "samples" / file.name).read_bytes() == file.read_bytes()
+    ids = torch.arange(12)[None]
+    stored = mdlm.load(launched / mesh / "checkpoints" / "step_00000003").logits(ids)
+    assert torch.equal(stored, mdlm.load(launched / mesh / "model").logits(ids))
+    assert_close(stored, mdlm.load(launched / "one").logits(ids), 1e-5, "logits")
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(["one", *MAIN], MAIN)))
+def test_a_checkpoint_moves_between_any_two_layouts(launched, source, target):
+    one, many = load_file(launched / "on one"), load_file(launched / f"on {target}")
+    for name in (name for name in one if name.startswith(f"{source}/")):
+        assert_close(many[name], one[name], 1e-5 if "/next/" in name else 0, name)
+        assert_close(one[name], one[name.replace(source, "one", 1)], 1e-5, name)
+
+
+def test_a_split_run_resumes_bit_for_bit_and_samples_a_layer_at_a_time(launched):
+    assert weights_of(launched / "resumed") == weights_of(launched / MAIN[-1])
+    resumed, unbroken = (max((launched / run / "samples").glob("step*")) for run in ("resumed", MAIN[-1]))
+    assert resumed.read_bytes() == unbroken.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("mesh", "learned", "message"),
+    [
+        ("tensor=3", "", "tensor=3, which does not make the 4 processes"),
+        (
+            "tensor=4",
+            "",
+            "tensor=4 must divide the model's 6 query heads, 2 key/value heads and model.ff_dim=14",
+        ),
+        ("pipeline=4", "", "pipeline=4 is more than model.layers=2"),
+        ("context=4", "trainer.seq_len=18", "4 equal spans, and rows have 18 tokens"),
+        (
+            "context=2",
+            "model._target_=mdlm.models.LocalTransformer ~model.kv_heads ~model.tied_head",
+            "cannot cut",
+        ),
+        ("tensor=2", "hardware.async_tensor=true", "needs CUDA GPUs"),
+        ("tensor=2", "hardware.mesh._target_=mdlm.parallel.mesh.TorchCommsMesh", "only replicate and shard"),
+        ("shard=4", "hardware.float8.all_gather=true", "Add hardware.precision=float8"),
+    ],
+)
+def test_a_mesh_that_does_not_fit_is_refused_with_the_numbers(mesh, learned, message):
+    with pytest.raises(UserError, match=message):
+        setup_of(*keys(learned, mesh))
