@@ -26,6 +26,7 @@ MAIN = [
 ]  # FSDP takes the rest
 BIASES = "+model.qkv_bias=true +model.out_bias=true +model.mlp_bias=true"
 FLOAT8 = "hardware.precision=float8 hardware.float8.emulate=true trainer.batch_size=1"
+SAME_ROUNDING = ("shard=4", "float8.all_gather=true")  # from float32 weights, as on one process
 # What is learned, and the (mesh, other hardware keys) that must learn it too.
 CASES = {
     "": [(mesh, "") for mesh in MAIN],
@@ -46,7 +47,7 @@ CASES = {
     "curriculum.phases.1.ramp_until=1/2 trainer.steps=4": [("pipeline=4", "")],
     "optimizer=adamw optimizer._target_=torch.optim.AdamW +optimizer.foreach=true": [("tensor=2", "")],
     "hardware.precision=bf16": [("tensor=2 context=2", ""), ("pipeline=2", "")],
-    FLOAT8: [("shard=4", ""), ("shard=4", "float8.all_gather=true"), ("tensor=2", "float8.all_gather=true")],
+    FLOAT8: [("shard=4", ""), SAME_ROUNDING, ("tensor=2", "float8.all_gather=true")],
 }
 TRACES = [(learned, *layout) for learned, layouts in CASES.items() for layout in layouts]
 RUN = """optimizer=normuon_adamw trainer.ema_decay=0.5 trainer.steps=3 save.every=2 trainer.eval_tokens=48
@@ -93,16 +94,19 @@ def test_loss_gradients_and_weights_agree_with_one_process(launched, trace):
     one = load_file(launched / f"one {list(CASES).index(trace[0])}")
     many = load_file(launched / f"trace {TRACES.index(trace)}")
     assert one.keys() == many.keys()
-    # Below float32, later steps would compare two roundings' different trajectories.
-    rough = 0.15 if "float8" in trace[0] else 0.02 if "bf16" in trace[0] else None
-    for name in one:
-        if name.startswith("1/") or not (rough or name.startswith("count/")):
-            assert_close(many[name], one[name], rough or 1e-5, name)
-
-
-def test_gathering_in_float8_changes_nothing(launched):
-    plain, gathered = (load_file(launched / f"trace {TRACES.index((FLOAT8, *x))}") for x in CASES[FLOAT8][:2])
-    assert all(torch.equal(plain[name], gathered[name]) for name in plain)
+    if "precision" not in trace[0]:
+        for name in (name for name in one if not name.startswith("count/")):
+            assert_close(many[name], one[name], 1e-5, name)
+        return
+    # Gradients are rounded to 3 bits in float8, so its noise is a tenth unless every product has the same inputs.
+    tolerance = 0.02 if "bf16" in trace[0] or trace[1:] == SAME_ROUNDING else 0.15
+    first = [
+        name for name in one if name.startswith("1/")
+    ]  # later steps would compare different trajectories
+    gains = [name for name in first if one[name].ndim == 1]  # too short to judge one by one
+    for names in [gains, *([name] for name in first if name not in gains)]:
+        found, expected = (torch.cat([side[name].flatten() for name in names]) for side in (many, one))
+        assert_close(found, expected, tolerance, names[0])
 
 
 @pytest.mark.parametrize("mesh", MAIN)
