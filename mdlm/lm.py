@@ -61,6 +61,7 @@ class LanguageModel:
         the positions, (length,), and each sees those of its own and lower numbers; by default all see all.
         """
         tokens = self._checked(ids, below=self.model.vocabulary.inputs)
+        self.model.check_length(tokens.shape[1])
         if self.model.bands:
             return self._logits_at(tokens, t, blocks)
         if blocks is not None:

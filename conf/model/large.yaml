@@ -1,12 +1,7 @@
 # 308M parameters in the layers: GPT-2 medium's size.
-_target_: mdlm.models.Transformer
+defaults: [shared/transformer, _self_]
+
 dim: 1024
 layers: 24
 heads: 16
 ff_dim: 2816
-kv_heads: null  # fewer than heads gives grouped-query attention
-tied_head: true
-rope_theta: 10000.0
-norm_eps: 1.0e-6
-embedding_std: 0.02  # at the start
-init_scale: 1.0  # of the hidden matrices at the start

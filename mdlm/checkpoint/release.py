@@ -24,8 +24,9 @@ log = logging.getLogger(__name__)
 
 CARD = "README.md"
 # What modeling_mdlm.py implements. It is listed here too, since an export must not need transformers.
-PORTABLE_OPTIONS = """_target_ dim layers heads ff_dim kv_heads head_dim tied_head rope_theta rope_scaling norm_eps
-    qk_norm qkv_bias out_bias mlp_bias shift embedding_std init_scale""".split()  # noqa: SIM905
+PORTABLE_OPTIONS = """_target_ dim layers heads ff_dim kv_heads head_dim tied_head rope_theta rope_scaling
+    learned_positions norm norm_gain norm_bias norm_eps mlp qk_norm qkv_bias out_bias mlp_bias shift
+    embedding_std init_scale""".split()  # noqa: SIM905
 _PORTABLE_FACTORIZATIONS = [f"mdlm.diffusion.{name}" for name in ("WholeRow", "Blocks", "NextToken")]
 _CODE = ("modeling_mdlm.py", "rope.py")
 _FOR_TRANSFORMERS = {

@@ -15,8 +15,9 @@ from mdlm.batch import Bands
 from mdlm.errors import Count, Natural, Positive, UserError
 from mdlm.models.attention import Cache, Mask, rotary_angles
 from mdlm.models.denoiser import Denoiser, ParameterSpec, Role
+from mdlm.models.norms import RMSNorm
 from mdlm.models.pretrained_embedding import pretrained_embedding
-from mdlm.models.transformer import Attention, RMSNorm, SwiGLU, head_size
+from mdlm.models.transformer import Attention, SwiGLU, head_size
 from mdlm.vocabulary import Vocabulary
 
 

@@ -50,8 +50,10 @@ class ParameterSpec:
 class Projection(nn.Linear):
     """Several linear maps of one input, fused into one product. Muon still treats them one by one."""
 
-    def __init__(self, inputs: int, parts: Sequence[int], init_scale: float = 1.0) -> None:
-        super().__init__(inputs, sum(parts), bias=False)
+    def __init__(
+        self, inputs: int, parts: Sequence[int], init_scale: float = 1.0, bias: bool = False
+    ) -> None:
+        super().__init__(inputs, sum(parts), bias)
         self.parts = tuple(parts)
         self.init_scale = init_scale
 
@@ -83,6 +85,9 @@ class Denoiser(nn.Module, ABC):
     @abstractmethod
     def head(self) -> Tensor:
         """The parameter whose row i scores token i. To tie it, return the embedding's weight."""
+
+    def check_length(self, length: int) -> None:
+        """Refuse rows of this length, if the network cannot run them."""
 
     def output_matrix(self) -> Tensor:
         """(classes, dim): the head without the mask's row."""

@@ -11,7 +11,8 @@ from torch.nn.attention.flex_attention import BlockMask
 from mdlm.errors import Count, Positive
 from mdlm.models.attention import Cache, Mask, rotary_angles
 from mdlm.models.denoiser import Denoiser, ParameterSpec, Role
-from mdlm.models.transformer import Attention, RMSNorm, SwiGLU, head_size
+from mdlm.models.norms import RMSNorm
+from mdlm.models.transformer import Attention, SwiGLU, head_size
 from mdlm.vocabulary import Vocabulary
 
 _TAP_STD = 0.3

@@ -3,6 +3,7 @@
 Shapes: B rows, L length, E head size.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,21 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import MaskedLMOutput
 
 from .rope import RopeScaling
+
+Angles = tuple[Tensor, Tensor] | None  # cosines and sines, (B, 1, L, E/2); None without RoPE
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+ACTIVATIONS: dict[str, Any] = {
+    "swiglu": swiglu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
 class MdlmConfig(PretrainedConfig):
@@ -33,9 +49,14 @@ class Shape:
     kv_heads: int | None = None
     head_dim: int | None = None
     tied_head: bool = True
-    rope_theta: float = 10_000.0
+    rope_theta: float | None = 10_000.0
     rope_scaling: dict[str, Any] | None = None
+    learned_positions: int | None = None
+    norm: str = "rms"
+    norm_gain: bool = True
+    norm_bias: bool = False
     norm_eps: float = 1e-6
+    mlp: str = "swiglu"
     qk_norm: bool = True
     qkv_bias: bool = False
     out_bias: bool = False
@@ -48,14 +69,34 @@ class Shape:
     def head_size(self) -> int:
         return self.head_dim or self.dim // self.heads
 
+    def make_norm(self) -> "Norm":
+        return Norm(self.dim, self.norm_eps, self.norm, self.norm_gain, self.norm_bias)
 
-class Norm(nn.RMSNorm):
-    """Computes in float32, and returns the weights' precision."""
+
+class Norm(nn.Module):
+    """In float32, whatever the precision of the input and weights."""
+
+    def __init__(
+        self, dim: int, eps: float, kind: str = "rms", gain: bool = True, bias: bool = False
+    ) -> None:
+        super().__init__()
+        self.eps, self.kind = eps, kind
+        self.weight = nn.Parameter(torch.ones(dim)) if gain else None
+        self.bias = nn.Parameter(torch.zeros(dim)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps).to(
-            self.weight.dtype
+        kernel: Any = F.rms_norm if self.kind == "rms" else F.layer_norm
+        x = kernel(
+            x.float(), x.shape[-1:], None if self.weight is None else self.weight.float(), eps=self.eps
         )
+        return x if self.bias is None else x + self.bias
+
+
+class Linear(nn.Linear):
+    """Rounds its input to the weights' precision."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))
 
 
 class Attention(nn.Module):
@@ -63,18 +104,20 @@ class Attention(nn.Module):
         super().__init__()
         size, kv_heads = shape.head_size, shape.kv_heads or shape.heads
         self.counts = [shape.heads, kv_heads, kv_heads]
-        self.qkv = nn.Linear(shape.dim, sum(self.counts) * size, shape.qkv_bias)
+        self.qkv = Linear(shape.dim, sum(self.counts) * size, shape.qkv_bias)
         self.query_norm = Norm(size, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.key_norm = Norm(size, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.out = nn.Linear(shape.heads * size, shape.dim, shape.out_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, sees: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, angles: Angles, sees: Tensor | None) -> Tensor:
         def rotated(heads: Tensor) -> Tensor:
-            first, second = heads.chunk(2, dim=-1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+            if angles is None:
+                return heads
+            (cos, sin), (first, second) = angles, heads.chunk(2, dim=-1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
         q, k, v = self.qkv(x).unflatten(-1, (sum(self.counts), -1)).transpose(1, 2).split(self.counts, dim=1)
-        q, k = rotated(self.query_norm(q)), rotated(self.key_norm(k))
+        q, k = rotated(self.query_norm(q)).to(v.dtype), rotated(self.key_norm(k)).to(v.dtype)
         mixed = F.scaled_dot_product_attention(q, k, v, sees, enable_gqa=q.shape != k.shape)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
@@ -82,17 +125,16 @@ class Attention(nn.Module):
 class Layer(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.attention_norm, self.attention = Norm(shape.dim, shape.norm_eps), Attention(shape)
-        self.mlp_norm = Norm(shape.dim, shape.norm_eps)
-        gate_up = nn.Linear(shape.dim, 2 * shape.ff_dim, shape.mlp_bias)
-        self.mlp = nn.ModuleDict(
-            {"gate_up": gate_up, "down": nn.Linear(shape.ff_dim, shape.dim, shape.mlp_bias)}
-        )
+        self.attention_norm, self.attention = shape.make_norm(), Attention(shape)
+        self.mlp_norm, self.activation = shape.make_norm(), ACTIVATIONS[shape.mlp]
+        first, parts = ("gate_up", 2) if shape.mlp == "swiglu" else ("up", 1)
+        up = Linear(shape.dim, parts * shape.ff_dim, shape.mlp_bias)
+        self.mlp = nn.ModuleDict({first: up, "down": nn.Linear(shape.ff_dim, shape.dim, shape.mlp_bias)})
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, sees: Tensor | None) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), cos, sin, sees)
-        gate, up = self.mlp["gate_up"](self.mlp_norm(x)).chunk(2, dim=-1)
-        return x + self.mlp["down"](F.silu(gate) * up)
+    def forward(self, x: Tensor, angles: Angles, sees: Tensor | None) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), angles, sees)
+        up, down = self.mlp.values()
+        return x + down(self.activation(up(self.mlp_norm(x))))
 
 
 class MdlmModel(PreTrainedModel):
@@ -112,8 +154,10 @@ class MdlmModel(PreTrainedModel):
             "Blocks": config.factorization.get("block_size"),
         }[kind]
         self.embedding = nn.Embedding(max(config.vocab_size, config.mask_id + 1), shape.dim)
+        table = shape.learned_positions
+        self.position_embedding = nn.Embedding(table, shape.dim) if table else None
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
-        self.norm = Norm(shape.dim, shape.norm_eps)
+        self.norm = shape.make_norm()
         self.output = None if shape.tied_head else nn.Linear(shape.dim, config.vocab_size, bias=False)
         self.post_init()
 
@@ -133,19 +177,28 @@ class MdlmModel(PreTrainedModel):
             sees = real.bool()[:, None, None, :] & (block[:, :, None, :] <= block[..., None])
         if self.next_token:  # the input is shifted instead of the output, behind the mask as a start token
             input_ids = input_ids.roll(1, dims=1).masked_fill(positions == 0, mask_id)
-        cos, sin = self._angles(positions)
-        x = self.embedding(input_ids).float()
+        x, angles = self._embed(input_ids, positions), self._angles(positions)
         for layer in self.layers:
-            x = layer(x, cos, sin, sees)
+            x = layer(x, angles, sees)
         if self.shape.shift:  # the first token has no output before it, and takes its own
             x = x.where(positions[..., None] == 0, x.roll(1, dims=1))
-        logits = F.linear(self.norm(x), (self.output or self.embedding).weight[:size]).float()
+        head = (self.output or self.embedding).weight[:size]
+        logits = F.linear(self.norm(x).to(head.dtype), head).float()
         if mask_id < size:
             logits[..., mask_id] = -torch.inf
         return MaskedLMOutput(logits=logits)
 
-    def _angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, L) to the cosines and sines, (B, 1, L, E/2)."""
+    def _embed(self, input_ids: Tensor, positions: Tensor) -> Tensor:
+        x = self.embedding(input_ids).float()
+        if self.position_embedding is None:
+            return x
+        if positions.max() >= (most := self.position_embedding.num_embeddings):
+            raise ValueError(f"This model has learned {most} positions. Give it rows of at most that length.")
+        return x + self.position_embedding(positions)
+
+    def _angles(self, positions: Tensor) -> Angles:
+        if self.shape.rope_theta is None:
+            return None
         size, theta = self.shape.head_size, float(self.shape.rope_theta)
         frequencies, gain = theta ** (-torch.arange(0, size, 2, device=positions.device) / size), 1.0
         if self.shape.rope_scaling:

@@ -1,43 +1,41 @@
 """The default network: a bidirectional pre-norm transformer with no time input."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Strict
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mdlm.errors import Count, Positive, UserError
 from mdlm.models.attention import Cache, Mask, attend, rotary_angles, rotate
 from mdlm.models.denoiser import Denoiser, Projection
+from mdlm.models.norms import LayerNorm, Norm, RMSNorm
 from mdlm.models.rope import RopeScaling
 from mdlm.models.shift import predecessors
 from mdlm.vocabulary import Vocabulary
 
+_NORMS = {"rms": RMSNorm, "layer": LayerNorm}
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu_tanh": functools.partial(nn.GELU, "tanh"),
+    "relu": nn.ReLU,
+}
 
-class RMSNorm(nn.RMSNorm):
-    """Always in float32, whatever the precision of its input and gain."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps)
-
-
-def head_size(dim: int, heads: int, head_dim: int | None = None) -> int:
-    if head_dim and head_dim % 2:
+def head_size(dim: int, heads: int, head_dim: int | None = None, rotary: bool = True) -> int:
+    multiple = 2 if rotary else 1
+    if head_dim and head_dim % multiple:
         raise UserError(f"model.head_dim={head_dim} is odd, and RoPE turns pairs. Make it even.")
-    if not head_dim and dim % (2 * heads):
+    if not head_dim and dim % (multiple * heads):
         raise UserError(
-            f"model.dim={dim} does not split into model.heads={heads} heads of an even size. "
-            f"Make model.dim a multiple of {2 * heads}."
+            f"model.dim={dim} does not split into model.heads={heads} heads{' of an even size' * rotary}. "
+            f"Make model.dim a multiple of {multiple * heads}."
         )
     return head_dim or dim // heads
-
-
-def _projection(inputs: int, parts: Sequence[int], bias: bool, init_scale: float = 1.0) -> Projection:
-    projection = Projection(inputs, parts, init_scale)
-    if bias:
-        projection.bias = nn.Parameter(torch.zeros(sum(parts)))
-    return projection
 
 
 class Attention(nn.Module):
@@ -55,18 +53,21 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         self.head_dim = head_dim or dim // heads
-        self.qkv = _projection(
-            dim, [count * self.head_dim for count in (heads, kv_heads, kv_heads)], qkv_bias
+        self.qkv = Projection(
+            dim, [count * self.head_dim for count in (heads, kv_heads, kv_heads)], bias=qkv_bias
         )
         self.query_norm = RMSNorm(self.head_dim, eps) if qk_norm else nn.Identity()
         self.key_norm = RMSNorm(self.head_dim, eps) if qk_norm else nn.Identity()
-        self.out = _projection(heads * self.head_dim, [dim], out_bias, out_scale)
+        self.out = Projection(heads * self.head_dim, [dim], out_scale, out_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, cache: Cache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, cos: Tensor | None, sin: Tensor | None, mask: Mask, cache: Cache | None
+    ) -> Tensor:
         q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in self.qkv(x).split(self.qkv.parts, -1))
-        q = rotate(self.query_norm(q), cos, sin).to(v.dtype)
-        k = rotate(self.key_norm(k), cos, sin).to(v.dtype)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # (rows, heads, length, head_dim)
+        q, k = self.query_norm(q), self.key_norm(k)
+        if cos is not None and sin is not None:
+            q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # (rows, heads, length, head_dim)
         if cache is not None:
             k, v = cache.update(k, v)
         return self.out(attend(q, k, v, mask).transpose(1, 2).flatten(2))
@@ -75,28 +76,43 @@ class Attention(nn.Module):
 class SwiGLU(nn.Module):
     def __init__(self, dim: int, ff_dim: int, out_scale: float, bias: bool = False) -> None:
         super().__init__()
-        self.gate_up = _projection(dim, [ff_dim, ff_dim], bias)
-        self.down = _projection(ff_dim, [dim], bias, out_scale)
+        self.gate_up = Projection(dim, [ff_dim, ff_dim], bias=bias)
+        self.down = Projection(ff_dim, [dim], out_scale, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x).chunk(2, dim=-1)
         return self.down(F.silu(gate) * up)
 
 
-class Layer(nn.Module):
-    def __init__(self, dim: int, attention: Attention, mlp: SwiGLU, eps: float) -> None:
+class PlainMLP(nn.Module):
+    def __init__(self, dim: int, ff_dim: int, out_scale: float, bias: bool, activation: nn.Module) -> None:
         super().__init__()
-        self.attention_norm = RMSNorm(dim, eps)
+        self.up = Projection(dim, [ff_dim], bias=bias)
+        self.activation = activation
+        self.down = Projection(ff_dim, [dim], out_scale, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(self.activation(self.up(x)))
+
+
+class Layer(nn.Module):
+    def __init__(self, attention: Attention, mlp: SwiGLU | PlainMLP, make_norm: Callable[[], Norm]) -> None:
+        super().__init__()
+        self.attention_norm = make_norm()
         self.attention = attention
-        self.mlp_norm = RMSNorm(dim, eps)
+        self.mlp_norm = make_norm()
         self.mlp = mlp
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, cache: Cache | None) -> Tensor:
+    def forward(
+        self, x: Tensor, cos: Tensor | None, sin: Tensor | None, mask: Mask, cache: Cache | None
+    ) -> Tensor:
         x = x + self.attention(self.attention_norm(x), cos, sin, mask, cache)
         return x + self.mlp(self.mlp_norm(x))
 
 
 class Transformer(Denoiser):
+    """conf/model/shared/transformer.yaml explains the arguments."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -106,7 +122,7 @@ class Transformer(Denoiser):
         ff_dim: Count,
         kv_heads: Count | None = None,
         tied_head: bool = True,
-        rope_theta: Positive = 10_000.0,
+        rope_theta: Positive | None = 10_000.0,
         norm_eps: Positive = 1e-6,
         embedding_std: Positive = Denoiser.embedding_std,
         init_scale: Positive = Denoiser.init_scale,
@@ -117,27 +133,39 @@ class Transformer(Denoiser):
         mlp_bias: bool = False,
         rope_scaling: RopeScaling | None = None,
         shift: bool = False,
+        norm: Literal["rms", "layer"] = "rms",
+        norm_gain: bool = True,
+        norm_bias: bool = False,
+        mlp: Literal["swiglu", "gelu", "gelu_tanh", "relu"] = "swiglu",
+        learned_positions: Annotated[Count, Strict()] | None = None,  # strict, or `true` would pass as 1
     ) -> None:
         super().__init__(vocabulary)
         kv_heads = kv_heads or heads
-        head_dim = head_size(dim, heads, head_dim)
+        head_dim = head_size(dim, heads, head_dim, rotary=rope_theta is not None)
         if heads % kv_heads:
             raise UserError(f"model.kv_heads={kv_heads} must divide model.heads={heads}. Change one of them.")
+        if rope_scaling and rope_theta is None:
+            raise UserError(
+                "model.rope_scaling stretches RoPE, and model.rope_theta=null turns it off. Drop one."
+            )
         self.heads, self.head_dim, self.shift = heads, head_dim, shift
         self.rope_theta, self.rope_scaling = rope_theta, rope_scaling
         self.embedding_std, self.init_scale = embedding_std, init_scale
         out_scale = 1 / math.sqrt(2 * layers)  # keeps the residual stream's variance level with depth (GPT-2)
+        make_norm = functools.partial(_NORMS[norm], dim, norm_eps, norm_gain, norm_bias)
         self.embedding = nn.Embedding(vocabulary.inputs, dim)
+        self.position_embedding = nn.Embedding(learned_positions, dim) if learned_positions else None
         self.layers = nn.ModuleList(
             Layer(
-                dim,
                 Attention(dim, heads, kv_heads, norm_eps, out_scale, head_dim, qk_norm, qkv_bias, out_bias),
-                SwiGLU(dim, ff_dim, out_scale, mlp_bias),
-                norm_eps,
+                SwiGLU(dim, ff_dim, out_scale, mlp_bias)
+                if mlp == "swiglu"
+                else PlainMLP(dim, ff_dim, out_scale, mlp_bias, _ACTIVATIONS[mlp]()),
+                make_norm,
             )
             for _ in range(layers)
         )
-        self.norm = RMSNorm(dim, norm_eps)
+        self.norm = make_norm()
         self.output = None if tied_head else nn.Linear(dim, vocabulary.size, bias=False)
 
     def forward(
@@ -158,13 +186,23 @@ class Transformer(Denoiser):
         return self.norm(x)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return self.embedding(tokens).float()  # the residual stream is float32 at any precision
+        x = self.embedding(tokens).float()  # the residual stream is float32 at any precision
+        return x if self.position_embedding is None else x + self.position_embedding(positions)
 
-    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        if self.rope_theta is None:
+            return None, None
         return rotary_angles(positions, self.head_dim, self.rope_theta, self.rope_scaling)
 
     def head(self) -> Tensor:
         return (self.output or self.embedding).weight
+
+    def check_length(self, length: int) -> None:
+        if self.position_embedding and length > (most := self.position_embedding.num_embeddings):
+            raise UserError(
+                f"Rows of {length:,} tokens do not fit the table of model.learned_positions={most}. "
+                f"Use rows of at most {most:,} tokens, or train a model with a longer table."
+            )
 
     def flops_per_token(self, attended: float) -> float:
         return super().flops_per_token(0) + 12 * len(self.layers) * self.heads * self.head_dim * attended

@@ -34,6 +34,9 @@ class Network:
     dtype: torch.dtype = torch.float32
     stop_ids: tuple[int, ...] = ()
 
+    def __post_init__(self) -> None:
+        self.model.check_length(self.context)  # no window is longer
+
     @property
     def device(self) -> torch.device:
         return self.model.head().device

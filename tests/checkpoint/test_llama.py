@@ -13,10 +13,11 @@ from safetensors.torch import load_file, save_file
 
 import mdlm
 from mdlm.checkpoint.llama_config import translate
-from mdlm.checkpoint.model import ModelConfig
+from mdlm.checkpoint.model import ModelConfig, blueprint
 from mdlm.config.command import compose
 from mdlm.errors import UserError
 from mdlm.sampling import Sampler
+from mdlm.vocabulary import Vocabulary
 from tests.checkpoint.pretrained import IDS, assert_same, edit_config, saved, transformers
 from tests.toys import TINY, setup_of, train
 
@@ -96,7 +97,7 @@ def test_the_shift_survives_training_saving_and_sampling(llama, tmp_path):
     assert_same(opened.logits(IDS)[:, 1:], all_see_all)
     assert opened.context == 16
     with pytest.raises(UserError, match="two places back"):
-        setup_of(*keys, "objective=autoregressive", "+model.shift=true")
+        setup_of(*keys, "objective=autoregressive", "model.shift=true")
 
 
 def test_the_demos_rate_draws_a_warning(llama, caplog):
@@ -108,10 +109,10 @@ def test_the_demos_rate_draws_a_warning(llama, caplog):
 
 def test_typed_keys_lie_over_the_stored_architecture(copy):
     edit_config(copy, rope_parameters=YARN)
-    model = setup_of(f"init_from={copy}", "+model.rope_scaling.factor=8", "+model.shift=false").blueprint
+    model = setup_of(f"init_from={copy}", "+model.rope_scaling.factor=8", "model.shift=false").blueprint
     assert (model.rope_scaling.kind, model.rope_scaling.factor, model.shift) == ("yarn", 8, False)
     assert setup_of(f"init_from={copy}", "model=tiny").blueprint.shift
-    for mistake in ("+model.rope_scaling.factr=8", "+model.rope_scaling.factor=0", "+model.head_dim=5"):
+    for mistake in ("+model.rope_scaling.factr=8", "+model.rope_scaling.factor=0", "model.head_dim=5"):
         with pytest.raises(UserError, match=r"model\.(rope_scaling|head_dim)="):
             setup_of(f"init_from={copy}", mistake)
 
@@ -132,6 +133,15 @@ def test_the_smollm2_option_is_what_its_published_config_says():
     published |= {"rms_norm_eps": 1e-5, "rope_theta": 100000, "tie_word_embeddings": True}
     imported = translate(published, Path())[0] | {"shift": False}
     assert imported.items() <= compose("train", ["model=smollm2_135m"])["model"].items()
+
+
+def test_the_seed_oss_option_is_what_its_published_config_says():
+    published = {"model_type": "seed_oss", "vocab_size": 155136, "hidden_size": 5120, "rope_theta": 1e7}
+    published |= {"num_hidden_layers": 64, "num_attention_heads": 80, "intermediate_size": 27648}
+    option = compose("train", ["model=seed_oss_36b"])["model"]
+    assert translate(published, Path())[0].items() <= option.items()
+    count = sum(weight.numel() for weight in blueprint(option, Vocabulary(155136, 155135)).parameters())
+    assert round(count, -7) == 36_150_000_000
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ IMPORTED = {
     "mlp_bias": True,
     "shift": True,
 }
+OLDER = {"norm": "layer", "norm_bias": True, "rope_theta": None, "learned_positions": 32}
 YARN = {"kind": "yarn", "factor": 4, "original_context": 16, "low": 0.2, "high": 1.5, "gain": 1.2}
 
 
@@ -70,7 +71,9 @@ def without_mdlm(tmp_path, monkeypatch):
         ({"rope_theta": 100.0, "norm_eps": 0.1}, WholeRow(), 7),
         (IMPORTED | {"rope_scaling": YARN, "tied_head": False}, WholeRow(), 257),
         (IMPORTED | {"rope_scaling": YARN | {"kind": "llama3"}, "out_bias": True}, Blocks(5), 257),
-        ({"rope_scaling": {"kind": "linear", "factor": 2}}, NextToken(), 257),
+        ({"rope_scaling": {"kind": "linear", "factor": 2}, "mlp": "relu"}, NextToken(), 257),
+        (OLDER | {"mlp": "gelu_tanh", "mlp_bias": True}, WholeRow(), 257),
+        (OLDER | {"mlp": "gelu", "norm_gain": False, "rope_theta": 50.0}, Blocks(5), 257),
     ],
 )
 @torch.no_grad()
