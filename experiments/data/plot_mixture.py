@@ -14,7 +14,7 @@ WINDOW = 100  # steps averaged in a point
 
 
 def main() -> None:
-    config = compose("train", ["recipe=slm388", "~data.weights.general"])  # the five named domains, and SFT
+    config = compose("train", ["recipe=slm388"])
     corpus = instantiate(config["data"], "data").open(download=False)
     run = {key: config["trainer"][key] for key in ("steps", "epochs", "batch_size", "seq_len")}
     stream = RowStream(corpus, instantiate(config["curriculum"], "curriculum"), seed=0, **run)

@@ -15,6 +15,7 @@ from mdlm.data.document_source import DocumentSource
 from mdlm.data.documents import Reader
 from mdlm.data.formats import open_shard
 from mdlm.data.manifest import Written
+from mdlm.data.packed_chat import PackedChat
 from mdlm.data.prepared import Prepared
 from mdlm.data.shard import Shard
 from mdlm.data.tape import MaskCollisions, Tape
@@ -45,9 +46,10 @@ class Assembly:
     dtype: str | None
     isolate_documents: bool
     answer_tail: int
+    document_rows: bool
+    random_shift: bool
+    pack_conversations: bool
     notes: list[str] = field(default_factory=list)
-    document_rows: bool = False
-    random_shift: bool = False
 
     def __post_init__(self) -> None:
         self._collisions = MaskCollisions(self.vocabulary.mask_id)
@@ -81,9 +83,10 @@ class Assembly:
         contents = ", ".join(_counted(number, kind) for kind, number in kinds.items())
         if chat:
             end_id = self.tokenizer.turn_end_id if self.tokenizer else None
-            return Assembled(
-                ChatSource(tape, end_id, self.answer_tail), contents, [identity, end_id, self.answer_tail]
-            )
+            layout: list[object] = [identity, end_id, self.answer_tail]
+            if self.pack_conversations:
+                return Assembled(PackedChat(tape, end_id, self.answer_tail), contents, [*layout, "packed"])
+            return Assembled(ChatSource(tape, end_id, self.answer_tail), contents, layout)
         if self.document_rows:
             ids = self._document_marks(shards)
             documents = DocumentSource(TokenSource(tape, len(tape), 0, True, *ids), self.random_shift)

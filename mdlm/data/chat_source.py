@@ -9,8 +9,6 @@ from mdlm.data.tape import Tape
 from mdlm.errors import UserError
 from mdlm.rows import Rows
 
-_START, _TOKENS, _FIRST_ANSWER, _LAST_ANSWER_END = range(4)
-
 
 class ChatSource(Source):
     """A row is the conversation through its last answer, then `tail` end tokens, then padding.
@@ -23,7 +21,8 @@ class ChatSource(Source):
         self.tape, self.end_id = tape, end_id
         self.tail = 0 if end_id is None else tail
         self._records = _records_of(tape) if records is None else records  # (records, 4)
-        self.tokens = int(self._records[:, _TOKENS].sum())
+        self._starts, sizes, self._first_answers, self._answer_ends = self._records.T
+        self.tokens = int(sizes.sum())
 
     def split(self, fraction: float) -> tuple["ChatSource", "ChatSource"]:
         """All but the last `fraction` of the records, and those."""
@@ -34,39 +33,48 @@ class ChatSource(Source):
         return len(self._records)
 
     def ordered(self, indices: np.ndarray, seq_len: int) -> Rows:
-        records = self._records[np.asarray(indices, np.int64)]
-        tokens = np.full((len(records), seq_len), self.end_id or 0, np.int64)
-        maskable = np.zeros(tokens.shape, bool)
-        for row, (start, length) in enumerate(records[:, [_START, _LAST_ANSWER_END]].tolist()):
-            self.tape.read(start, tokens[row, :length], maskable[row, :length], None)
-        past_answer = np.arange(seq_len) - records[:, [_LAST_ANSWER_END]]
-        padding = past_answer >= self.tail
-        maskable |= (past_answer >= 0) & ~padding
+        return self.laid_out([[index] for index in indices], seq_len)
+
+    def laid_out(self, members: Sequence[Sequence[int] | np.ndarray], seq_len: int) -> Rows:
+        """A row for each list of records. Each record is a segment, and so is the padding."""
+        tokens = np.full((len(members), seq_len), self.end_id or 0, np.int64)
+        maskable, tail, opens = (np.zeros(tokens.shape, bool) for _ in range(3))
+        for row, records in enumerate(members):
+            at = 0
+            for record in records:
+                end = at + int(self._answer_ends[record])
+                self.tape.read(int(self._starts[record]), tokens[row, at:end], maskable[row, at:end], None)
+                at = end + self.tail
+                tail[row, end:at] = opens[row, at : at + 1] = True
+        maskable |= tail
         self.tape.spare_mask_tokens(tokens, maskable)
-        return Rows(tokens, maskable, padding.astype(np.int64), maskable & (past_answer >= 0))
+        return Rows(tokens, maskable, opens.cumsum(axis=1), maskable & tail)
 
     def shuffled(self, name: str, seed: int, lengths: Sequence[int]) -> Shuffled:
-        answered = self._only(self._records[:, _FIRST_ANSWER] < max(lengths))
-        if not answered.tokens:
-            raise UserError(
-                f"No record of {name} reaches its answer in a row of {max(lengths):,} tokens: the shortest "
-                f"prompt has {self._records[:, _FIRST_ANSWER].min():,}. Raise trainer.seq_len."
-            )
+        self._check_answered(name, max(lengths))
+        answered = self._only(self._first_answers < max(lengths))
         return Shuffled(answered, name, seed, answered.count(max(lengths)))
 
-    def losses(self, seq_len: int) -> str | None:
-        lost = int(np.sum(self._records[:, _FIRST_ANSWER] >= seq_len))
-        cut = int(np.sum(self._records[:, _LAST_ANSWER_END] > seq_len)) - lost
+    def remark(self, seq_len: int) -> str | None:
+        lost = int(np.sum(self._first_answers >= seq_len))
+        cut = int(np.sum(self._answer_ends > seq_len)) - lost
         if not cut and not lost:
             return None
-        total = len(self._records)
-        return f"at length {seq_len:,}, {cut:,} of {total:,} records are cut and {lost:,} lose their answer"
+        return f"{cut:,} of {len(self._records):,} records are cut and {lost:,} lose their answer"
+
+    def _check_answered(self, name: str, seq_len: int) -> None:
+        if (shortest := self._first_answers.min()) >= seq_len:
+            raise UserError(
+                f"No record of {name} reaches its answer in a row of {seq_len:,} tokens: the shortest "
+                f"prompt has {shortest:,}. Raise trainer.seq_len."
+            )
 
     def _only(self, which: slice | np.ndarray) -> "ChatSource":
-        return ChatSource(self.tape, self.end_id, self.tail, self._records[which])
+        return type(self)(self.tape, self.end_id, self.tail, self._records[which])
 
 
 def _records_of(tape: Tape) -> np.ndarray:
+    """Where each starts on the tape, its tokens, where its first answer starts and where its last ends."""
     parts = []
     for shard, start in zip(tape.shards, tape.starts, strict=False):
         assert shard.ends is not None and shard.answers is not None

@@ -48,8 +48,6 @@ class Corpus:
         return "\n".join([*lines, *self.notes])
 
     def _size(self, name: str, source: Source) -> str:
-        if isinstance(source, RandomTokens):
-            return "random tokens"
         return f"{source.tokens:,} tokens" + (f" ({self.contents[name]})" if name in self.contents else "")
 
 

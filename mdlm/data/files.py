@@ -14,10 +14,11 @@ from mdlm.data.discovery import Found, discover
 from mdlm.data.documents import Reader
 from mdlm.data.formats import open_shard
 from mdlm.data.hub import list_files, on_hub, parse_address
-from mdlm.data.names import GENERAL, IGNORE, VALIDATION, WELL_KNOWN
+from mdlm.data.names import VALIDATION, WELL_KNOWN
 from mdlm.data.prepared import Prepared
-from mdlm.data.source import Joined, RandomTokens, Source
+from mdlm.data.source import Joined, Source
 from mdlm.data.staging import stage
+from mdlm.data.stand_in import stand_in
 from mdlm.data.tokenizer import ByteTokenizer, Tokenizer
 from mdlm.data.tokenizer_files import load_tokenizer
 from mdlm.errors import Count, Natural, NonNegative, UserError, did_you_mean
@@ -30,7 +31,7 @@ MOST_HELD_OUT = 2**22  # tokens
 class Files:
     """conf/data/files.yaml explains each key. Nothing is read before `open`."""
 
-    path: str
+    path: str | None
     val_path: str | None = None
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     tokenizer: str | None = None
@@ -46,17 +47,25 @@ class Files:
     stage_dir: str | None = None
     document_rows: bool = False
     random_shift: bool = False
+    pack_conversations: bool = False
 
     def __post_init__(self) -> None:
         if self.random_shift and not self.document_rows:
             raise UserError("data.random_shift moves a document within its row. Add data.document_rows=true.")
 
+    def required_path(self) -> str:
+        if self.path is None:
+            raise UserError(
+                "data.path= is required. Name a file, a folder, a glob, or hf://datasets/OWNER/NAME."
+            )
+        return self.path
+
     def open(self, inherited: Tokenizer | None = None, download: bool = True) -> Corpus:
         """`inherited` is the tokenizer of the model that the run starts from.
 
-        Without `download`, nothing is fetched or staged, and random tokens stand in for a Hub dataset.
+        Without `download`, nothing is fetched or staged, and random tokens stand in for data that is not at hand.
         """
-        if not download and (on_hub(self.path) or on_hub(self.val_path or "")):
+        if not download and (self.path is None or on_hub(self.path) or on_hub(self.val_path or "")):
             return self._stand_in(inherited)
         files, prepared, notes = self._find()
         groups = _by_source(file for file in files if file.source != VALIDATION)
@@ -97,7 +106,7 @@ class Files:
             weights,
             _joined(held_out),
             digest(identity, assembly.vocabulary),
-            self.path,
+            self.required_path(),
             contents,
             (*notes, *assembly.notes),
         )
@@ -116,7 +125,7 @@ class Files:
             weights={},
             validation=_joined([part.source for part in parts]),
             fingerprint=digest([part.identity for part in parts], assembly.vocabulary),
-            origin=self.path,
+            origin=self.required_path(),
             contents={VALIDATION: ", ".join(part.contents for part in parts)},
             notes=(*notes, *assembly.notes),
         )
@@ -126,7 +135,7 @@ class Files:
         return Reader(self.text_field, self.separator)
 
     def _find(self, everything: bool = False) -> tuple[list[Found], Prepared, list[str]]:
-        listing = list_files(self.path, "data.path")
+        listing = list_files(self.required_path(), "data.path")
         files, notes = discover(listing, self._reader, self.sources or {}, self.weights or (), everything)
         listings = [listing]
         if self.val_path is not None:
@@ -152,6 +161,12 @@ class Files:
     def _assembly(
         self, files: Sequence[Found], prepared: Prepared, inherited: Tokenizer | None, staged: bool
     ) -> Assembly:
+        if self.pack_conversations and not any(file.holds_chat for file in files):
+            raise UserError(
+                f"data.pack_conversations=true is for chat records, and data.path={self.path} has none. Name "
+                "chat, or set it to false: plain text fills its rows anyway, and data.isolate_documents keeps "
+                "its documents apart."
+            )
         tokenizer = (
             prepared.tokenizer(load_tokenizer(self.tokenizer) if self.tokenizer else None) or inherited
         )
@@ -178,8 +193,9 @@ class Files:
             self.dtype,
             self.isolate_documents,
             self.answer_tail,
-            document_rows=self.document_rows,
-            random_shift=self.random_shift,
+            self.document_rows,
+            self.random_shift,
+            self.pack_conversations,
         )
 
     def _vocabulary(self, tokenizer: Tokenizer | None) -> Vocabulary:
@@ -213,28 +229,22 @@ class Files:
                 parse_address(path, key)
             elif path is not None:
                 list_files(path, key)
-        note = (
-            "Not downloaded: random tokens stand in for the data, so its sources and epochs are only a guess."
-        )
+        why = "data.path is not set, and a real run needs it" if self.path is None else "Not downloaded"
+        note = f"{why}: random tokens stand in for the data, so all that follows from its size is a guess."
         tokenizer = inherited
         if self.vocab_size is None and self.tokenizer:
             tokenizer = load_tokenizer(self.tokenizer)
         elif self.vocab_size is None and tokenizer is None:
-            tokenizer, note = (
-                ByteTokenizer(),
-                f"{note} The vocabulary is a guess until data.tokenizer is set.",
-            )
-        vocabulary = self._vocabulary(tokenizer)
-        names = sorted({*(self.weights or self.sources or ())} - {VALIDATION, IGNORE}) or [GENERAL]
-        return Corpus(
-            vocabulary,
+            tokenizer = ByteTokenizer()
+            note += " So is the vocabulary, until data.tokenizer is set."
+        return stand_in(
+            self.path or "no data",
+            self._vocabulary(tokenizer),
             tokenizer,
-            {name: RandomTokens(vocabulary.size, 2**40, seed) for seed, name in enumerate(names, start=1)},
-            {name: self.weights[name] if self.weights else 1.0 for name in names},
-            RandomTokens(vocabulary.size, 2**16, seed=0),
-            fingerprint="not downloaded",
-            origin=self.path,
-            notes=(note,),
+            self.weights or self.sources or (),
+            self.weights,
+            self.answer_tail if self.pack_conversations else None,
+            note,
         )
 
 

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -30,16 +32,18 @@ class Source(ABC):
     def check_fits(self, seq_len: int) -> None:  # noqa: B027
         """Raise a `UserError` if a run on this source alone cannot have rows of this length."""
 
-    def losses(self, seq_len: int) -> str | None:
-        """What rows of this length leave out, in words."""
+    def remark(self, seq_len: int) -> str | None:
+        """For the plan: how full rows of this length are, or what they leave out."""
         return None
 
 
 class Shuffled:
     """A source's rows, epoch after epoch, each epoch in a new order.
 
-    A cursor is a place in that order. It starts at 0, and an epoch moves it by `size`.
+    A cursor is a place in that order. Here it counts rows, of which an epoch has `size`.
     """
+
+    start: Any = 0  # the first cursor
 
     def __init__(self, source: Source, name: str, seed: int, size: int) -> None:
         self.source, self.name, self.seed, self.size = source, name, seed, size
@@ -47,10 +51,10 @@ class Shuffled:
     def rows_per_epoch(self, seq_len: int) -> int:
         return self.size
 
-    def advance(self, cursor: int, rows: int, seq_len: int) -> int:
+    def advance(self, cursor: Any, rows: int, seq_len: int) -> Any:
         return cursor + rows
 
-    def rows(self, cursor: int, offsets: Sequence[int], seq_len: int) -> Rows:
+    def rows(self, cursor: Any, offsets: Sequence[int], seq_len: int) -> Rows:
         """The rows that come `offsets` rows after `cursor`."""
         return self.source.ordered(self.indices(cursor, offsets), seq_len)
 
@@ -84,15 +88,14 @@ class Joined(Source):
             owners,
         )
 
-    def losses(self, seq_len: int) -> str | None:
-        return "; ".join(filter(None, (part.losses(seq_len) for part in self.parts))) or None
 
-
+@dataclass
 class RandomTokens(Source):
-    """Uniform ids, for timing a model without any data."""
+    """Uniform ids, for timing or planning a run without any data."""
 
-    def __init__(self, vocab_size: int, tokens: int, seed: int) -> None:
-        self.vocab_size, self.tokens, self.seed = vocab_size, tokens, seed
+    vocab_size: int
+    tokens: int
+    seed: int
 
     def count(self, seq_len: int) -> int:
         return max(1, self.tokens // seq_len)

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -64,7 +65,9 @@ class RowStream:
         self._reached = [stage for stage in self._stages if stage.after < steps]
         self._orders = self._shuffle(self._stages)
         self._mixture = Mixture(self._stages)
-        self._cursors = {0: [0] * len(self._orders)}  # by stage, where each source stands as it starts
+        self._cursors = {
+            0: [order.start for order in self._orders]
+        }  # where each source stands as a stage starts
         largest = max(corpus.sources.values(), key=lambda source: source.tokens)
         largest.check_fits(max(stage.seq_len for stage in self._reached))
 
@@ -126,8 +129,9 @@ class RowStream:
         else:
             lines.append("epochs: " + ", ".join(f"{name} {seen}" for name, seen in epochs.items()))
         for name, source in self.corpus.sources.items():
-            lengths = sorted({stage.seq_len for stage in self._reached})
-            lines += [f"{name}: {losses}" for length in lengths if (losses := source.losses(length))]
+            for length in sorted({stage.seq_len for stage in self._reached}):
+                if remark := source.remark(length):
+                    lines.append(f"{name}: at length {length:,}, {remark}")
         return "\n".join(lines)
 
     def warnings(self) -> list[str]:
@@ -164,7 +168,7 @@ class RowStream:
             raise IndexError("steps count from 1")
         return bisect.bisect_left(self._stages, step, key=lambda stage: stage.last)
 
-    def _cursors_at(self, number: int) -> list[int]:
+    def _cursors_at(self, number: int) -> list[Any]:
         for done in range(len(self._cursors) - 1, number):
             stage = self._stages[done]
             drawn = (self._mixture.counts(stage.last) - self._mixture.counts(stage.after)).tolist()
