@@ -26,7 +26,7 @@ def main(config: Config) -> None:
     from mdlm.data.preparation import prepare, summary
 
     log.info(summary(prepare(**checked(prepare, config))))
-    log.info("Train on them with: python -m mdlm.train " + shlex.quote(f"data.path={config['output']}"))
+    log.info("Train on them with: mdlm train " + shlex.quote(f"data.path={config['output']}"))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,8 @@ class PackedChat(ChatSource):
     def remark(self, seq_len: int) -> str | None:
         packing = self.packing(seq_len)
         full = packing.filled / max(1, len(packing) * seq_len)
-        fill = f"{np.sum(self._first_answers < seq_len):,} conversations fill {full:.1%} of {len(packing):,} rows"
+        packed = np.sum(self._first_answers < seq_len)
+        fill = f"{packed:,} conversations and their tails fill {full:.1%} of {len(packing):,} rows"
         return "; ".join(filter(None, (fill, super().remark(seq_len))))
 
     def packing(self, seq_len: int, without: tuple[np.ndarray, ...] = ()) -> Packing:

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import itertools
 import math
 from typing import Any
 
@@ -120,7 +121,11 @@ class RowStream:
         return dataclasses.replace(rows, sources=owners, end_id=tokenizer.eos_id if tokenizer else None)
 
     def describe(self) -> str:
-        lines = [self._describe(stage) for stage in self._reached] if len(self._reached) > 1 else []
+        lines = []
+        for text, alike in itertools.groupby(self._reached, self._describe):
+            stages = list(alike)
+            lines.append(f"steps {stages[0].after + 1:,} to {min(stages[-1].last, self.steps):,}: {text}")
+        lines = lines if len(lines) > 1 else []
         epochs = {
             name: f"{seen:,.2f}" if seen >= 0.1 else f"{seen:.2g}" for name, seen in self.epochs().items()
         }
@@ -179,8 +184,8 @@ class RowStream:
         return self._cursors[number]
 
     def _describe(self, stage: Stage) -> str:
-        first, last = stage.after + 1, min(stage.last, self.steps)
-        line = f"steps {first:,} to {last:,}: {stage.batch_size:,} rows of {stage.seq_len:,}"
+        last = min(stage.last, self.steps)
+        line = f"{stage.batch_size:,} rows of {stage.seq_len:,}"
         named = {name for phase in self._phases for name in phase.weights or ()}
         for name, start, end in zip(
             self.corpus.sources, stage.shares_before, stage.shares(last), strict=True

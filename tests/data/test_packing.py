@@ -62,7 +62,7 @@ def test_a_packed_row_is_whole_conversations_and_then_padding(packed, stream_of)
     assert conversations(corpus.sources["sft"]) == conversations(plain.sources["sft"])
     assert conversations(corpus.validation) == conversations(plain.validation)
     count, tokens = corpus.sources["sft"].count(128), sum(26 + n % 7 + n % 11 for n in range(200))
-    plan = f"at length 128, 200 conversations fill {tokens / count / 128:.1%} of {count} rows"
+    plan = f"at length 128, 200 conversations and their tails fill {tokens / count / 128:.1%} of {count} rows"
     assert plan in stream_of(corpus, seq_len=128).describe() and count < 200 / 3
     assert corpus.fingerprint != plain.fingerprint
 

@@ -229,3 +229,8 @@ def test_a_users_own_source(stream_of):
     assert sorted(batch(stream(10), 2).tokens[:, 0]) == list(range(10))
     with pytest.raises(UserError, match="outside the vocabulary of 9"):
         batch(stream(9), 1)
+
+
+def test_the_plan_has_one_line_for_stages_that_do_not_differ(numbered, stream_of, slm388):
+    lines = stream_of(numbered, slm388, steps=85).describe().splitlines()
+    assert lines[:2] == ["steps 1 to 75: 4 rows of 16", "steps 76 to 85: 2 rows of 32"]
