@@ -2,7 +2,9 @@
 
 import bisect
 import dataclasses
+import itertools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -64,7 +66,9 @@ class RowStream:
         self._reached = [stage for stage in self._stages if stage.after < steps]
         self._orders = self._shuffle(self._stages)
         self._mixture = Mixture(self._stages)
-        self._cursors = {0: [0] * len(self._orders)}  # by stage, where each source stands as it starts
+        self._cursors = {
+            0: [order.start for order in self._orders]
+        }  # where each source stands as a stage starts
         largest = max(corpus.sources.values(), key=lambda source: source.tokens)
         largest.check_fits(max(stage.seq_len for stage in self._reached))
 
@@ -117,7 +121,11 @@ class RowStream:
         return dataclasses.replace(rows, sources=owners, end_id=tokenizer.eos_id if tokenizer else None)
 
     def describe(self) -> str:
-        lines = [self._describe(stage) for stage in self._reached] if len(self._reached) > 1 else []
+        lines = []
+        for text, alike in itertools.groupby(self._reached, self._describe):
+            stages = list(alike)
+            lines.append(f"steps {stages[0].after + 1:,} to {min(stages[-1].last, self.steps):,}: {text}")
+        lines = lines if len(lines) > 1 else []
         epochs = {
             name: f"{seen:,.2f}" if seen >= 0.1 else f"{seen:.2g}" for name, seen in self.epochs().items()
         }
@@ -126,8 +134,9 @@ class RowStream:
         else:
             lines.append("epochs: " + ", ".join(f"{name} {seen}" for name, seen in epochs.items()))
         for name, source in self.corpus.sources.items():
-            lengths = sorted({stage.seq_len for stage in self._reached})
-            lines += [f"{name}: {losses}" for length in lengths if (losses := source.losses(length))]
+            for length in sorted({stage.seq_len for stage in self._reached}):
+                if remark := source.remark(length):
+                    lines.append(f"{name}: at length {length:,}, {remark}")
         return "\n".join(lines)
 
     def warnings(self) -> list[str]:
@@ -164,7 +173,7 @@ class RowStream:
             raise IndexError("steps count from 1")
         return bisect.bisect_left(self._stages, step, key=lambda stage: stage.last)
 
-    def _cursors_at(self, number: int) -> list[int]:
+    def _cursors_at(self, number: int) -> list[Any]:
         for done in range(len(self._cursors) - 1, number):
             stage = self._stages[done]
             drawn = (self._mixture.counts(stage.last) - self._mixture.counts(stage.after)).tolist()
@@ -175,8 +184,8 @@ class RowStream:
         return self._cursors[number]
 
     def _describe(self, stage: Stage) -> str:
-        first, last = stage.after + 1, min(stage.last, self.steps)
-        line = f"steps {first:,} to {last:,}: {stage.batch_size:,} rows of {stage.seq_len:,}"
+        last = min(stage.last, self.steps)
+        line = f"{stage.batch_size:,} rows of {stage.seq_len:,}"
         named = {name for phase in self._phases for name in phase.weights or ()}
         for name, start, end in zip(
             self.corpus.sources, stage.shares_before, stage.shares(last), strict=True
