@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda]')
+GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda,float8]')
 
 .PHONY: demo test setup lint dist bench-peer gpu-check
 

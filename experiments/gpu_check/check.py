@@ -37,6 +37,9 @@ class Checks:
             del checks["flex attention against SDPA"]  # it has no backward pass there
         if not self.on_gpu or torch.cuda.device_count() > 1:
             checks["two ranks against one"] = self.two_ranks
+            checks["tensor, context and pipeline parallel against one rank"] = self.split
+        if not self.on_gpu or torch.cuda.get_device_capability() >= (8, 9):
+            checks["float8 against bf16"] = self.float8
         return checks
 
     def cut_loss(self) -> str:
@@ -86,6 +89,28 @@ class Checks:
             one, two = (read_metrics(run)[0]["train/grad_norm"] for run in runs)
             verdicts.append(f"{precision} gradient norm: {_close(abs(one / two - 1), tolerance)}")
         return "; ".join(verdicts)
+
+    def split(self) -> str:
+        keys = "objective=block model.layers=4"
+        one, verdicts = read_metrics(self._train("unsplit", keys))[0]["train/grad_norm"], []
+        meshes = [
+            "tensor=2",
+            "context=2",
+            "pipeline=2",
+            *["tensor=2 hardware.async_tensor=true"] * self.on_gpu,
+        ]
+        for number, mesh in enumerate(meshes):
+            run = self._train(f"split-{number}", f"{keys} hardware.processes=2 hardware.mesh.{mesh}")
+            verdicts.append(f"{mesh}: {_close(abs(read_metrics(run)[0]['train/grad_norm'] / one - 1), 0.02)}")
+        return "; ".join(verdicts)
+
+    def float8(self) -> str:
+        float8 = f"float8 hardware.float8.emulate={not self.on_gpu}"
+        runs = [self._train(f"in-{name[:4]}", f"hardware.precision={name}") for name in ("bf16", float8)]
+        bounds = [read_metrics(run)[-1]["val/nelbo"] for run in runs]
+        return (
+            f"val/nelbo {bounds[0]:.4f} and {bounds[1]:.4f}; {_close(abs(bounds[0] / bounds[1] - 1), 0.03)}"
+        )
 
     def _train(self, name: str, keys: str) -> Path:
         size = "trainer.steps=60" if self.on_gpu else "trainer.steps=12 trainer.batch_size=2"

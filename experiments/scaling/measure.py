@@ -19,7 +19,7 @@ from mdlm.checkpoint.saver import CheckpointSaver, Description
 from mdlm.config.command import compose
 from mdlm.data import random_corpus
 from mdlm.parallel import holdings, launch
-from mdlm.parallel.world import joined
+from mdlm.parallel.world import World, joined
 from mdlm.run import dry, rank
 from mdlm.run.setup import Setup
 
@@ -51,10 +51,10 @@ def allocator_peak(events: list[dict[str, Any]]) -> int:
 
 
 def memory(keys: list[str]) -> dict[str, Any]:
-    """Rank 0's bytes of state, and the peak of its allocator over building the model and two steps."""
+    """The fullest rank's bytes of state, and the peak of its allocator over building the model and two steps."""
     setup = setup_of(keys)
     stream = setup.make_stream()
-    with joined(setup.hardware) as world, tempfile.NamedTemporaryFile(suffix=".json") as trace:
+    with joined(setup.hardware, setup.layout) as world, tempfile.NamedTemporaryFile(suffix=".json") as trace:
         how = rank.choose_execution(setup, stream, world)
         with torch.profiler.profile(profile_memory=True) as profile:
             learner, feed = (
@@ -67,7 +67,7 @@ def memory(keys: list[str]) -> dict[str, Any]:
         peak = allocator_peak(json.loads(Path(trace.name).read_text())["traceEvents"])
         slots = [value for slots in learner.optimizer.state.values() for value in slots.values()]
         state = sum(holdings.local(tensor).nbytes for tensor in [*learner.weights.values(), *slots])
-        return {"state": max(world.gather(state)), "peak": peak}
+        return {"state": max(world.gather(state)), "peak": max(world.gather(peak))}
 
 
 def state() -> None:
@@ -85,10 +85,12 @@ def dry_peak() -> None:
         "trainer.batch_size=8",
         "trainer.batch_size=8 hardware.processes=2 hardware.micro_batch_size=2",
         "trainer.batch_size=8 hardware.processes=2 hardware.activation_checkpoint=full hardware.precision=fp32",
+        "trainer.batch_size=8 hardware.processes=2 hardware.mesh.tensor=2",
+        "trainer.batch_size=8 hardware.processes=2 hardware.mesh.context=2",
+        "trainer.batch_size=8 hardware.processes=2 hardware.mesh.pipeline=2",
     ):
         setup = setup_of(line.split())
-        with joined(setup_of([]).hardware) as world:
-            how = rank.choose_execution(setup, setup.make_stream(), world)
+        how = rank.choose_execution(setup, setup.make_stream(), World(torch.device("cpu")))
         planned, real = (
             dry.peak(setup, setup.make_stream(), how).bytes,
             on_ranks(memory, line.split())["peak"],

@@ -41,6 +41,10 @@ def has_native_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or has_amx())
 
 
+def has_float8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported()
 

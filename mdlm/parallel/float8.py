@@ -11,7 +11,7 @@ from torch import nn
 
 from mdlm.errors import UserError
 from mdlm.models import Denoiser
-from mdlm.parallel import layers
+from mdlm.parallel import devices, layers
 
 _TILE = 16  # the kernels need every width to be a multiple of this
 
@@ -24,18 +24,18 @@ class Float8:
     all_gather: bool = False
     emulate: bool = False
 
-    def check_available(self, device_type: str) -> None:
+    def check_available(self, device: torch.device) -> None:
         if importlib.util.find_spec("torchao") is None:
             raise UserError("hardware.precision=float8 needs torchao. Install it: pip install torchao")
-        if not self.emulate and (device_type != "cuda" or torch.cuda.get_device_capability() < (8, 9)):
-            raise self.unsupported(torch.cuda.get_device_name() if device_type == "cuda" else device_type)
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        self.check_device(name, devices.has_float8(device))
 
-    @staticmethod
-    def unsupported(device: str) -> UserError:
-        return UserError(
-            f"hardware.precision=float8 needs a GPU of compute capability 8.9 or more, such as an H100, and this "
-            f"run has {device}. Use bf16, or try its rounding, slowly, with hardware.float8.emulate=true."
-        )
+    def check_device(self, name: str, has_float8: bool) -> None:
+        if not has_float8 and not self.emulate:
+            raise UserError(
+                f"hardware.precision=float8 needs a GPU of compute capability 8.9 or more, such as an H100, and this "
+                f"run has {name}. Use bf16, or try its rounding, slowly, with hardware.float8.emulate=true."
+            )
 
     def chosen(self, model: Denoiser) -> dict[str, nn.Linear]:
         """The head is outside the layers, and so never among them."""

@@ -22,6 +22,14 @@ class PlannedDevice:
     memory: float  # bytes for one rank
     accelerator: str | None = None  # if it is taken from a data sheet
 
+    @property
+    def has_float8(self) -> bool:
+        return (
+            devices.ACCELERATORS[self.accelerator].float8
+            if self.accelerator
+            else devices.has_float8(self.device)
+        )
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -139,7 +147,7 @@ class Hardware:
                     f"This run needs {needed} CUDA GPU(s) here, and torch sees {found}. {rehearse}"
                 )
         if self.precision == "float8":
-            self.float8.check_available(self.device_type)
+            self.float8.check_available(torch.device(self.device_type))
         if place or cluster.node(self.nodes):
             return
         if self.nodes > 1 and self.device_type != "cpu":

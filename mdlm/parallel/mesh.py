@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from mdlm.errors import Count, UserError
 from mdlm.parallel.layout import Layout
@@ -70,6 +71,7 @@ class Mesh:
             layout.shard * layout.context,
         )
         fsdp = _fsdp_axes(layout)
+        _clear_sharding_prop_cache()  # DTensor would take an earlier run's equal mesh, and its groups, for this one
         whole = grid(**outer, shard=shards, tensor=layout.tensor)
         has_tensor, has_pipeline = layout.tensor > 1, layout.pipeline > 1
         yield Meshes(
@@ -102,7 +104,13 @@ class TorchCommsMesh(Mesh):
     def connected(self, device: torch.device, layout: Layout) -> Iterator[Meshes]:
         torchcomms, default = _torchcomms(), dist.group.WORLD
         backend = self.backend or ("nccl" if device.type == "cuda" else "gloo")
-        everyone = torchcomms.new_comm(backend, device, name="everyone")
+        assert default is not None
+        store = dist.PrefixStore(
+            "torchcomms", default.get_group_store()
+        )  # or it would serve one on the same port
+        everyone = torchcomms.new_comm(
+            backend, device, name="everyone", store=store, hints={"persistent_store": "true"}
+        )
         ranks = torch.arange(layout.ranks).view(layout.replicate, layout.shard)
         replica, shard = divmod(everyone.get_rank(), layout.shard)
         members = {"replicate": ranks[:, shard].tolist(), "shard": ranks[replica].tolist()}

@@ -1,8 +1,7 @@
 """One rank of a run that is not there: fake tensors and a fake process group, to count memory."""
 
-import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +9,26 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from mdlm.batch import Batch
 from mdlm.parallel.layout import Layout
 from mdlm.parallel.mesh import Mesh
 from mdlm.parallel.stage import Stage
 from mdlm.parallel.world import World
+
+# These read real values, or try an operation out on whole fake tensors that no device would hold.
+_ON_THE_HOST = (
+    (Stage, "cut"),
+    (DeviceMesh, "__init__"),
+    (ShardingPropagator, "propagate_op_sharding_non_cached"),
+    (ShardingPropagator, "_propagate_tensor_meta_non_cached"),
+)
 
 
 class MemoryCount(TorchDispatchMode):
@@ -33,7 +41,7 @@ class MemoryCount(TorchDispatchMode):
         super().__init__()
         self.sizes: dict[int, int] = {}
         self.held = self.peak = 0
-        self.largest: tuple[int, ...] = ()  # the shape of the storage with the most entries
+        self.largest = 0  # entries of one tensor
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:  # it comes back here as operations on its local part
@@ -44,8 +52,7 @@ class MemoryCount(TorchDispatchMode):
         peak = self.peak
         for tensor in tree_leaves(result):
             if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
-                if id(tensor.untyped_storage()) not in self.sizes:
-                    self.largest = max(self.largest, tuple(tensor.shape), key=math.prod)
+                self.largest = max(self.largest, tensor.untyped_storage().nbytes() // tensor.element_size())
                 self.note(tensor.untyped_storage())
         if function is torch.ops.aten.add.Tensor and not torch.is_grad_enabled():
             self.peak = peak  # autograd adds two real gradients in place, and two fake ones into a third
@@ -74,15 +81,11 @@ def simulated(layout: Layout, rank: int = 0) -> Iterator[Simulation]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     cpu, memory, mode = torch.device("cpu"), MemoryCount(), FakeTensorMode(allow_non_fake_inputs=True)
-    real_resize, real_cut = UntypedStorage.resize_, Stage.cut
+    real_resize = UntypedStorage.resize_
 
     def resize(storage: UntypedStorage, size: int) -> None:  # how FSDP frees and refills gathered weights
         real_resize(storage, size)
         memory.note(storage)
-
-    def cut(stage: Stage, batch: Batch) -> tuple[Batch, Tensor]:  # it reads values, on the host
-        with _disable_current_modes():
-            return real_cut(stage, batch)
 
     with ExitStack() as stack:
         meshes = None
@@ -90,10 +93,16 @@ def simulated(layout: Layout, rank: int = 0) -> Iterator[Simulation]:
             dist.init_process_group("fake", rank=rank, world_size=layout.ranks, store=FakeStore())
             stack.callback(dist.destroy_process_group)
             meshes = stack.enter_context(Mesh().connected(cpu, layout))
-        with (
-            mock.patch.object(UntypedStorage, "resize_", resize),
-            mock.patch.object(Stage, "cut", cut),
-            mode,
-            memory,
-        ):
+        stack.enter_context(mock.patch.object(UntypedStorage, "resize_", resize))
+        for owner, name in _ON_THE_HOST:
+            stack.enter_context(mock.patch.object(owner, name, _unsimulated(getattr(owner, name))))
+        with mode, memory:
             yield Simulation(World(cpu, rank, layout, meshes=meshes), memory)
+
+
+def _unsimulated(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _disable_current_modes():
+            return function(*args, **kwargs)
+
+    return call

@@ -53,5 +53,5 @@ def overlap_with_products(mesh: DeviceMesh) -> None:
     """Asynchronous tensor parallelism: the compiler cuts each collective and its product into pieces that overlap."""
     from torch.distributed._symmetric_memory import enable_symm_mem_for_group
 
-    enable_symm_mem_for_group(mesh.get_group().group_name)
+    enable_symm_mem_for_group(mesh.get_group().group_name)  # newer versions of torch do so unasked
     torch._inductor.config._micro_pipeline_tp = True

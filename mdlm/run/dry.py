@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 class Peak(NamedTuple):
     bytes: int
-    largest: tuple[int, ...]  # the shape of the largest tensor
+    largest: int  # entries of one tensor
 
 
 def dry_run(setup: Setup) -> float:
@@ -29,13 +29,11 @@ def dry_run(setup: Setup) -> float:
     device, dtype, memory = planned.device, planned.dtype, planned.memory
     if name := planned.accelerator:
         flops = devices.ACCELERATORS[name].flops
-        if hardware.precision == "float8" and not (
-            hardware.float8.emulate or devices.ACCELERATORS[name].float8
-        ):
-            raise hardware.float8.unsupported(f"an {name}")
     else:
         name, sharing = plan.describe_device(device), hardware.ranks if device.type == "cpu" else 1
         flops = devices.peak_flops(device, dtype) / sharing
+    if hardware.precision == "float8":
+        hardware.float8.check_device(name, planned.has_float8)
     how = execution.fit(hardware, setup.blueprint, work, device.type, dtype, memory)
     hoped = execution.with_hoped_kernels(how, hardware, work, device.type)
     plan.show(setup, stream, hoped, name)
@@ -44,7 +42,7 @@ def dry_run(setup: Setup) -> float:
     plan.line(
         "memory",
         f"{most.bytes / GIB:,.2f} GiB of tensors at the peak on each device, which holds {memory / GIB:,.1f} GiB; "
-        f"the largest is {' × '.join(f'{size:,}' for size in most.largest)}",
+        f"the largest has {most.largest:,} entries",
     )
     hours = work.flops / (flops * setup.run.planned_mfu) / 3600
     plan.line("time", f"{hours:,.2f} hours at {setup.run.planned_mfu:.0%} MFU (planned_mfu)")

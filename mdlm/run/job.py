@@ -3,6 +3,7 @@
 import errno
 import functools
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,6 +32,8 @@ from mdlm.tracking import DIAGNOSTICS, Samples, read_metrics
 from mdlm.trainer import SIGNAL, Trainer
 
 log = logging.getLogger(__name__)
+
+_NO_MEMORY = "out of memory|can't allocate memory"
 
 
 class Outcome(TypedDict):
@@ -105,9 +108,10 @@ def explained() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        signs = ("out of memory", "can't allocate memory")
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not any(
-            s in str(error) for s in signs
+        causes = (error, error.__cause__)  # a pipeline stage wraps it
+        if not any(
+            isinstance(cause, MemoryError | torch.OutOfMemoryError) or re.search(_NO_MEMORY, str(cause))
+            for cause in causes
         ):
             raise
         raise UserError(

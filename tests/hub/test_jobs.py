@@ -41,7 +41,7 @@ class Sine(Schedule):
 @pytest.fixture
 def submit(hub, said, monkeypatch):
     """Runs the command in this process. Gives its exit status and all that it printed."""
-    monkeypatch.setattr("mdlm.run.dry.peak", lambda *_: Peak(0, ()))  # slow, and tested with dry runs
+    monkeypatch.setattr("mdlm.run.dry.peak", lambda *_: Peak(0, 0))  # slow, and tested with dry runs
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def run(*overrides, flags=()):

@@ -24,17 +24,18 @@ MAIN = [
     "tensor=2 context=2",
     "pipeline=2 tensor=2",
 ]  # FSDP takes the rest
-BIASES = "+model.qkv_bias=true +model.out_bias=true +model.mlp_bias=true"
+BIASES = "model.qkv_bias=true model.out_bias=true model.mlp_bias=true"
 FLOAT8 = "hardware.precision=float8 hardware.float8.emulate=true trainer.batch_size=1"
 SAME_ROUNDING = ("shard=4", "float8.all_gather=true")  # from float32 weights, as on one process
 # What is learned, and the (mesh, other hardware keys) that must learn it too.
 CASES = {
     "": [(mesh, "") for mesh in MAIN],
-    f"optimizer=normuon_adamw {BIASES} +model.shift=true objective=block objective.block_size=5": [
+    f"optimizer=normuon_adamw {BIASES} model.shift=true objective=block objective.block_size=5": [
         ("tensor=2 context=2", "activation_checkpoint=ops"),
         ("pipeline=2 context=2", "activation_checkpoint=full"),
     ],
-    "data.path={chat} trainer.seq_len=96 data.answer_tail=3 optimizer=adamw model.tied_head=false": [
+    "data.path={chat} trainer.seq_len=128 data.answer_tail=3 data.pack_conversations=true "
+    "optimizer=adamw model.tied_head=false": [
         ("context=4", "micro_batch_size=4"),
         ("replicate=2 tensor=2", "activation_checkpoint=full"),
     ],
@@ -45,6 +46,10 @@ CASES = {
     ],
     "model.layers=4 optimizer=normuon_adamw curriculum=slm388 curriculum.phases.2.after=3/4 "
     "curriculum.phases.1.ramp_until=1/2 trainer.steps=4": [("pipeline=4", "")],
+    "model.norm=layer model.norm_bias=true model.mlp=gelu model.rope_theta=null model.learned_positions=16": [
+        ("tensor=2 context=2", ""),
+        ("pipeline=2", ""),
+    ],
     "optimizer=adamw optimizer._target_=torch.optim.AdamW +optimizer.foreach=true": [("tensor=2", "")],
     "hardware.precision=bf16": [("tensor=2 context=2", ""), ("pipeline=2", "")],
     FLOAT8: [("shard=4", ""), SAME_ROUNDING, ("tensor=2", "float8.all_gather=true")],
@@ -158,7 +163,7 @@ def test_a_split_run_resumes_bit_for_bit_and_samples_a_layer_at_a_time(launched)
         ("context=4", "trainer.seq_len=18", "4 equal spans, and rows have 18 tokens"),
         (
             "context=2",
-            "model._target_=mdlm.models.LocalTransformer ~model.kv_heads ~model.tied_head",
+            "model=local",
             "cannot cut",
         ),
         ("tensor=2", "hardware.async_tensor=true", "needs CUDA GPUs"),
@@ -168,4 +173,4 @@ def test_a_split_run_resumes_bit_for_bit_and_samples_a_layer_at_a_time(launched)
 )
 def test_a_mesh_that_does_not_fit_is_refused_with_the_numbers(mesh, learned, message):
     with pytest.raises(UserError, match=message):
-        setup_of(*keys(learned, mesh))
+        setup_of(*(key for key in keys(learned, mesh) if "local" not in learned or "kv_heads" not in key))

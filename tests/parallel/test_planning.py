@@ -1,18 +1,27 @@
 """Choosing kernels and micro-batches, and planning without hardware."""
 
+import dataclasses
 import logging
 import re
+import sys
 
+import numpy as np
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_mask
 
 from experiments.scaling import measure
+from mdlm.config.command import compose
+from mdlm.diffusion import Blocks
 from mdlm.errors import UserError
 from mdlm.loss import CutCrossEntropy
+from mdlm.models.attention import block_mask
 from mdlm.parallel import execution, kernels
+from mdlm.parallel.layout import Layout
 from mdlm.parallel.world import World
 from mdlm.run import dry, rank
-from tests.toys import run_command, setup_of
+from mdlm.run.setup import Setup
+from tests.toys import rows_of, run_command, setup_of
 
 CPU = World(torch.device("cpu"))
 
@@ -116,3 +125,48 @@ def test_sixty_four_gpus_are_planned_with_no_gpu_and_no_download(tmp_path, monke
     ):
         assert expected in done.stdout
     assert not list(tmp_path.iterdir())
+
+
+def test_the_36b_recipe_is_split_until_a_row_fits():
+    setup = Setup(compose("train", ["recipe=sft_36b", "hardware=a100x64", "dry_run=true"]))
+    assert sum(parameter.numel() for parameter in setup.blueprint.parameters()) == pytest.approx(
+        36.15e9, rel=1e-3
+    )
+    assert setup.layout == Layout(shard=4, context=16)
+    roomier = Setup(
+        compose("train", ["recipe=sft_36b", "hardware=a100x64", "hardware.accelerator=H200", "dry_run=true"])
+    )
+    assert 1 < roomier.layout.context < 16
+
+
+@pytest.mark.parametrize("mesh", ["context=4", "pipeline=2 tensor=2"])
+def test_long_packed_rows_are_planned_without_a_square_of_their_length(mesh):
+    keys = (
+        "data.path=null data.pack_conversations=true trainer.seq_len=131072 trainer.batch_size=4 dry_run=true"
+    )
+    keys += " hardware=a100x4 hardware.precision=bf16 model.shift=true model.kv_heads=2 model.heads=4"
+    setup = setup_of(*keys.split(), *(f"hardware.mesh.{axis}" for axis in mesh.split()))
+    stream = setup.make_stream()
+    how = execution.fit(
+        setup.hardware, setup.blueprint, setup.workload(stream), "cuda", torch.bfloat16, 2**36
+    )
+    assert dry.peak(setup, stream, dataclasses.replace(how, flex=True)).largest <= 257 * 131_072
+    assert dry.peak(setup, stream, how).largest >= 131_072**2 // 4  # a dense mask would be seen
+
+
+def test_a_span_of_queries_sees_the_same_under_flex_attention():
+    rows = rows_of(np.zeros((2, 12), int), segments=np.repeat([[0, 1, 2], [0, 0, 1]], 4, axis=1))
+    visibility = Blocks(3).batch(rows, rows.maskable, np.ones((2, 12)), 5).visibility
+    mask = block_mask(visibility, slice(6, 12))
+    assert torch.equal(
+        create_mask(mask.mask_mod, 2, 1, *mask.seq_lengths, "cpu"), visibility.dense()[:, :, 6:12]
+    )
+
+
+def test_torchcomms_is_asked_for_by_name_and_its_placeholder_is_not_taken_for_it(tmp_path, monkeypatch):
+    (tmp_path / "torchcomms").mkdir()
+    (tmp_path / "torchcomms" / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match=r"torchcomms, which cannot be imported .*device_mesh"):
+        setup_of("hardware.processes=2", "hardware.mesh._target_=mdlm.parallel.mesh.TorchCommsMesh")
+    del sys.modules["torchcomms"]
