@@ -13,17 +13,23 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from mdlm import console, outputs
+from mdlm.checkpoint.names import on_disk
 from mdlm.config.command import Config, run
 from mdlm.config.instantiate import checked, instantiate
 from mdlm.errors import Count, Natural, Seed, UserError
 
 if TYPE_CHECKING:
-    from mdlm.data import Corpus
+    import numpy as np
+
+    from mdlm.data import Corpus, Source
+    from mdlm.evals.generation import Judge
     from mdlm.lm import LanguageModel
     from mdlm.pixels import ImageFormat
+    from mdlm.sampling import Sampler
 
 _DATA_TEXT = ("path", "tokenizer", "stage_dir", "separator", "text_field")
 LITERAL = ("checkpoint", "judge", "output", *(f"data.{key}" for key in _DATA_TEXT))
@@ -45,24 +51,28 @@ class Settings:
     samples: Natural
     length: Count | None
     judge: str
-    sampler: Any
+
+    def __post_init__(self) -> None:
+        if self.length and not self.samples:
+            raise UserError(
+                "length= is that of samples. Add samples=, or set the bound's rows with seq_len=."
+            )
 
 
 def main(config: Config) -> dict[str, Any]:
-    from mdlm.evals.generation import Judge, quality
-    from mdlm.evals.held_out import bound_of, passages
+    # The quickest checks come first: the sampler waits for torch, and the model for its weights.
+    s = Settings(**checked(Settings, {key: config[key] for key in config if key not in ("data", "sampler")}))
+    on_disk(s.checkpoint)
+    _check_path(config["data"])
+    output = outputs.claim(s.output, "output", mark=b'"nelbo_stderr": ')
+    sampler = instantiate(config["sampler"], "sampler")
+
+    from mdlm.evals.generation import Judge
+    from mdlm.evals.held_out import passages
     from mdlm.lm import load
 
-    s = Settings(**checked(Settings, {key: value for key, value in config.items() if key != "data"}))
-    if config["data"].get("path", "") is None:
-        raise UserError("data.path= is required. Name data that the model was not trained on.")
-    output = outputs.claim(s.output, "output", mark=b'"nelbo_stderr": ')
     lm = load(s.checkpoint, s.device, s.trust_code, s.precision, config["data"].get("tokenizer"))
-    seq_len, length, batch_size = (
-        s.seq_len or lm.context,
-        s.length or lm.context,
-        s.batch_size or lm.batch_size,
-    )
+    lm.batch_size, seq_len = s.batch_size or lm.batch_size, s.seq_len or lm.context
     if seq_len > lm.context:
         raise UserError(
             f"seq_len={seq_len} is more than the model's context. Set it to {lm.context} or less."
@@ -72,17 +82,31 @@ def main(config: Config) -> dict[str, Any]:
         raise UserError("samples= and seq_len= are for text, and this is a model of images. Drop them.")
     corpus = _images(config["data"], image) if image else _corpus(config["data"], lm)
     lm.tokenizer = lm.tokenizer or corpus.tokenizer  # prepared shards bring their own
-    if s.samples:
+    length = (s.length or lm.context) if s.samples else None
+    if length:
         if lm.tokenizer is None:
             raise UserError(
                 "samples= are judged as text, and the model has no tokenizer. Add data.tokenizer=."
             )
-        s.sampler.check(lm.network)
+        sampler.check(lm.network)
         real = passages(corpus.validation, length, s.samples, lm.mask_id)
         judge = Judge(s.judge, lm.network.device)
 
+    result = _bound(s, lm, corpus.validation, seq_len)
+    if length:
+        result |= _generation(s, lm, sampler, judge, real)
+    result |= outputs.provenance({**config, "seq_len": seq_len, "length": length}, **lm.origin)
+    if output:
+        with outputs.writing(output, "output"):
+            output.write_text(json.dumps(result, indent=2) + "\n")
+    return result
+
+
+def _bound(s: Settings, lm: "LanguageModel", source: "Source", seq_len: int) -> dict[str, Any]:
+    from mdlm.evals.held_out import bound_of
+
     estimator = lm.estimator(s.draws, s.seed)
-    bound = bound_of(corpus.validation, estimator, seq_len, batch_size, lambda steps: _track(steps, "bound"))
+    bound = bound_of(source, estimator, seq_len, lm.batch_size, lambda steps: _track(steps, "bound"))
     if not math.isfinite(bound.nelbo):
         raise UserError(f"checkpoint={s.checkpoint} scores {bound.nelbo}: it diverged. Use earlier weights.")
     result: dict[str, Any] = {
@@ -92,27 +116,45 @@ def main(config: Config) -> dict[str, Any]:
         "bits_per_byte": bound.bits_per_byte,
         "tokens": bound.tokens,
     }
-    if image:
+    if lm.model.vocabulary.image:
         result["bits_per_pixel"] = bound.nelbo / math.log(2)
     if bound.nelbo_without_tail is not None:
         result["nelbo_without_tail"] = bound.nelbo_without_tail
     for name, value in result.items():
         console.out.print(f"{name:20}{_shown(value)}")
-
-    if s.samples:
-        canvases = [lm.canvas([], length, index) for index in range(s.samples)]
-        for start in _track(range(0, s.samples, batch_size), "samples"):
-            s.sampler.fill(lm.network, canvases[start : start + batch_size], s.seed)
-        for name, rows in (("generated", [canvas.tokens for canvas in canvases]), ("real", real)):
-            result[name] = quality(judge, [lm.decode(row) for row in rows], rows)
-            console.out.print(f"{name:20}" + "  ".join(f"{k} {_shown(v)}" for k, v in result[name].items()))
-        result["generated"]["passes"] = sum(canvas.passes for canvas in canvases) / s.samples
-        result["generated"]["texts"] = [lm.text(canvas) for canvas in canvases]
-
-    result |= outputs.provenance({**config, "seq_len": seq_len, "length": length}, **lm.origin)
-    if output:
-        output.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
     return result
+
+
+def _generation(
+    s: Settings, lm: "LanguageModel", sampler: "Sampler", judge: "Judge", real: "list[np.ndarray]"
+) -> dict[str, Any]:
+    """The quality of samples beside that of the `real` passages, whose length they take."""
+    from mdlm.evals.generation import quality
+
+    canvases, result = [lm.canvas([], len(real[0]), index) for index in range(s.samples)], {}
+    for start in _track(range(0, s.samples, lm.batch_size), "samples"):
+        sampler.fill(lm.network, canvases[start : start + lm.batch_size], s.seed)
+    for name, rows in (("generated", [canvas.tokens for canvas in canvases]), ("real", real)):
+        result[name] = quality(judge, [lm.decode(row) for row in rows], rows)
+        console.out.print(f"{name:20}" + "  ".join(f"{k} {_shown(v)}" for k, v in result[name].items()))
+    result["generated"]["passes"] = sum(canvas.passes for canvas in canvases) / s.samples
+    result["generated"]["texts"] = [lm.text(canvas) for canvas in canvases]
+    return result
+
+
+def _check_path(node: Config) -> None:
+    """As far as that can be done without knowing whether the model reads text or images."""
+    from mdlm.data.listing import is_pattern, list_local
+
+    if (path := node.get("path", "")) is None:
+        raise UserError("data.path= is required. Name data that the model was not trained on.")
+    if node.get("val_path") is not None:
+        raise UserError(
+            "evaluate scores all of data.path, and no data.val_path. Name that data in data.path."
+        )
+    is_local = node.get("_target_") == "mdlm.data.Files" and "://" not in str(path)
+    if is_local and not is_pattern(str(path)) and not Path(str(path)).expanduser().exists():
+        list_local(str(path), "data.path")
 
 
 def _images(node: Config, format: "ImageFormat") -> "Corpus":

@@ -13,27 +13,30 @@ AutoModel.from_pretrained(FOLDER, trust_remote_code=True). See docs/pretrained.m
 
 import logging
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
-
+from mdlm import outputs
+from mdlm.checkpoint.names import on_disk
 from mdlm.config.command import Config, run
 from mdlm.config.instantiate import checked
+from mdlm.errors import UserError
 
 log = logging.getLogger("mdlm.export")
 
 
-def export(
-    checkpoint: str,
-    output: Annotated[str, Field(min_length=1)],
-    dtype: Literal["float32", "bfloat16", "float16"],
-) -> None:
+def export(checkpoint: str, output: str, dtype: Literal["float32", "bfloat16", "float16"]) -> None:
+    if not output:
+        raise UserError("output= is empty. Name a new or empty folder.")
+    folder = Path(output).expanduser()
+    on_disk(checkpoint)
+    outputs.check_writable(folder, "output")
     import torch
 
     from mdlm.checkpoint.locate import locate
-    from mdlm.checkpoint.release import CARD, write_release
+    from mdlm.checkpoint.release import CARD, check_output, write_release
 
-    source, folder = locate(checkpoint), Path(output).expanduser()
+    check_output(folder)  # before a download or a conversion
+    source = locate(checkpoint)
     write_release(source, folder, getattr(torch, dtype))
     size = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
     log.info(

@@ -1,6 +1,5 @@
 """A trained model in Python: `mdlm.load("runs/demo")`."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,10 +10,11 @@ import torch
 from torch import Tensor
 
 from mdlm.checkpoint.locate import locate
-from mdlm.checkpoint.model import load_model
+from mdlm.checkpoint.model import StoredModel, load_model
+from mdlm.config.instantiate import checked
 from mdlm.data import Tokenizer, load_tokenizer
 from mdlm.diffusion import Factorization
-from mdlm.errors import UserError
+from mdlm.errors import Count, Natural, Seed, UserError
 from mdlm.evals.bound import NATS, TOKENS, BoundEstimator
 from mdlm.loss import ChunkedCrossEntropy, Scorer
 from mdlm.loss.scorer import autocast
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 Precision = Literal["fp32", "bf16"]
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-_TOKENS_A_PASS = 8192  # sets the batch size where the caller gives none
+_LONGEST_SAMPLE = 2**20
 
 
 class LanguageModel:
@@ -41,15 +41,11 @@ class LanguageModel:
         context: int,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self.model, self.factorization, self.tokenizer, self.context = (
-            model,
-            factorization,
-            tokenizer,
-            context,
-        )
+        self.model, self.factorization = model, factorization
+        self.tokenizer, self.context = tokenizer, context
         self.network = Network(model, factorization, context, dtype, tokenizer.stop_ids if tokenizer else ())
         self.mask_id, self.vocab_size = model.vocabulary.mask_id, model.vocabulary.size
-        self.batch_size = max(1, _TOKENS_A_PASS // context)
+        self.batch_size = self.network.batch_size
         self.origin: dict[str, Any] = {}  # the folder, training step and device of loaded weights
 
     @torch.no_grad()
@@ -87,21 +83,30 @@ class LanguageModel:
         return self.network.logits(hidden)
 
     def nelbo(self, ids: Any, draws: int = 64, seed: int = 0) -> Tensor:
-        """(batch,) nats a token: in expectation, an upper bound on each row's negative log-likelihood."""
-        tokens = self._checked(ids, below=self.vocab_size)
+        """(batch,) nats a token: in expectation, an upper bound on each row's negative log-likelihood.
+
+        An image's is in nats a pixel, given its label.
+        """
+        image = self.model.vocabulary.image
+        tokens = self._checked(ids, below=self.model.vocabulary.inputs if image else self.vocab_size)
+        maskable = (tokens < self.vocab_size) & (tokens != self.mask_id)
+        if image and (maskable[:, 0].any() or not maskable[:, 1:].all()):
+            raise UserError(
+                "A row of an image is its label's id, and then its pixels. "
+                "Make it with lm.model.vocabulary.image.encode(images, labels)."
+            )
         if tokens.shape[1] > self.context:
             raise UserError(
                 f"Rows of {tokens.shape[1]} tokens are longer than the model's context of {self.context}. "
                 "Cut them, or score a whole file with mdlm evaluate."
             )
-        rows = Rows(tokens, tokens != self.mask_id)
+        rows = Rows(tokens, maskable)
         same_masks = np.zeros(len(rows), np.int64)  # so that a row's value does not depend on its place
         tally = self.estimator(draws, seed).tally(rows, same_masks, self.batch_size)
         return torch.from_numpy(tally[:, NATS] / tally[:, TOKENS]).float()
 
-    def estimator(self, draws: int, seed: int) -> BoundEstimator:
-        if draws < 1:
-            raise UserError(f"draws={draws} is not allowed: it must be 1 or more.")
+    def estimator(self, draws: Count, seed: Seed) -> BoundEstimator:
+        draws, seed = checked(self.estimator, {"draws": draws, "seed": seed}).values()
         scorer = Scorer(self.model, ChunkedCrossEntropy(), self.network.dtype)
         byte_lengths = self.tokenizer.byte_lengths if self.tokenizer else None
         return BoundEstimator(scorer, self.factorization, draws, seed, byte_lengths)
@@ -113,12 +118,22 @@ class LanguageModel:
         return self.generate_all([prompt], length, seed, sampler)[0]
 
     def generate_all(
-        self, prompts: Sequence[str], length: int | None = None, seed: int = 0, sampler: Sampler | None = None
+        self,
+        prompts: Sequence[str],
+        length: Natural | None = None,
+        seed: Seed = 0,
+        sampler: Sampler | None = None,
     ) -> list[str]:
         """A continuation for each prompt, which depends on the seed and its index, not on the others."""
+        length, seed = checked(self.generate_all, {"length": length, "seed": seed}).values()
+        if isinstance(prompts, str) or not all(isinstance(prompt, str) for prompt in prompts):
+            raise UserError("generate takes one prompt as a str, and generate_all takes a list of them.")
+        if not hasattr(sampler := sampler or Sampler(), "fill"):
+            raise UserError(f"sampler={sampler} must be an object: mdlm.sampling.Sampler(temperature=0.8).")
         canvases = [self.canvas(self.encode(prompt), length, index) for index, prompt in enumerate(prompts)]
+        self.warn_if_cut(canvases)
         for start in range(0, len(canvases), self.batch_size):
-            (sampler or Sampler()).fill(self.network, canvases[start : start + self.batch_size], seed)
+            sampler.fill(self.network, canvases[start : start + self.batch_size], seed)
         return [self.text(canvas) for canvas in canvases]
 
     def canvas(self, prompt: Sequence[int | None], length: int | None = None, index: int = 0) -> Canvas:
@@ -126,9 +141,20 @@ class LanguageModel:
         if length is None:  # a long prompt leaves the window as the text grows
             room = self.context - len(prompt)
             length = room if room > 0 else (self.context + 1) // 2
-        if length < 0:
-            raise UserError(f"length={length} is not allowed: it must be 0 or more.")
+        if not 0 <= length <= _LONGEST_SAMPLE:
+            raise UserError(f"length={length} is not allowed: it must be from 0 to {_LONGEST_SAMPLE:,}.")
         return Canvas([*prompt, *[None] * length], index)
+
+    def warn_if_cut(self, canvases: Sequence[Canvas]) -> None:
+        """Once, for the first canvas whose first window leaves out the start of its prompt."""
+        for canvas in canvases:
+            span = next(self.network.spans(canvas.masked, None), None)
+            if span and span.window.start:
+                log.warning(
+                    f"The model sees {self.context:,} tokens at a time, so the first {span.window.start:,} of a "
+                    f"prompt's {canvas.prompt_length:,} are cut off. Shorten the prompt, or lower length."
+                )
+                return
 
     def text(self, canvas: Canvas) -> str:
         """A filled canvas's continuation."""
@@ -139,6 +165,8 @@ class LanguageModel:
         return self.decode(canvas.tokens[canvas.prompt_length :])
 
     def encode(self, text: str) -> list[int]:
+        if self.model.vocabulary.image:
+            raise UserError("This is a model of images, and writes no text. Draw with mdlm.sampling.Painter.")
         if any("\ud800" <= character <= "\udfff" for character in text):
             raise UserError(f"The prompt {text[:40]!a} is not valid Unicode. Pass it as UTF-8.")
         if self.tokenizer:
@@ -167,7 +195,10 @@ class LanguageModel:
 
 
 def _array(values: Any) -> np.ndarray:
-    return np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    try:
+        return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+    except ValueError:
+        raise UserError("The rows differ in length. Pass rows of one length, or one row at a time.") from None
 
 
 def load(
@@ -182,27 +213,34 @@ def load(
     `trust_code` lets its config.json name classes from outside this package. `tokenizer` is for a model that
     was trained on bare token shards.
     """
-    if precision not in _DTYPES:
-        raise UserError(f"precision={precision} is not allowed: it must be fp32 or bf16.")
+    keys = {"checkpoint": checkpoint, "trust_code": trust_code, "precision": precision}
+    checkpoint, trust_code, precision = checked(load, keys).values()
     target, folder = usable_device(device), locate(checkpoint)
     stored = load_model(folder, target, trust_code)
     if (bands := stored.model.bands) and bands.trained is not None and bands.count > 1:
         log.warning(
             f"{checkpoint} trained only noise band {bands.trained}. torchdiff-merge joins it to the others."
         )
-    if tokenizer is not None:
-        named, size = load_tokenizer(tokenizer), stored.model.vocabulary.size
-        if named.vocab_size > size or (stored.tokenizer and not named.same_ids(stored.tokenizer)):
-            raise UserError(
-                f"tokenizer={tokenizer} is not the model's own: its {named.vocab_size:,} "
-                f"ids do not match the model's {size:,}. Name the right one, or leave the key out."
-            )
-        stored = dataclasses.replace(stored, tokenizer=named)
-    lm = LanguageModel(
-        stored.model, stored.factorization, stored.tokenizer, stored.context, _DTYPES[precision]
-    )
+    words = stored.tokenizer if tokenizer is None else _fitting_tokenizer(tokenizer, stored)
+    lm = LanguageModel(stored.model, stored.factorization, words, stored.context, _DTYPES[precision])
     lm.origin = {"folder": folder.resolve(), "step": stored.step, "device": str(target)}
     return lm
+
+
+def _fitting_tokenizer(name: str, stored: StoredModel) -> Tokenizer:
+    named, size = load_tokenizer(name), stored.model.vocabulary.size
+    if stored.tokenizer and not named.same_ids(stored.tokenizer):
+        raise UserError(
+            f"tokenizer={name} is not the model's own, which is stored with it. Leave the key out."
+        )
+    sizes = f"tokenizer={name} has {named.vocab_size:,} ids, and the model has {size:,}."
+    if named.vocab_size > size:
+        raise UserError(f"{sizes} Name the tokenizer that its training data was made with.")
+    if size > 1.1 * named.vocab_size:  # more than the usual padding of a vocabulary
+        log.warning(
+            f"{sizes} Unless its training data was made with that tokenizer, the results mean nothing."
+        )
+    return named
 
 
 def usable_device(name: str | torch.device) -> torch.device:

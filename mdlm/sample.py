@@ -25,13 +25,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field
 
 from mdlm import console, outputs
+from mdlm.checkpoint.names import on_disk
 from mdlm.config.command import Config, run
-from mdlm.config.instantiate import checked
+from mdlm.config.instantiate import checked, instantiate
 from mdlm.errors import Count, Natural, Seed, UserError
 
 if TYPE_CHECKING:
     from mdlm.lm import LanguageModel
-    from mdlm.sampling import Canvas
+    from mdlm.sampling import Canvas, Sampler
 
 log = logging.getLogger("mdlm.sample")
 
@@ -50,13 +51,12 @@ class Settings:
     tokenizer: str | None
     device: str
     precision: Literal["fp32", "bf16"]
-    sampler: Any
     prompt: str | None
     prompt_file: str | None
     interactive: bool
     chat: bool
     system: str | None
-    gap: Annotated[str, Field(min_length=1)] | None
+    gap: str | None
     length: Count | None
     count: Count
     seed: Seed
@@ -70,6 +70,9 @@ class Settings:
     zoom: Annotated[int, Field(gt=0, le=32)] = 4
 
     def __post_init__(self) -> None:
+        for key in ("prompt_file", "gap", "image", "output", "gif"):
+            if getattr(self, key) == "":  # as an unset shell variable leaves it
+                raise UserError(f"{key}= is empty. Give it a value, or drop it.")
         sources = {"prompt": self.prompt, "prompt_file": self.prompt_file, "interactive": self.interactive}
         if len(named := [key for key, value in sources.items() if value]) > 1:
             raise UserError(f"{named[0]}= and {named[1]}= both say where the prompts come from. Drop one.")
@@ -103,18 +106,27 @@ class Settings:
         return lm
 
 
+@dataclass(frozen=True)
+class Request:
+    """What the settings name, found and checked."""
+
+    settings: Settings
+    sampler: "Sampler"
+    lm: "LanguageModel"
+    output: Path | None
+    gif: Path | None
+    provenance: dict[str, Any]
+
+
 class Session:
     """Turns prompts into samples, and shows and saves each batch as it finishes."""
 
-    def __init__(self, settings: Settings, config: Config, lm: "LanguageModel | None" = None) -> None:
-        self.settings = s = settings
-        self.output = outputs.claim(s.output, "output", mark=_OUTPUT_MARK)
-        self.gif = outputs.claim(s.gif, "gif", mark=_GIF_MARK)
-        self.lm = lm = lm or s.load()
-        s.sampler.check(lm.network)
+    def __init__(self, request: Request) -> None:
+        s, lm = request.settings, request.lm
+        self.request, self.settings, self.lm = request, s, lm
+        request.sampler.check(lm.network)
         if s.chat and lm.tokenizer is None:
             raise UserError("chat=true needs a tokenizer, and the model has none. Name one with tokenizer=.")
-        self.provenance = outputs.provenance(config, **lm.origin)
         self.history = [{"role": "system", "content": s.system}] if s.system else []
         self.done = 0
 
@@ -126,9 +138,8 @@ class Session:
             lm.canvas(templates[number // s.count], length, index=self.done + number)
             for number in range(len(prompts) * s.count)
         ]
-        s.sampler.check(lm.network, canvases)
-        if any(next(lm.network.spans(canvas.masked, None)).window.start for canvas in canvases):
-            log.warning(f"The model sees {lm.context} tokens at a time, so the start of a prompt is cut off.")
+        self.request.sampler.check(lm.network, canvases)
+        lm.warn_if_cut(canvases)
         texts, size = [], s.batch_size or lm.batch_size
         for start in range(0, len(canvases), size):
             batch = canvases[start : start + size]
@@ -153,10 +164,10 @@ class Session:
                 ]
 
     def _template(self, prompt: str) -> Sequence[int | None]:
-        ids, gap = self.lm.encode(prompt), self.settings.gap
-        if self.settings.chat and self.lm.tokenizer:
-            return self.lm.tokenizer.chat_prompt([*self.history, {"role": "user", "content": prompt}])
-        if gap is None:
+        if (gap := self.settings.gap) is None:
+            ids = self.lm.encode(prompt)  # which also refuses what a chat template could not read
+            if self.settings.chat and self.lm.tokenizer:
+                return self.lm.tokenizer.chat_prompt([*self.history, {"role": "user", "content": prompt}])
             return ids
         if gap not in prompt:
             raise UserError(f"The prompt {prompt[:40]!r} has no {gap!r} to fill. Mark a gap, or drop gap=.")
@@ -166,14 +177,16 @@ class Session:
         from mdlm.sampling.display import Camera, live_view
         from mdlm.sampling.gif import Film
 
-        film = Film(Camera(batch[0], self.lm.decode)) if self.gif and not self.done else None
+        gif = self.request.gif
+        film = Film(Camera(batch[0], self.lm.decode)) if gif and not self.done else None
         watchers = [film.shoot] if film else []
         with ExitStack() as stack:
             if self.settings.watch and console.out.is_terminal:
                 watchers.append(stack.enter_context(live_view(Camera(batch[0], self.lm.decode), caption)))
-            self.settings.sampler.fill(self.lm.network, batch, self.settings.seed, watchers)
-        if film and self.gif:
-            film.save(self.gif)
+            self.request.sampler.fill(self.lm.network, batch, self.settings.seed, watchers)
+        if film and gif:
+            with outputs.writing(gif, "gif"):
+                film.save(gif)
 
     def _report(self, prompt: str, text: str, canvas: "Canvas") -> None:
         from rich.text import Text
@@ -183,15 +196,21 @@ class Session:
 
         generated = canvas.tokens[~canvas.given]
         facts = {"tokens": len(generated), "passes": canvas.passes, "entropy": entropy(generated)}
-        if self.output:  # an earlier result lasts until there is a sample to replace it
-            record = {"prompt": prompt, "text": text, "index": canvas.index, **facts, **self.provenance}
-            with self.output.open("a" if self.done else "w", encoding="utf-8") as file:
-                file.write(json.dumps(record) + "\n")
         lead = "" if self.settings.chat or self.settings.gap else prompt + " " * (self.lm.tokenizer is None)
         console.out.print(Text.assemble((printable(lead), "bold cyan"), printable(text)))
         console.err.print(
             "── {tokens} tokens, {passes} passes, entropy {entropy:.2f}".format(**facts), style="dim"
         )
+        if output := self.request.output:  # an earlier result lasts until there is a sample to replace it
+            record = {
+                "prompt": prompt,
+                "text": text,
+                "index": canvas.index,
+                **facts,
+                **self.request.provenance,
+            }
+            with outputs.writing(output, "output"), output.open("a" if self.done else "w") as file:
+                file.write(json.dumps(record) + "\n")
         self.done += 1
 
 
@@ -206,16 +225,16 @@ def _typed_lines() -> Iterator[str]:
     console.err.print()
 
 
-def paint(s: Settings, config: Config, lm: "LanguageModel") -> None:
+def paint(request: Request) -> None:
     """A grid with a column for each label."""
     from rich.live import Live
 
     from mdlm.sampling import Painter, pictures
 
+    s, output, gif = request.settings, request.output, request.gif
     if s.output and not s.output.lower().endswith(".png"):
         raise UserError(f"output={s.output} would hold a PNG. Give it that suffix; gif= saves the unmasking.")
-    output, gif = outputs.claim(s.output, "output", _OUTPUT_MARK), outputs.claim(s.gif, "gif", _GIF_MARK)
-    painter = Painter(lm.network, s.sampler, s.batch_size)
+    painter = Painter(request.lm.network, request.sampler, s.batch_size)
     format = painter.format
     given = pictures.read_given(s.image, format.height, format.width, s.erase) if s.image else None
     labels: Sequence[int | None] = range(format.classes)
@@ -232,10 +251,11 @@ def paint(s: Settings, config: Config, lm: "LanguageModel") -> None:
         drawn = painter.paint([*labels] * s.count, s.seed, given, watch)
     columns = len(labels) if len(labels) > 1 else min(s.count, 10)
     if output:
-        record = outputs.provenance(config, **lm.origin)
-        pictures.save_png(output, pictures.tiled(drawn.images, columns), s.zoom, record)
+        with outputs.writing(output, "output"):
+            pictures.save_png(output, pictures.tiled(drawn.images, columns), s.zoom, request.provenance)
     if gif:
-        pictures.save_gif(gif, drawn.images, drawn.revealed_at, columns, s.zoom)
+        with outputs.writing(gif, "gif"):
+            pictures.save_gif(gif, drawn.images, drawn.revealed_at, columns, s.zoom)
     console.out.print(pictures.as_text(drawn.images[:columns] if output else drawn.images, console.out.width))
     saved = f"saved in {output}" if output else "output=FILE.png saves them"
     console.err.print(
@@ -244,17 +264,21 @@ def paint(s: Settings, config: Config, lm: "LanguageModel") -> None:
 
 
 def main(config: Config) -> None:
-    from mdlm.sampling.prompts import read_prompts
+    from mdlm.data.prompts import read_prompts
 
-    settings = Settings(**checked(Settings, config))
-    prompts = read_prompts(settings.prompt_file) if settings.prompt_file else [settings.prompt or ""]
-    lm = settings.load()
+    # The quickest checks come first: the sampler waits for torch, and the model for its weights.
+    s = Settings(**checked(Settings, {key: value for key, value in config.items() if key != "sampler"}))
+    on_disk(s.checkpoint)
+    prompts = read_prompts(s.prompt_file) if s.prompt_file else [s.prompt or ""]
+    output, gif = outputs.claim(s.output, "output", _OUTPUT_MARK), outputs.claim(s.gif, "gif", _GIF_MARK)
+    sampler, lm = instantiate(config["sampler"], "sampler"), s.load()
+    request = Request(s, sampler, lm, output, gif, outputs.provenance(config, **lm.origin))
     if lm.model.vocabulary.image:
-        paint(settings, config, lm)
-    elif settings.interactive:
-        Session(settings, config, lm).converse()
+        paint(request)
+    elif s.interactive:
+        Session(request).converse()
     else:
-        Session(settings, config, lm).respond(prompts)
+        Session(request).respond(prompts)
 
 
 if __name__ == "__main__":

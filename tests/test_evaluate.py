@@ -92,6 +92,8 @@ def test_text_is_not_read_as_bytes_for_a_model_from_bare_shards(run, tmp_path):
     [
         (["seq_len=33"], "32 or less"),
         (["draws=0"], "draws=0"),
+        (["length=8"], "Add samples="),
+        (["data.val_path={tmp}/other.txt"], "no data.val_path"),
         (["data.mask_id=3"], "not in the model's tokens"),
         (["samples=2", "length=500"], "Lower length"),
         (["samples=2", "judge={tmp}/model"], "judge=.* cannot be loaded"),

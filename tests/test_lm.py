@@ -1,15 +1,20 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 
 import mdlm
-from mdlm.diffusion import Blocks, NextToken
+from mdlm.diffusion import Blocks, NextToken, WholeRow
 from mdlm.errors import UserError
 from mdlm.lm import LanguageModel
+from mdlm.models import ImageTransformer
+from mdlm.pixels import NO_LABEL, ImageFormat
 from mdlm.sampling import Sampler
+from mdlm.vocabulary import Vocabulary
 from tests.sampling.toys import FACTORIZATIONS, opinionated, save
+from tests.toys import enumerated_nelbo
 
 IDS = torch.tensor([[3, 1, 4, 1, 5, 9], [2, 6, 5, 3, 5, 8]])
 
@@ -69,7 +74,7 @@ def test_generate_leaves_a_model_in_training_as_it_is():
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_a_model_from_bare_shards_takes_a_tokenizer_that_fits(tmp_path):
+def test_a_model_from_bare_shards_takes_a_tokenizer_that_fits(tmp_path, caplog):
     folder = save(tmp_path / "fits", tokenizer=None, model=opinionated(257))
     with pytest.raises(UserError, match="no tokenizer"):
         mdlm.load(folder).generate("Hi")
@@ -77,6 +82,62 @@ def test_a_model_from_bare_shards_takes_a_tokenizer_that_fits(tmp_path):
     assert mdlm.load(folder, tokenizer="bytes").generate("Hi", 9) == expected
     with pytest.raises(UserError, match="tokenizer=bytes"):
         mdlm.load(save(tmp_path / "small", tokenizer=None), tokenizer="bytes")
+    assert not caplog.text
+    mdlm.load(save(tmp_path / "large", tokenizer=None, model=opinionated(400)), tokenizer="bytes")
+    assert "257 ids, and the model has 400" in caplog.text
+
+
+def test_a_prompt_that_is_cut_off_draws_one_warning(caplog):
+    lm = LanguageModel(opinionated(), WholeRow(), None, 8)
+    lm.generate("1 2 3", 5)
+    assert not caplog.text
+    long, seen = lm.generate_all(["1 2 3 4 5 6 7 8 9"] * 2, 2)[0], lm.generate("4 5 6 7 8 9", 2)
+    assert (long, caplog.text.count("first 3 of a prompt's 9 are cut off")) == (seen, 1)
+
+
+def test_an_images_nelbo_is_the_enumerated_bound_of_its_pixels_given_the_label():
+    image = ImageFormat(height=2, width=2, bins=4, classes=3)
+    model = ImageTransformer(
+        Vocabulary.of_images(image), dim=16, layers=1, heads=2, ff_dim=16, embedding_std=0.5
+    )
+    model.initialise(0)
+    lm = LanguageModel(model, WholeRow(), None, image.length)
+    rows = image.encode(np.array([[[0, 70], [140, 210]]] * 3), np.array([0, 2, NO_LABEL]))
+    exact = [enumerated_nelbo(model, row, maskable=[False] + [True] * 4) / 4 for row in rows.tolist()]
+    assert lm.nelbo(rows, draws=2000).tolist() == pytest.approx(exact, rel=0.02)
+    with pytest.raises(UserError, match="its label's id, and then"):
+        lm.nelbo(rows[:, 1:])
+
+
+def test_mistakes_in_python_are_named():
+    lm = LanguageModel(opinionated(), WholeRow(), None, 8)
+    for mistake, message in [
+        (lambda: lm.generate(["1", "2"]), "one prompt as a str"),
+        (lambda: lm.generate_all("1 2"), "a list of them"),
+        (lambda: lm.generate(seed=-1), "seed=-1"),
+        (lambda: lm.generate(sampler="confidence"), "must be an object"),
+        (lambda: lm.nelbo(IDS, seed=-1), "seed=-1"),
+        (lambda: lm.logits([[1, 2], [3]]), "differ in length"),
+        (lambda: Sampler(temperature=-1), "sampler.temperature=-1"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            mistake()
+    assert lm.generate("1", np.int64(3), np.int64(2)) == lm.generate("1", 3, 2)
+
+
+def test_a_folder_that_cannot_be_loaded_says_why(tmp_path):
+    folder = save(tmp_path / "model")
+    config, weights = folder / "config.json", folder / "model.safetensors"
+    theirs = config.read_text().replace("mdlm.models.Transformer", "theirs.Network")
+    for spoil, message in [
+        ((folder / "tokenizer.json").unlink, "lacks the model's tokenizer.json"),
+        (lambda: weights.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (weights.unlink, "holds no weights"),
+        (lambda: config.write_text(theirs), "If you trust its author"),
+    ]:
+        spoil()
+        with pytest.raises(UserError, match=message):
+            mdlm.load(folder, trust_code="no")
 
 
 @pytest.mark.parametrize(

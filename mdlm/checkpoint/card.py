@@ -9,9 +9,8 @@ from mdlm import __version__
 from mdlm.checkpoint.history import WITHHELD, History, public
 from mdlm.checkpoint.model import ModelConfig
 
-_HERE = """\
-With mdlm, installed from its repository (the name on PyPI is another project):
-
+_HERE = "With mdlm, installed from its repository (the name on PyPI is another project):\n"
+_WRITING = """\
 ```python
 import mdlm
 
@@ -20,10 +19,8 @@ print(lm.generate(length={length}, seed=0))
 ```
 """
 _DRAWING = """\
-With mdlm, installed from its repository (the name on PyPI is another project):
-
 ```bash
-mdlm sample checkpoint=FOLDER_OR_REPO count=4 output=samples.png
+mdlm sample checkpoint=FOLDER_OR_REPO{trust} count=4 output=samples.png
 ```
 """
 _IN_TRANSFORMERS = """\
@@ -65,7 +62,6 @@ def model_card(config: ModelConfig, history: History, parameters: int, dtype: st
         "Tokens in those steps": "not recorded" if history.tokens is None else f"{history.tokens:,}",
         "Validation bound": _bound(history),
     }
-    trust = "" if config.has_own_network else ", trust_code=True"
     recipe = public({"model": config.model, "factorization": config.factorization}) | history.recipe
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
@@ -74,7 +70,10 @@ def model_card(config: ModelConfig, history: History, parameters: int, dtype: st
         "The bound is the negative ELBO on the run's own held-out data, measured during training.\n"
         * (history.nelbo is not None),
         "## Use\n",
-        _DRAWING if config.image else _HERE.format(trust=trust, length=min(config.context, 128)),
+        _HERE,
+        _DRAWING.format(trust=" trust_code=true" * config.needs_trust)
+        if config.image
+        else _WRITING.format(trust=", trust_code=True" * config.needs_trust, length=min(config.context, 128)),
         _IN_TRANSFORMERS.format(**_WITH_TOKENIZER if config.has_tokenizer else _WITHOUT_TOKENIZER)
         if portable
         else "This architecture comes without code for transformers.\n",

@@ -20,6 +20,7 @@ from mdlm.checkpoint.llama_config import translate
 from mdlm.checkpoint.model import CONFIG, ModelConfig, blueprint, recipe_of, write_weights
 from mdlm.checkpoint.tensors import check_shapes
 from mdlm.data import Tokenizer, load_tokenizer
+from mdlm.data.decoding import first_bytes
 from mdlm.diffusion import Blocks
 from mdlm.errors import UserError
 from mdlm.models import Denoiser
@@ -88,6 +89,7 @@ class _Weights:
         self.places: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for file in _weight_files(path):
+            first_bytes(file)  # refuses the pointers that a clone without Git LFS leaves
             try:
                 with safe_open(file, "pt") as opened:
                     for key in opened.keys():  # noqa: SIM118

@@ -1,7 +1,6 @@
 """From what a user gives as `checkpoint=` to the folder of one model."""
 
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from mdlm.checkpoint import folders, foreign, remote, torchdiff
 from mdlm.checkpoint.files import NewerFormat
 from mdlm.checkpoint.llama import Llama
 from mdlm.checkpoint.model import CONFIG, ModelConfig
+from mdlm.checkpoint.names import on_disk
 from mdlm.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -23,9 +23,8 @@ def locate(name: str | Path, key: str = "checkpoint", verify: bool = True, weigh
     Without `verify`, a checkpoint's weights are not read through to check them. Without `weights`, the
     folder may hold only a config and a tokenizer, which spares a download and a conversion.
     """
-    path = Path(name).expanduser()
-    if on_hub := not str(name) or not path.exists():
-        path = _download(str(name), key, _SMALL_FILES, quiet=True)
+    local = on_disk(name, key)
+    path, on_hub = local or _download(str(name), key, _SMALL_FILES, quiet=True), local is None
     if on_hub or not weights:  # an architecture is refused before its weights are fetched
         outline = foreign.converted(path, [Llama(weights=False)], shelf="outlines")
         if not weights and (outline or ModelConfig.is_in(path)):
@@ -50,9 +49,11 @@ def locate(name: str | Path, key: str = "checkpoint", verify: bool = True, weigh
             return folder
         log.warning(f"Passing over {folder}, which is damaged: {damage}.")
     if final_step < 0:
+        inner = next(path.glob("*/run.json"), None)
+        example = f", such as {inner.parent}" if inner else ""
         raise UserError(
             f"{key}={name} holds no model: it has no {CONFIG}, no model/ and no whole checkpoint. "
-            "Name a run folder that has saved, or one checkpoint's folder."
+            f"Name a run folder that has saved{example}, or one checkpoint's folder."
         )
     return path / "model"
 
@@ -79,11 +80,6 @@ def _damage(folder: Path, weights: bool) -> str | None:
 
 
 def _download(name: str, key: str, patterns: list[str], quiet: bool) -> Path:
-    missing = f"{key}={name} does not exist"
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).parent.exists():
-        raise UserError(
-            f"{missing}. Name a run folder, a checkpoint's folder, a model's folder or a Hub repo."
-        )
     from huggingface_hub import snapshot_download, utils
 
     class Bar(utils.tqdm):
@@ -96,6 +92,6 @@ def _download(name: str, key: str, patterns: list[str], quiet: bool) -> Path:
         return top if (top / CONFIG).exists() else remote.newest_checkpoint(name) or top
     except Exception as error:  # the client raises its HTTP library's errors too, which differ by version
         raise UserError(
-            f"{missing} on disk, and the Hub did not serve it ({type(error).__name__}). "
+            f"{key}={name} does not exist on disk, and the Hub did not serve it ({type(error).__name__}). "
             "Check the name; for a private repo, run `hf auth login`."
         ) from None

@@ -17,6 +17,7 @@ from mdlm.checkpoint import tensors
 from mdlm.checkpoint.files import read_versioned, write_versioned, write_whole
 from mdlm.config.instantiate import checked, instantiate
 from mdlm.data import Tokenizer, load_tokenizer
+from mdlm.data.decoding import first_bytes
 from mdlm.diffusion import Factorization, NextToken
 from mdlm.errors import Count, Natural, UserError
 from mdlm.models import Denoiser
@@ -74,6 +75,10 @@ class ModelConfig:
     def has_own_network(self) -> bool:
         return _is_own(self.model, Denoiser)
 
+    @property
+    def needs_trust(self) -> bool:
+        return not (self.has_own_network and _is_own(self.factorization, Factorization))
+
     def vet(self, folder: Path) -> None:
         """Refuse a config that names anything but this package's own networks and factorizations."""
         for recipe, kind in ((self.model, Denoiser), (self.factorization, Factorization)):
@@ -101,7 +106,21 @@ def recipe_of(factorization: Factorization) -> dict[str, Any]:
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
-    return load_tokenizer(str(folder)) if ModelConfig.read(folder).has_tokenizer else None
+    if not ModelConfig.read(folder).has_tokenizer:
+        return None
+    if not (folder / "tokenizer.json").exists():
+        raise UserError(f"{folder} lacks the model's tokenizer.json. Copy the whole folder again.")
+    return load_tokenizer(str(folder))
+
+
+def check_weights_are_there(folder: Path) -> None:
+    files = list(folder.glob("*.safetensors"))
+    if not files:
+        raise UserError(
+            f"{folder} holds no weights: it has no .safetensors file. Copy the whole folder again."
+        )
+    for file in files:
+        first_bytes(file)  # refuses the pointers that a clone without Git LFS leaves
 
 
 def blueprint(recipe: dict[str, Any], vocabulary: Vocabulary) -> Denoiser:
@@ -122,13 +141,14 @@ def load_model(folder: Path, device: torch.device | str = "cpu", trust_code: boo
     config = ModelConfig.read(folder)
     if not trust_code:
         config.vet(folder)
-    model = blueprint(config.model, config.vocabulary)
+    check_weights_are_there(folder)
+    model, tokenizer = blueprint(config.model, config.vocabulary), read_tokenizer(folder)
+    factorization = instantiate(config.factorization, "factorization")
+    check_shift(model, factorization)
     tensors.check_fit(folder, dict(model.named_parameters()))
     model.to_empty(device=device).eval()
     tensors.read(folder, dict(model.named_parameters()))
-    factorization = instantiate(config.factorization, "factorization")
-    check_shift(model, factorization)
-    return StoredModel(model, factorization, read_tokenizer(folder), config.context, config.step)
+    return StoredModel(model, factorization, tokenizer, config.context, config.step)
 
 
 def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]], file_bytes: int = _FILE_BYTES) -> None:

@@ -6,17 +6,26 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mdlm import models
+from mdlm import models, outputs
 from mdlm.checkpoint import folders, tensors
 from mdlm.checkpoint.card import model_card
 from mdlm.checkpoint.history import RECORD, History, public_place
-from mdlm.checkpoint.model import CONFIG, TRANSFORMER, ModelConfig, blueprint, read_tokenizer, write_weights
+from mdlm.checkpoint.model import (
+    CONFIG,
+    TRANSFORMER,
+    ModelConfig,
+    blueprint,
+    check_weights_are_there,
+    read_tokenizer,
+    write_weights,
+)
 from mdlm.errors import UserError
 from mdlm.vocabulary import Vocabulary
 
@@ -54,31 +63,37 @@ def write_release(source: Path, output: Path, dtype: torch.dtype) -> None:
 
     The release is built in a hidden folder and then moved into place, with config.json last.
     """
-    config = ModelConfig.read(source)
-    if config.has_own_network:  # a user's class is not imported, so its tensors are copied as they are
-        tensors.check_fit(source, dict(blueprint(config.model, config.vocabulary).named_parameters()))
-    draft = output / ".release.partial"
-    try:
-        _check_output(source, output)
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        _write(source, config, draft, dtype)
-        for file in [file for pattern in (*_FILES, CARD) for file in output.glob(pattern)]:
-            file.unlink()
-        # The record comes first, so that an interrupted move is known for a release and can be replaced.
-        for file in sorted(draft.iterdir(), key=lambda file: (file.name != RECORD, file.name == CONFIG)):
-            shutil.move(file, output / file.name)
-    except OSError as error:
-        raise UserError(
-            f"output={output} cannot be written: {error.strerror or error}. Make room, or name another folder."
-        ) from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _check_output(source: Path, output: Path) -> None:
     if output.resolve() == source.resolve():
         raise UserError(f"output={output} is the model that is being exported. Name another folder.")
+    check_output(output)
+    config = ModelConfig.read(source)
+    check_weights_are_there(source)
+    if config.has_own_network:  # a user's class is not imported, so its tensors are copied as they are
+        tensors.check_fit(source, dict(blueprint(config.model, config.vocabulary).named_parameters()))
+    draft, is_new = output / ".release.partial", not output.exists()
+    try:
+        with outputs.writing(output, "output"):
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            _write(source, config, draft, dtype)
+            _replace(output, draft)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        if is_new:
+            with suppress(OSError):  # it is empty only after a failure
+                output.rmdir()
+
+
+def _replace(output: Path, draft: Path) -> None:
+    for file in [file for pattern in (*_FILES, CARD) for file in output.glob(pattern)]:
+        file.unlink()
+    # The record comes first, so that an interrupted move is known for a release and can be replaced.
+    for file in sorted(draft.iterdir(), key=lambda file: (file.name != RECORD, file.name == CONFIG)):
+        shutil.move(file, output / file.name)
+
+
+def check_output(output: Path) -> None:
+    outputs.check_writable(output, "output")
     if (output / RECORD).exists():
         written = History.read(output).card
         if (output / CARD).exists() and folders.summary(output / CARD) != written:
@@ -92,24 +107,17 @@ def _check_output(source: Path, output: Path) -> None:
 
 
 def _write(source: Path, config: ModelConfig, folder: Path, dtype: torch.dtype) -> None:
-    precision, history, tokenizer = (
-        str(dtype).removeprefix("torch."),
-        History.of(source, config.step),
-        read_tokenizer(source),
-    )
+    precision = str(dtype).removeprefix("torch.")
+    history, tokenizer = History.of(source, config.step), read_tokenizer(source)
     parameters = sum(math.prod(shape) for shape, _ in tensors.stored(source).values())
-    if not parameters:
-        raise UserError(f"{source} holds no weights. Restore them from a copy.")
     write_weights(folder, _rounded(source, dtype), _FILE_BYTES)
     for_transformers: dict[str, Any] = {}
     if obstacle := _not_portable(config):
         log.warning(f"The code for transformers does not know {obstacle}, so this export loads only in mdlm.")
     else:
         known = {key: value for key, value in config.model.items() if key in PORTABLE_OPTIONS}
-        config, for_transformers = (
-            dataclasses.replace(config, model=known),
-            _FOR_TRANSFORMERS | {"dtype": precision},
-        )
+        config = dataclasses.replace(config, model=known)
+        for_transformers = _FOR_TRANSFORMERS | {"dtype": precision}
         for name in _CODE:
             shutil.copyfile(Path(models.__file__).with_name(name), folder / name)
     if tokenizer:

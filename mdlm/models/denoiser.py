@@ -86,6 +86,11 @@ class Denoiser(nn.Module, ABC):
     def head(self) -> Tensor:
         """The parameter whose row i scores token i. To tie it, return the embedding's weight."""
 
+    @property
+    def cacheable(self) -> bool:
+        """Whether it can run a part of a row, with the keys and values of the rest from an earlier pass."""
+        return not (self.reads_neighbours or self.bands)  # t changes the keys of clean tokens too
+
     def check_length(self, length: int) -> None:
         """Refuse rows of this length, if the network cannot run them."""
 

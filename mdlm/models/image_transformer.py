@@ -53,6 +53,10 @@ class ImageTransformer(Transformer):
         self.image, self.rope_axes = image, rope_axes
         self.label_embedding = nn.Embedding(1 + image.classes, options["dim"])  # the null label first
 
+    @property
+    def cacheable(self) -> bool:
+        return False  # a part of a row lacks the label
+
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         # The label is a row's largest id, wherever an objective's layout has put it.
         labels = (tokens.amax(dim=1, keepdim=True) - self.vocabulary.mask_id).clamp_min(0)

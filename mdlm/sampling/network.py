@@ -14,6 +14,8 @@ from mdlm.models import Denoiser
 from mdlm.sampling.caches import KeyValues
 from mdlm.sampling.spans import Span, block_causal_spans, whole_row_spans
 
+_TOKENS_A_PASS = 8192
+
 
 @dataclass(frozen=True)
 class Feed:
@@ -42,6 +44,11 @@ class Network:
         return self.model.head().device
 
     @property
+    def batch_size(self) -> int:
+        """Rows a pass, where the caller names no number."""
+        return max(1, _TOKENS_A_PASS // self.context)
+
+    @property
     def sees_ahead(self) -> bool:
         if not isinstance(self.factorization, WholeRow | Blocks | NextToken):
             raise UserError(
@@ -54,8 +61,7 @@ class Network:
         if self.sees_ahead:
             return whole_row_spans(masked, self.context, size)
         spans = block_causal_spans(masked, self.context, size, self.factorization.block_length(self.context))
-        # A network that reads t reads it in the clean blocks too, so their keys change at every step.
-        return (replace(span, block=span.window) for span in spans) if self.model.bands else spans
+        return spans if self.model.cacheable else (replace(span, block=span.window) for span in spans)
 
     def hidden(self, feeds: Sequence[Feed], caches: Sequence[KeyValues] | None = None) -> Tensor:
         """One forward pass. (n, dim): the wanted positions of all feeds, in order."""

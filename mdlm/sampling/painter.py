@@ -6,16 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mdlm.errors import UserError
-from mdlm.models import ImageTransformer
 from mdlm.pixels import NO_LABEL
-from mdlm.sampling.caches import ExactCache, NoCache
 from mdlm.sampling.canvas import Canvas
 from mdlm.sampling.network import Network
 from mdlm.sampling.pictures import tiled
 from mdlm.sampling.sampler import Sampler
 
 DEFAULT_STEPS = 64  # a step a pixel would take 784 passes for a digit
-_TOKENS_A_PASS = 8192
 
 
 @dataclass(frozen=True)
@@ -35,16 +32,9 @@ class Painter:
         sampler = sampler or Sampler()
         if getattr(sampler.pace, "steps", 0) is None:
             sampler = replace(sampler, pace=replace(sampler.pace, steps=DEFAULT_STEPS))  # type: ignore[type-var]
-        if isinstance(network.model, ImageTransformer):
-            if not isinstance(sampler.cache, ExactCache | NoCache):
-                raise UserError(
-                    "This model reads the label in every pass, and a cached pass leaves it out. "
-                    "Set sampler/cache=none."
-                )
-            sampler = replace(sampler, cache=NoCache())
         sampler.check(network)
         self.network, self.sampler, self.format = network, sampler, format
-        self.batch_size = batch_size or max(1, _TOKENS_A_PASS // format.length)
+        self.batch_size = batch_size or network.batch_size
 
     def paint(
         self,

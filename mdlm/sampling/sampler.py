@@ -13,6 +13,7 @@ import torch
 from pydantic import Field, SkipValidation
 
 from mdlm import rng
+from mdlm.config.instantiate import checked
 from mdlm.errors import Count, NonNegative, UserError
 from mdlm.loss.scorer import autocast
 from mdlm.sampling.caches import Caching, ExactCache, KeyValues, NoCache
@@ -54,6 +55,8 @@ class Sampler:
     stop_at_eos: bool = True
 
     def __post_init__(self) -> None:
+        numbers = ("block_size", "temperature", "top_k", "top_p", "guidance")
+        checked(Sampler, {key: getattr(self, key) for key in numbers}, "sampler")  # when it is made in Python
         for key, part, kind in (("order", self.order, Order), ("cache", self.cache, Caching)):
             if not isinstance(part, kind):
                 raise UserError(f"sampler.{key} is a group, chosen with a slash. Write sampler/{key}={part}.")
@@ -63,13 +66,11 @@ class Sampler:
             )
 
     def check(self, network: Network, canvases: Sequence[Canvas] = ()) -> None:
-        """Refuse what the network's objective did not train it for."""
-        if (network.model.bands or network.model.reads_neighbours) and not isinstance(
-            self.cache, ExactCache | NoCache
-        ):
+        """Refuse what the network cannot run, or its objective did not train it for."""
+        if not network.model.cacheable and not isinstance(self.cache, ExactCache | NoCache):
             raise UserError(
-                "This model reads the noise level or its neighbours, so it must run the whole row at every step, "
-                "and its keys cannot be cached. Set sampler/cache=exact."
+                "This model must run the whole row at every step, so its keys cannot be cached. "
+                "Set sampler/cache=none, or leave it at sampler/cache=exact."
             )
         if network.sees_ahead:
             return
@@ -94,8 +95,6 @@ class Sampler:
     ) -> None:
         """Fill the canvases in place, as one batch. `watchers` are called after each forward pass."""
         self.check(network, canvases)
-        if network.model.vocabulary.image and not all(canvas.condition_length for canvas in canvases):
-            raise UserError("This is a model of images, and writes no text. Draw with mdlm.sampling.Painter.")
         slots = min(network.context, max(map(len, canvases), default=0))
         caches = [KeyValues(len(canvases) * (2 if self.guidance else 1), slots) for _ in network.model.layers]
         rows = [self._row(network, canvas, number, seed) for number, canvas in enumerate(canvases)]

@@ -180,6 +180,7 @@ def test_nothing_runs_on_weights_that_failed_to_load(copy):
         (lambda: save_file(weights | {norm: weights[norm].to(torch.int8)}, file), "norm.weight as I8"),
         (lambda: save_file(weights | {norm: weights[norm] * torch.nan}, file), "not finite in model.norm"),
         (lambda: file.write_bytes(whole[:-9]), "model.safetensors cannot be read"),
+        (lambda: file.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
         (lambda: file.rename(copy / "pytorch_model.bin"), "Pickled weights"),
         (lambda: (copy / "model.safetensors.index.json").write_text(index), "lists .*model-2.safetensors"),
     ]:

@@ -196,12 +196,16 @@ def test_a_failed_export_loses_nothing(run, tmp_path):
         save_file(weights | change, source / "model.safetensors")
         with pytest.raises(UserError, match=message):
             export(source, output, "dtype=float16")
+        with pytest.raises(UserError, match=message):
+            export(source, tmp_path / "new", "dtype=float16")
+        assert not (tmp_path / "new").exists()
     assert {file.name: file.read_bytes() for file in output.iterdir()} == before
+    with pytest.raises(UserError, match="is the model"):
+        export(output, output)
     (output / "README.md").write_text("My own words")
     for checkpoint, place, message in [
         (run, output, "has been edited"),
         (run, run, "not an earlier export"),
-        (output, output, "is the model"),
         (run, output / "LICENSE", "cannot be written"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -163,7 +163,13 @@ def test_bits_per_pixel_are_the_enumerated_bound(tmp_path):
 
 def test_two_axes_of_rope_see_lines_and_columns():
     model = ImageTransformer(
-        Vocabulary.of_images(ImageFormat(3, 4, 2, 2)), 8, 1, 1, 8, rope_theta=4, rope_axes=2
+        Vocabulary.of_images(ImageFormat(3, 4, 2, 2)),
+        dim=8,
+        layers=1,
+        heads=1,
+        ff_dim=8,
+        rope_theta=4,
+        rope_axes=2,
     )
     angles = torch.atan2(*reversed(model.angles(torch.arange(1, 13)[None])))[0, :, 0]
     expected = [[line, line / 2, column, column / 2] for line in range(3) for column in range(4)]

@@ -3,8 +3,8 @@ import json
 
 import pytest
 
+from mdlm.data.prompts import read_prompts
 from mdlm.errors import UserError
-from mdlm.sampling.prompts import read_prompts
 
 PROMPTS = ["ROMEO:", '  a, "b" = [c] ', "naïve \u2028 日本語"]
 LINES = "\n".join(PROMPTS)
