@@ -9,22 +9,29 @@ in `mdlm sample`. In Python, `import mdlm.harness` registers the model. `lm_eval
 
 import sys
 
-if __name__ == "__main__" and sys.argv[1:] in ([], ["--help"], ["-h"]):  # before the slow imports
-    print(__doc__.strip())
-    sys.exit()
+from mdlm.run import harness_command
+
+if __name__ == "__main__":  # before the slow imports
+    if sys.argv[1:] in ([], ["--help"], ["-h"]):
+        print(__doc__.strip())
+        sys.exit()
+    with harness_command.reported():
+        sys.argv[1:] = harness_command.check_flags(sys.argv[1:])
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import Field
 
 from mdlm import console
 from mdlm.config.command import compose
-from mdlm.config.instantiate import instantiate
-from mdlm.errors import UserError
+from mdlm.config.instantiate import checked, instantiate
+from mdlm.errors import Count, Seed, UserError
 from mdlm.evals.choices import Pair, is_greedy, log_likelihoods, windows
 from mdlm.lm import Precision, load
 
@@ -38,39 +45,47 @@ except ImportError:
     ) from None
 
 _GENERATED_TOKENS = 256  # the harness's own default
+_LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # tasks use them all
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """--model_args without the sampler's keys, and what the harness adds from its own flags."""
+
+    checkpoint: str | Path
+    draws: Count = 32
+    seed: Seed = 0
+    precision: Precision = "fp32"
+    tokenizer: str | None = None
+    trust_code: bool = False
+    device: str = "auto"
+    batch_size: Count | Annotated[str, Field(pattern="^auto")] = "auto"
+    max_batch_size: Count | None = None
 
 
 @register_model("mdlm")
 class HarnessModel(LM):
-    def __init__(
-        self,
-        checkpoint: str | None = None,
-        draws: int = 32,
-        seed: int = 0,
-        precision: Precision = "fp32",
-        tokenizer: str | None = None,
-        trust_code: bool = False,
-        device: str = "auto",
-        batch_size: int | str = "auto",
-        max_batch_size: int | None = None,
-        **sampler: Any,
-    ) -> None:
+    def __init__(self, checkpoint: str | Path | None = None, **arguments: Any) -> None:
         super().__init__()
         if checkpoint is None:
             raise UserError("checkpoint= is required. Add --model_args checkpoint=runs/demo.")
-        if unknown := [key for key in sampler if not key.startswith("sampler")]:
-            raise UserError(f"Unknown key {unknown[0]} in --model_args. See python -m mdlm.harness --help.")
+        arguments.pop("trust_remote_code", None)  # that flag is for the tasks' data; ours is trust_code
+        sampler = {key: arguments.pop(key) for key in list(arguments) if key.startswith("sampler")}
+        s = Settings(**checked(Settings, {"checkpoint": checkpoint, **arguments}))
         overrides = [f"{key}={'null' if value is None else value}" for key, value in sampler.items()]
         self.sampler = instantiate(compose("sample", ["checkpoint=null", *overrides])["sampler"], "sampler")
-        if device == "cuda:0" and not torch.cuda.is_available():  # the harness's default
-            device = "auto"
-        self.lm = load(str(checkpoint), device, trust_code, precision, tokenizer)
+        is_default = s.device == "cuda:0" and not torch.cuda.is_available()  # the harness's, on any machine
+        self.lm = load(
+            s.checkpoint, "auto" if is_default else s.device, s.trust_code, s.precision, s.tokenizer
+        )
+        if self.lm.model.vocabulary.image:
+            raise UserError(f"checkpoint={checkpoint} is a model of images. Score it with mdlm evaluate.")
         if self.lm.tokenizer is None:
             raise UserError("The model has no tokenizer. Name one with --model_args tokenizer=.")
         self.sampler.check(self.lm.network)
-        self.estimator, self.seed = self.lm.estimator(draws, seed), seed
-        fitting = min(self.lm.batch_size, max_batch_size or self.lm.batch_size)
-        self.batch_size = fitting if str(batch_size).startswith("auto") else int(batch_size)
+        self.estimator, self.seed = self.lm.estimator(s.draws, s.seed), s.seed
+        fitting = min(self.lm.batch_size, s.max_batch_size or self.lm.batch_size)
+        self.batch_size = s.batch_size if isinstance(s.batch_size, int) else fitting
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         pairs = [self._pair(*request.args) for request in requests]
@@ -88,8 +103,8 @@ class HarnessModel(LM):
         texts = [""] * len(requests)
         for indices in by_options.values():
             options = requests[indices[0]].args[1]
-            sampler, length = self._sampler(options), options.get("max_gen_toks", _GENERATED_TOKENS)
-            stops = options.get("until") or []
+            sampler, stops = self._sampler(options), options.get("until") or []
+            length = next((options[key] for key in _LENGTH_KEYS if options.get(key)), _GENERATED_TOKENS)
             for start in trange(0, len(indices), self.batch_size, desc="generating", disable=None):
                 batch = indices[start : start + self.batch_size]
                 canvases = [self.lm.canvas(self.lm.encode(requests[i].args[0]), length, i) for i in batch]
@@ -134,10 +149,6 @@ def _before(text: str, stops: str | Sequence[str]) -> str:
 
 
 if __name__ == "__main__":
-    from lm_eval.__main__ import cli_evaluate
-
-    try:
-        cli_evaluate()
-    except UserError as error:
-        console.error(str(error))
-        sys.exit(1)
+    console.start_logging()
+    with harness_command.reported():
+        harness_command.evaluate()

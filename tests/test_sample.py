@@ -1,7 +1,9 @@
 import io
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -14,6 +16,7 @@ from mdlm.diffusion import Blocks
 from mdlm.errors import UserError
 from mdlm.sampling import Sampler
 from tests.sampling.toys import save
+from tests.toys import environment
 
 
 @pytest.fixture(scope="module")
@@ -129,12 +132,60 @@ def test_the_gif_has_a_frame_for_each_step(run, tmp_path):
         (["output={model}/config.json/x"], "cannot be written"),
         (["output={model}/config.json"], "not an earlier result"),
         (["gif={model}/model.safetensors"], "not an earlier result"),
+        (["prompt_file="], "prompt_file= is empty"),
+        (["checkpoint={model}s"], "Did you mean .*model"),
+        (["checkpoint=~nobody_here/run"], "cannot be read"),
+        (["length=9999999999"], "from 0 to"),
     ],
 )
 def test_mistakes_are_refused_before_any_work(run, filled, model, tmp_path, overrides, message):
     with pytest.raises(UserError, match=message):
         run(*(override.format(tmp=tmp_path, model=model) for override in overrides))
     assert not filled
+
+
+def test_wrong_paths_and_values_are_refused_without_torch(model, tmp_path):
+    (tmp_path / "file").write_text("text")
+    script = f"""
+import runpy, sys
+sys.modules["torch"] = None
+for line in [
+    "sample checkpoint=missing",
+    "sample checkpoint={model} count=0",
+    "sample checkpoint={model} prompt_file=missing",
+    "sample checkpoint={model} output=file/x",
+    "evaluate checkpoint=missing data.path=file",
+    "evaluate checkpoint={model} data.path=missing",
+    "export checkpoint=missing output=new",
+    "export checkpoint={model} output=file/x",
+    "harness --tasks a --model_args checkpoint=missing",
+    "harness --model mdlm --tasks a --output_path file/x",
+    "harness --model mdlm --tasks a --apply_chat_template",
+    "harness --model mdlm",
+]:
+    sys.argv = line.split()
+    try:
+        runpy.run_module("mdlm." + sys.argv[0], run_name="__main__")
+    except SystemExit as exit:
+        assert exit.code == 1, line
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment(), capture_output=True
+    )
+    assert [line[:6] for line in done.stderr.splitlines()] == [b"error:"] * 12, done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="this system has no device that is always full")
+@pytest.mark.parametrize("key", ["output", "gif"])
+def test_a_full_disk_gets_a_message(run, key):
+    with pytest.raises(UserError, match=f"{key}=/dev/full cannot be written: No space"):
+        run(f"{key}=/dev/full", "length=2")
+
+
+def test_a_model_without_a_tokenizer_fills_gaps_between_ids(run, tmp_path):
+    (record,) = run(f"checkpoint={save(tmp_path / 'bare', tokenizer=None)}", "prompt=1 _ _ 2", "gap=_")
+    assert re.fullmatch(r"1 \d+ \d+ 2", record["text"])
 
 
 def test_a_refused_command_keeps_the_earlier_output(run, tmp_path):

@@ -11,6 +11,7 @@ from mdlm.diffusion import NextToken
 from mdlm.errors import UserError
 from mdlm.evals.choices import is_greedy, windows
 from mdlm.harness import HarnessModel
+from mdlm.run import harness_command
 from mdlm.sampling import Confidence, Even, Sampler
 from tests.sampling.toys import FACTORIZATIONS, network_of, opinionated, save, tokens
 
@@ -63,7 +64,9 @@ def test_only_what_greedy_decoding_gives_counts_as_greedy(factorization):
 
 
 def test_generation_is_greedy_unless_asked_and_ends_before_a_stop_string(tmp_path):
-    model = HarnessModel(save(tmp_path / "model", NextToken()), **{"sampler.stop_at_eos": False})
+    model = HarnessModel(
+        save(tmp_path / "model", NextToken()), trust_remote_code=True, **{"sampler.stop_at_eos": False}
+    )
     text = model.lm.generate("Hi", 20, sampler=Sampler(temperature=0, stop_at_eos=False))
     options = [{}, {"until": ["never", text[6:9]]}, {"do_sample": True}]
     whole, cut, sampled = model.generate_until(
@@ -71,6 +74,7 @@ def test_generation_is_greedy_unless_asked_and_ends_before_a_stop_string(tmp_pat
     )
     assert (whole, cut) == (text, text[: text.index(text[6:9])])
     assert sampled != text
+    assert model.generate_until(requests(("Hi", {"max_new_tokens": 20}))) == [text]
 
 
 def test_the_harness_itself_runs_every_kind_of_task(tmp_path, monkeypatch):
@@ -109,6 +113,22 @@ def test_the_harness_itself_runs_every_kind_of_task(tmp_path, monkeypatch):
     assert "DualCache" in results["config"]["mdlm"]["sampler"]
 
 
-def test_a_misspelt_argument_is_refused(tmp_path):
-    with pytest.raises(UserError, match="Unknown key drawz"):
-        HarnessModel(tmp_path, drawz=3)
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"drawz": 3}, "Unknown key drawz"),
+        ({"draws": "many"}, "draws=many"),
+        ({"batch_size": "0"}, "batch_size=0"),
+    ],
+)
+def test_a_wrong_argument_is_refused(tmp_path, arguments, message):
+    with pytest.raises(UserError, match=message):
+        HarnessModel(tmp_path, **arguments)
+
+
+def test_the_harnesss_own_complaint_becomes_one_message(monkeypatch):
+    monkeypatch.setattr(
+        "sys.argv", ["harness", *harness_command.check_flags(["-a", "draws=2", "-t", "a", "--log_samples"])]
+    )
+    with pytest.raises(UserError, match="Specify --output_path"):
+        harness_command.evaluate()
