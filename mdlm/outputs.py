@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -43,3 +45,20 @@ def provenance(config: dict[str, Any], folder: Path, step: int, device: str) -> 
         "model_step": step,
         "versions": {"mdlm": __version__, "torch": metadata.version("torch")},
     }
+
+
+def check_writable(folder: Path, key: str) -> None:
+    """Make sure that files can be written in `folder`, without making it."""
+    with writing(folder, key):
+        nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+        tempfile.TemporaryFile(dir=nearest).close()
+
+
+@contextmanager
+def writing(path: Path, key: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"{key}={path} cannot be written: {error.strerror or error}. Make room, or name another place."
+        ) from None

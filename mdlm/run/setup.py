@@ -108,7 +108,10 @@ class Setup:
             raise UserError("This model reads the noise level, which tweaks would falsify. Set tweaks=none.")
         if self.blueprint.bands:
             self.objective = self.objective.in_bands(self.blueprint.bands)
-        self.layout = self._choose_layout(layouts, self.make_stream())
+        stream = self.make_stream()
+        lengths = [self.trainer.seq_len, *(length for _, length in stream.shapes())]
+        self.blueprint.check_length(max(lengths))
+        self.layout = self._roomy(allowed(layouts, self.blueprint, lengths), stream)
 
     def make_model(self, vocabulary: Vocabulary | None = None) -> Denoiser:
         """On the meta device: it has shapes and no storage until it has been sharded."""
@@ -193,15 +196,24 @@ class Setup:
         settings["data"] = f"content {self.corpus.fingerprint[:16]}, weights {self.corpus.weights}"
         return json.loads(json.dumps(without_secrets(settings)))
 
+    def completed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """A checkpoint's settings. A key that is newer than it had its class's default."""
+        targets = {group: self.config[group]["_target_"] for group in _LEARNING_GROUPS}
+        return {
+            f"{group}.{key}": value
+            for group, target in targets.items()
+            if stored.get(f"{group}._target_") == target
+            for key, value in with_defaults({"_target_": target}, group).items()
+        } | dict(stored)
+
     def unused_groups(self) -> list[str]:
         """Those that the objective does not take."""
         taken = list(self.config["objective"].values())
         return [part for part in _OBJECTIVE_PARTS if self.config[part] not in taken]
 
-    def _choose_layout(self, layouts: list[Layout], stream: RowStream) -> Layout:
+    def _roomy(self, layouts: list[Layout], stream: RowStream) -> Layout:
         """The least split one in which a row fits, or else the most."""
-        lengths = [self.trainer.seq_len, *(length for _, length in stream.shapes())]
-        *choices, last = allowed(layouts, self.blueprint, lengths)
+        *choices, last = layouts
         if not choices:
             return last
         device = self.hardware.planned_device(self.run.dry_run)

@@ -97,10 +97,11 @@ def _from_weights(setup: Setup, weights: Path | None, done_steps: int) -> Start:
 
 def compare(setup: Setup, manifest: folders.Manifest, dtype: torch.dtype) -> tuple[RowStream, dict[str, str]]:
     """The stream that continues a checkpoint's, and the settings that differ from its own."""
-    changed = resume.changes(manifest.settings, setup.learning_settings(setup.make_stream().steps, dtype))
+    before = setup.completed(manifest.settings)
+    changed = resume.changes(before, setup.learning_settings(setup.make_stream().steps, dtype))
     same_curriculum = not any(key.startswith("curriculum.") for key in changed)
     stream = setup.make_stream(manifest.boundaries if same_curriculum else None)
-    return stream, resume.changes(manifest.settings, setup.learning_settings(stream.steps, dtype))
+    return stream, resume.changes(before, setup.learning_settings(stream.steps, dtype))
 
 
 def _vet(setup: Setup, dtype: torch.dtype, manifest: folders.Manifest, repo_id: str) -> None:

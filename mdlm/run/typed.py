@@ -12,9 +12,9 @@ log = logging.getLogger(__name__)
 
 
 def typed_keys(overrides: Iterable[str]) -> set[str]:
-    return {
-        override.partition("=")[0].lstrip("+") for override in overrides if not override.endswith("=null")
-    }
+    """A null asks for the default, except in `model`, where it must overrule a stored architecture."""
+    typed = ((key.lstrip("+"), value) for key, _, value in (each.partition("=") for each in overrides))
+    return {key for key, value in typed if value != "null" or key.startswith("model.")}
 
 
 def apply_typed(config: dict[str, Any], typed: set[str]) -> dict[str, Any]:

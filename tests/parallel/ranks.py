@@ -93,6 +93,17 @@ def work(tasks):
             job.train(Setup(task["config"]), ["test"])
 
 
+def work_traced(tasks):
+    """Compiled layers are traced and split into a forward and a backward graph, but no C++ is made of them."""
+    real = torch.compile
+
+    def traced(function, dynamic=None, **_):
+        return real(function, dynamic=dynamic, backend="aot_eager")
+
+    with mock.patch.object(torch, "compile", traced), mock.patch("mdlm.tracking.curves.draw_curves"):
+        work(tasks)
+
+
 class Hazard(diffusion.Stratified):
     """Stands in for the time sampler, and misbehaves at one step as $HAZARD says: `what rank step`."""
 
