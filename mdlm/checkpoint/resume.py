@@ -47,7 +47,7 @@ def set_aside_after(root: Path, step: int) -> None:
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """The settings that differ. A longer run is no change, and nor is a key that only one release has."""
+    """The settings that differ. A longer run is no change, and nor is a key that only one side has."""
     changed = {
         key: f"{before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]
     }
