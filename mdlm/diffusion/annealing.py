@@ -9,7 +9,7 @@ from pydantic import Field
 
 from mdlm.batch import Batch, Visibility
 from mdlm.diffusion.draw import Draw, TimeSampling
-from mdlm.diffusion.factorization import Layout, _at_segment_end, _segment_starts
+from mdlm.diffusion.factorization import Layout, at_segment_end, segment_starts
 from mdlm.diffusion.objectives import MaskedDiffusion
 from mdlm.diffusion.schedules import Schedule
 from mdlm.diffusion.weightings import Weighting
@@ -38,14 +38,14 @@ class Annealed(MaskedDiffusion):
         self.anneal_steps = anneal_steps
 
     def noise(self, rows: Rows, draw: Draw, mask_id: int) -> Batch:
-        batch = super().noise(rows, draw, mask_id)
-        if draw.step > self.anneal_steps:
+        batch, step = super().noise(rows, draw, mask_id), draw.run_step or draw.step
+        if step > self.anneal_steps:
             return batch
-        stretch = round(rows.length ** ((draw.step - 1) / self.anneal_steps))
+        stretch = round(rows.length ** ((step - 1) / self.anneal_steps))
         offsets = (stretch * draw.uniform("stretch", 1)).astype(int)  # so that no position is always an edge
-        starts = _segment_starts(rows)
+        starts = segment_starts(rows)
         turn = np.cumsum(starts | ((np.arange(rows.length) + offsets) % stretch == 0), axis=1)
-        until = _at_segment_end(turn, starts)
+        until = at_segment_end(turn, starts)
         copies = len(batch.tokens) // len(rows)
         return dataclasses.replace(
             batch,

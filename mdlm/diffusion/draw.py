@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,6 +15,7 @@ class Draw:
     step: int
     picks: range  # which rows of the global batch
     batch_size: int
+    run_step: int | None = field(default=None, kw_only=True)  # where the run stands, if not at `step`
 
     def uniform(self, purpose: str, count: int) -> np.ndarray:
         """(rows, count) numbers in [0, 1). A row's are the same whichever rows are drawn with it."""

@@ -101,13 +101,13 @@ class Blocks(Factorization):
         return min(self.block_size, length)
 
     def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> Layout:
-        positions, starts = np.arange(rows.length), _segment_starts(rows)
+        positions, starts = np.arange(rows.length), segment_starts(rows)
         noisy = 2 * np.cumsum(starts | (positions % self.block_size == 0), axis=1)
         return Layout(
             tokens=np.hstack([np.where(masked, mask_id, rows.tokens), rows.tokens]),
             positions=np.tile(positions, (1, 2)),
             turn=np.hstack([noisy, noisy + 1]),
-            until=np.hstack([noisy, _at_segment_end(noisy + 1, starts)]),
+            until=np.hstack([noisy, at_segment_end(noisy + 1, starts)]),
         )
 
 
@@ -120,13 +120,13 @@ class NextToken(Factorization):
         return 1
 
     def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> Layout:
-        starts = _segment_starts(rows)
+        starts = segment_starts(rows)
         turn = np.broadcast_to(np.arange(rows.length), starts.shape)
         tokens = np.where(starts, mask_id, np.roll(rows.tokens, 1, axis=1))
-        return Layout(tokens, turn=turn, until=_at_segment_end(turn, starts))
+        return Layout(tokens, turn=turn, until=at_segment_end(turn, starts))
 
 
-def _segment_starts(rows: Rows) -> np.ndarray:
+def segment_starts(rows: Rows) -> np.ndarray:
     starts = np.zeros(rows.tokens.shape, bool)
     starts[:, 0] = True
     if rows.segments is not None:
@@ -134,7 +134,7 @@ def _segment_starts(rows: Rows) -> np.ndarray:
     return starts
 
 
-def _at_segment_end(rising: np.ndarray, starts: np.ndarray) -> np.ndarray:
+def at_segment_end(rising: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """For each position, the value of `rising` at the last position of its segment."""
     at_ends = np.where(np.roll(starts, -1, axis=1), rising, rising.max())
     return np.minimum.accumulate(at_ends[:, ::-1], axis=1)[:, ::-1].copy()

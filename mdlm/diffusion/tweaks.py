@@ -47,7 +47,7 @@ class RepeatNoise(Tweak):
     stage = -1
 
     def before(self, rows: Rows, draw: Draw, objective: Objective) -> tuple[Rows, Draw]:
-        return rows, dataclasses.replace(draw, seed=self.seed, step=1)
+        return rows, dataclasses.replace(draw, seed=self.seed, step=1, run_step=draw.step)
 
 
 @dataclass
@@ -83,7 +83,7 @@ class MaskFirst(Tweak):
         blocks = np.split(rows.maskable, range(block, rows.length, block), axis=1)
         shares = np.hstack([each.cumsum(1) / each.sum(1, keepdims=True).clip(min=1) for each in blocks])
         # Just below, since a token is masked when its number is less than the rate.
-        return rows, _SetMasks(draw.seed, draw.step, draw.picks, draw.batch_size, np.nextafter(shares, 0))
+        return rows, _SetMasks(**vars(draw) | {"numbers": np.nextafter(shares, 0)})
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch
 
 from mdlm import diffusion
 from mdlm.diffusion import Draw, Fixed, MaskFirst, RepeatNoise, SkipEnd, Truncate, Tweaked
+from mdlm.diffusion.annealing import Annealed
 from mdlm.errors import UserError
 from mdlm.tracking import LocalTracker, read_metrics
 from tests.toys import rows_of, scorer_of, toy_model, train
@@ -70,6 +71,13 @@ def test_repeated_noise_is_the_same_at_every_step_in_any_order_of_tweaks():
     assert len(masks(RepeatNoise(1)) | masks(RepeatNoise(2))) == 2
     tweaks = [MaskFirst(), Truncate(1), RepeatNoise(1)]
     assert len(masks(*tweaks) | masks(*reversed(tweaks))) == 1
+
+
+def test_attention_still_opens_up_while_the_noise_repeats():
+    annealed = Annealed(diffusion.Linear(), diffusion.Stratified(), diffusion.Elbo(), anneal_steps=4)
+    first, middle, last = (noise(annealed, RepeatNoise(1), MaskFirst(), step=step) for step in (1, 4, 5))
+    assert 5.5 == first.attended < middle.attended < last.attended == 10
+    assert np.array_equal(first.masked, last.masked)
 
 
 @pytest.mark.parametrize("keys", [{}, {"block_size": 4}, {"complementary": True}])
