@@ -14,7 +14,7 @@ from mdlm.data.discovery import Found
 from mdlm.data.document_source import DocumentSource
 from mdlm.data.documents import Reader
 from mdlm.data.formats import open_shard
-from mdlm.data.manifest import Written
+from mdlm.data.manifest import Written, counted, notes_on
 from mdlm.data.packed_chat import PackedChat
 from mdlm.data.prepared import Prepared
 from mdlm.data.shard import Shard
@@ -71,16 +71,14 @@ class Assembly:
             shards += [self._open(folder / written.path) for written in manifest.shards]
             entries += manifest.shards
             kinds["chat file" if chat else "text file"] = len(texts)
-        if skipped := sum(entry.skipped for entry in entries if entry):
-            lack = "answer" if chat else "text"
-            self.notes.append(f"Skipped in {files[0].source}: {_counted(skipped, 'record')} with no {lack}.")
+        self.notes += notes_on(files[0].source, [entry for entry in entries if entry])
         identity: list[object] = [
             self._sampled(shard, entry, len(shards)) for shard, entry in zip(shards, entries, strict=True)
         ]
         tape = Tape(shards, self.vocabulary, self._collisions)
         if not len(tape):
             raise UserError(f"{files[0].path} holds no tokens. Name other data.")
-        contents = ", ".join(_counted(number, kind) for kind, number in kinds.items())
+        contents = ", ".join(counted(number, kind) for kind, number in kinds.items())
         if chat:
             end_id = self.tokenizer.turn_end_id if self.tokenizer else None
             layout: list[object] = [identity, end_id, self.answer_tail]
@@ -126,7 +124,3 @@ class Assembly:
             f"data.{key} needs the ends of documents, and {unindexed[0].path} has none. "
             "Set data.tokenizer to the one whose end token separates them, or turn the key off."
         )
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -12,7 +12,19 @@ _TURNS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt")
 _INPUTS = ("input", "context")
 _ANSWERS = ("output", "response", "completion")
-KEYS = {*_TURNS, *_PROMPTS, *_INPUTS, *_ANSWERS, "instances", "system", "system_prompt", "history"}
+_TOOLS = ("tools", "functions")
+KEYS = {
+    *_TURNS,
+    *_PROMPTS,
+    *_INPUTS,
+    *_ANSWERS,
+    *_TOOLS,
+    "instances",
+    "system",
+    "system_prompt",
+    "history",
+    "label",
+}
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -60,6 +72,18 @@ def conversations(record: Mapping[str, Any]) -> list[Conversation]:
     if system and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return [messages]
+
+
+def unheeded(record: Mapping[str, Any]) -> tuple[str, ...]:
+    """What the record asks for and training does not do, each in words that follow "5 records with"."""
+    turns = [turn for turn in _first(record, _TURNS) or [] if isinstance(turn, dict)]
+    found = {
+        "label false, which marks a bad answer, trained on like any other": record.get("label") is False,
+        "a turn of weight 0, trained on like any other": any(turn.get("weight") == 0 for turn in turns),
+        "definitions of tools, which the model is not shown": _first(record, _TOOLS)
+        not in (None, "", "[]", []),
+    }
+    return tuple(words for words, present in found.items() if present)
 
 
 def _messages(turns: Any) -> Conversation:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,7 +83,7 @@ class Reader:
         """The file's conversations. None stands for one without an answer."""
         for place, record in _records(path, chat.KEYS, advance):
             try:
-                found = [_rendered(messages, template) for messages in _conversations(record)]
+                found = [_rendered(messages, record, template) for messages in _conversations(record)]
             except UserError as error:
                 raise UserError(
                     f"{path}, {place}: {error}. Mend or remove that record. "
@@ -127,12 +127,12 @@ def _conversations(record: Any) -> list[chat.Conversation]:
     return chat.conversations(fields)
 
 
-def _rendered(messages: chat.Conversation, template: ChatTemplate) -> Rendered | None:
+def _rendered(messages: chat.Conversation, record: dict[str, Any], template: ChatTemplate) -> Rendered | None:
     if not any(message["role"] == "assistant" and message["content"].strip() for message in messages):
         return None
     rendered = template.render(messages)
     _encodable(rendered.text)
-    return rendered
+    return replace(rendered, unheeded=chat.unheeded(chat.plain_keys(record)))
 
 
 def _encodable(text: str) -> str:

@@ -1,6 +1,8 @@
 """What `prepare` records beside its shards."""
 
 import json
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import pydantic
@@ -22,11 +24,26 @@ class Written(pydantic.BaseModel):
     tokens: int
     documents: int
     skipped: int  # records that were empty or had no answer
+    unheeded: dict[str, int] = {}  # records, by what they ask for to no effect
     digest: str  # of its ids
     # Where the next shard starts: after this many items of this input file.
     file: int
     items: int
     inputs: str  # a digest of the input files up to that one, as they were then
+
+
+def notes_on(source: str, shards: Sequence[Written]) -> list[str]:
+    """What tokenising passed over."""
+    counts = sum((Counter(shard.unheeded) for shard in shards), Counter[str]())
+    for shard in shards:
+        counts[f"no {'answer' if shard.chat else 'text'}, skipped"] += shard.skipped
+    return [
+        f"In {source}: {counted(number, 'record')} with {what}." for what, number in counts.items() if number
+    ]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 class Manifest(pydantic.BaseModel):

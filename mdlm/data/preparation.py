@@ -8,7 +8,7 @@ from mdlm.data.cache import digest, writing_to
 from mdlm.data.discovery import discover
 from mdlm.data.documents import Reader
 from mdlm.data.hub import list_files
-from mdlm.data.manifest import Manifest
+from mdlm.data.manifest import Manifest, notes_on
 from mdlm.data.tokenising import SHARD_TOKENS, Input, Tokenising
 from mdlm.data.tokenizer_files import load_tokenizer
 from mdlm.errors import Count, UserError
@@ -56,12 +56,9 @@ def summary(manifest: Manifest) -> str:
     lines = [f"{manifest.tokens:,} tokens of {manifest.tokenizer}, stored as {manifest.dtype}"]
     for source in dict.fromkeys(Path(shard.path).parent for shard in manifest.shards):
         shards = [shard for shard in manifest.shards if Path(shard.path).parent == source]
-        counts = {
-            field: sum(getattr(shard, field) for shard in shards)
-            for field in ("tokens", "documents", "skipped")
-        }
-        shown = ", ".join(f"{field} {count:,}" for field, count in counts.items() if count)
-        lines.append(f"  {source}: shards {len(shards):,}, {shown}")
+        tokens, documents = sum(shard.tokens for shard in shards), sum(shard.documents for shard in shards)
+        lines.append(f"  {source}: shards {len(shards):,}, tokens {tokens:,}, documents {documents:,}")
+        lines += [f"    {note}" for note in notes_on(str(source), shards)]
     return "\n".join(lines)
 
 

@@ -33,6 +33,7 @@ class Rendered:
     text: str
     answers: list[tuple[int, int]]  # the characters of each assistant turn's content
     quoted: list[int]  # where a message spells out a special token, which is to stay text
+    unheeded: tuple[str, ...] = ()  # what its record says beside the messages, to no effect
 
 
 class ChatTemplate:

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -173,13 +173,15 @@ class Tokenising:
         ending = np.array([] if self.tokenizer.eos_id is None else [self.tokenizer.eos_id])
         while True:
             name = f"{source}/{len(self.manifest.shards):05}.ds"
-            writer, skipped = ShardWriter(self.folder / name, self.manifest.dtype, chat), 0
+            writer = ShardWriter(self.folder / name, self.manifest.dtype, chat)
+            skipped, unheeded = 0, Counter[str]()
             try:
                 for item, result in encoded:
                     if result is None or (chat and not result[1].any()):
                         skipped += 1
                     elif chat:
                         writer.add_chat(*result)
+                        unheeded.update(item.content.unheeded)
                     else:
                         writer.add(result)
                         if item.content.closes:
@@ -195,6 +197,7 @@ class Tokenising:
                     tokens=writer.tokens,
                     documents=writer.documents,
                     skipped=skipped,
+                    unheeded=unheeded,
                     digest=writer.finish(self.tokenizer.name),
                     file=item.file,
                     items=item.number,

@@ -6,6 +6,7 @@ import pytest
 
 from mdlm.data import Files, load_tokenizer
 from mdlm.data.documents import Reader
+from mdlm.data.preparation import prepare, summary
 from mdlm.errors import UserError
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -159,3 +160,14 @@ def test_a_broken_record_is_refused_with_its_line(rows_of, record, cause):
 def test_a_broken_first_record_does_not_hide_that_the_file_is_chat(rows_of):
     with pytest.raises(UserError, match=r"line 1: .*no chat layout"):
         rows_of([{"output": "b"}, {"instruction": "a", "output": "b"}])
+
+
+def test_keys_that_would_change_what_is_trained_are_reported(write, tmp_path):
+    spared = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0}]
+    extras = [{"label": False}] * 3 + [{"label": True, "tools": "[]"}, {"label": 0}, {"messages": spared}]
+    extras += [{"tools": [{"name": "f"}]}, {"Functions": '[{"name": "f"}]'}]
+    path = write("chat.jsonl", [{"messages": turns("a", "b")} | extra for extra in extras])
+    printed = summary(prepare(str(path), str(tmp_path / "out"), "bytes"))
+    for text in printed, Files(str(path)).open().describe(), Files(str(tmp_path / "out")).open().describe():
+        found = re.findall(r"In sft: (\d) records? with (\w+ \w+)", text)
+        assert found == [("3", "label false"), ("1", "a turn"), ("2", "definitions of")]
