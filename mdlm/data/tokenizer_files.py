@@ -1,8 +1,10 @@
 """Finds a tokenizer by its name: `bytes`, a file, a folder or a Hub id."""
 
 import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +25,13 @@ _CHOICES = (
 def load_tokenizer(name: str | Path) -> Tokenizer:
     if name == BYTES:
         return ByteTokenizer()
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for unknown users)
     if not path.exists():
         return _load(str(name), _on_hub(str(name)))
+    if path.is_file() and path.suffix == ".model":
+        raise UserError(
+            f"The tokenizer {name} is a SentencePiece or tiktoken file, which is not read. {_CHOICES}"
+        )
     # A run keeps its tokenizer with its model, and prepared shards keep theirs in a folder of its own.
     places = [path, path / "model", path / "tokenizer"] if path.is_dir() else [path.parent]
     folder = next((place for place in places if (place / "tokenizer.json").exists()), places[0])
@@ -71,8 +77,9 @@ def _load(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
     template = config.get("chat_template")
     if isinstance(template, list):
         template = {option["name"]: option["template"] for option in template}.get("default")
-    if not template and (file := find("chat_template.jinja")):
-        template = file.read_text(encoding="utf-8-sig")
+    if file := find("chat_template.jinja"):  # it overrules the config's, as in transformers
+        with _reading(file):
+            template = file.read_text(encoding="utf-8-sig")
     tokenizer = Tokenizer(config.get("mdlm_name", name), backend, named, template)
     if tokenizer.name == BYTES and not template and tokenizer.same_ids(ByteTokenizer()):
         return ByteTokenizer()
@@ -80,21 +87,35 @@ def _load(name: str, find: Callable[[str], Path | None]) -> Tokenizer:
 
 
 def _backend(name: str, find: Callable[[str], Path | None]) -> tokenizers.Tokenizer:
-    whole = find("tokenizer.json")
-    pair = [] if whole else [find("vocab.json"), find("merges.txt")]
-    if not all(pair):
+    if whole := find("tokenizer.json"):
+        with _reading(whole):
+            return tokenizers.Tokenizer.from_str(whole.read_text(encoding="utf-8-sig"))
+    if not (vocabulary := find("vocab.json")) or not (merges := find("merges.txt")):
         raise UserError(
             f"The tokenizer {name} has no tokenizer.json, nor vocab.json with merges.txt. {_CHOICES}"
         )
-    try:
-        if whole:
-            return tokenizers.Tokenizer.from_str(whole.read_text(encoding="utf-8-sig"))
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(*map(str, pair)))
-    except Exception as error:  # the library raises nothing more specific
-        raise UserError(f"{whole or pair[0]} cannot be read as a tokenizer: {error}. {_CHOICES}") from None
+    ids = _json(vocabulary)
+    with _reading(merges):
+        lines = merges.read_text(encoding="utf-8-sig").splitlines()
+        if not (
+            pairs := [
+                tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")
+            ]
+        ):
+            raise ValueError("it is empty")
+    with _reading(f"{vocabulary} with {merges.name}"):
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     return backend
+
+
+@contextmanager
+def _reading(what: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the library raises nothing more specific
+        raise UserError(f"{what} cannot be read as a tokenizer: {error}. {_CHOICES}") from None
 
 
 def _usual_end(backend: tokenizers.Tokenizer) -> str | None:

@@ -109,3 +109,21 @@ def test_what_is_no_tokenizer_is_refused(write, tmp_path):
         load_tokenizer(tmp_path)
     with pytest.raises(UserError, match=r"tokenizer\.json cannot be read"):
         load_tokenizer(write("tokenizer.json", "{"))
+
+
+def test_merges_are_read_as_editors_save_them_and_never_lost(write, tmp_path):
+    write("vocab.json", json.dumps({"a": 0, "b": 1, "ab": 2, "abb": 3}))
+    for merges in "#version: 0.2\na b\nab b\n", "#version: 0.2\ra b\rab b", "\ufeffa b \r\nab b\r\n\r\n":
+        write("merges.txt", merges)
+        assert load_tokenizer(tmp_path).encode("abbab") == [3, 2]
+    for merges in "", "a b c":
+        write("merges.txt", merges)
+        with pytest.raises(UserError, match=r"merges\.txt cannot be read"):
+            load_tokenizer(tmp_path)
+
+
+def test_a_template_file_overrules_the_configs(write, tmp_path):
+    load_tokenizer("bytes").save(tmp_path)
+    write("tokenizer_config.json", json.dumps({"chat_template": "old"}))
+    write("chat_template.jinja", "new")
+    assert load_tokenizer(tmp_path).chat_prompt([]) == list(b"new")
