@@ -107,11 +107,15 @@ def _decoded(cell: Any, place: str) -> np.ndarray:
             _check_size(place, (1, image.height, image.width))
             if image.mode == "L":
                 return np.asarray(image)
-            colours = np.asarray(image.convert("RGB"))
-    except (OSError, SyntaxError, Image.DecompressionBombError):
+            colours = None if image.mode.startswith(("I", "F")) else np.asarray(image.convert("RGBA"))
+    except UserError:
+        raise
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         raise UserError(f"{place}: the image cannot be decoded. Copy or download the file again.") from None
-    if image.mode.startswith(("I", "F")) or (colours != colours[..., :1]).any():
+    if colours is None or (colours[..., :3] != colours[..., :1]).any():
         raise UserError(f"{place}: the image is {image.mode}, not 8-bit greyscale. Convert the images.")
+    if (colours[..., 3] < 255).any():  # a drawing program's ink may be in its opacity alone
+        raise UserError(f"{place}: the image is partly transparent. Give the images a background.")
     return colours[..., 0]
 
 

@@ -62,7 +62,11 @@ class Images:
         source = self._source(parts, format)
         if held_out:
             validation = self._source([file.read() for file in held_out], format)
-            return self._corpus(source, validation, f"Validating on {held_out[0].path.name}.")
+            return self._corpus(
+                source,
+                validation,
+                f"Training on {trained[0].path.name}, validating on {held_out[0].path.name}.",
+            )
         return self._corpus(
             *self._split(source), f"Validating on a fixed {self.val_fraction:.3g} of the images."
         )

@@ -147,6 +147,8 @@ def test_a_bad_parquet_file_is_refused_by_name(tmp_path):
         ", row 2: the label is None": parquet(IMAGES[:2], [0, None]),
         ", row 2: the image is 4 × 3, and the first is 3 × 4": parquet([IMAGES[0], IMAGES[0].T], [0, 1]),
         ", row 1: the image is RGB, not 8-bit greyscale": parquet([colour], [0]),
+        ", row 1: the image is I;16, not 8-bit greyscale": parquet([IMAGES[0].astype("u2")], [0]),
+        ", row 1: the image is partly transparent": parquet([np.dstack([0 * IMAGES[0], IMAGES[0]])], [0]),
         ", row 1: the image cannot be decoded": parquet([png(IMAGES[0])[:45]], [0]),
         " is empty": parquet([], []),
     }
