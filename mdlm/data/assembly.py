@@ -78,6 +78,8 @@ class Assembly:
         tape = Tape(shards, self.vocabulary, self._collisions)
         if not len(tape):
             raise UserError(f"{files[0].path} holds no tokens. Name other data.")
+        if self.tokenizer and not entries[0]:  # nothing else shows that it is the wrong tokenizer
+            self.notes.append(f"{paths[0].name} reads: {self.tokenizer.decode(shards[0][:24])!r:.80}")
         contents = ", ".join(counted(number, kind) for kind, number in kinds.items())
         if chat:
             end_id = self.tokenizer.turn_end_id if self.tokenizer else None

@@ -46,6 +46,10 @@ class Phased:
             for key in phase.keys() - known:
                 raise UserError(f"Unknown key curriculum.phases.{number}.{key}. {did_you_mean(key, known)}")
         self._phases = [Phase(**phase) for phase in phases]
+        # So that a mistake does not wait for the data to be tokenised.
+        boundaries_of(self._phases, steps=1)
+        for (number, phase), key in itertools.product(enumerate(phases), ("seq_len", "batch_size")):
+            size_of(phase.get(key), 1, 1, f"curriculum.phases.{number}.{key}")
 
     def phases(self) -> Sequence[Phase]:
         return self._phases

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from mdlm.data.decoding import first_bytes, is_binary
-from mdlm.data.documents import Reader, content_suffix
+from mdlm.data.documents import FOR_IMAGES, JSON_SUFFIXES, PARQUET_SUFFIXES, Reader, content_suffix
 from mdlm.data.listing import FORMATS, SHARD_SUFFIXES, TEXT_SUFFIXES, Listing
 from mdlm.data.names import DOMAINS, GENERAL, IGNORE, SFT, VALIDATION
 from mdlm.errors import UserError
@@ -20,6 +20,7 @@ _SFT_WORDS = ("smoltalk", "sft", "instruct")
 # Read as plain text or as bare ids, these would train without complaint on their own syntax.
 _OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".arrow", ".docx", ".pdf", ".zip", ".tar", ".tgz", ".7z", ".lz4"}
 _OTHER_FORMATS |= {".pt", ".pth", ".pkl", ".npz", ".safetensors", ".h5", ".hdf5", ".tfrecord", ".mds"}
+_OTHER_FORMATS |= {".png", ".jpg", ".jpeg"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def discover(
     """
     ruled = _apply(rules, listing.names)
     found: list[Found] = []
-    left_out: dict[str, list[str]] = {"of no known format": listing.unknown, "empty": [], "a test split": []}
+    left_out: dict[str, list[str]] = {"not data": listing.unknown, "empty": [], "a test split": []}
     for name in listing.names:
         path = listing.root / name
         if ruled.get(name) == IGNORE:
@@ -74,7 +75,15 @@ def discover(
         } - ruled.keys()
     left_out["token shards" if text_only else "text beside shards"] = sorted(spare)
     notes = [f"Left out, as {why}: {_some(names)}" for why, names in left_out.items() if names]
-    return [file for file in found if file.name not in spare], notes
+    found = [file for file in found if file.name not in spare]
+    in_records = {
+        content_suffix(file.path) in JSON_SUFFIXES + PARQUET_SUFFIXES for file in found if file.kind == "text"
+    }
+    if reader.text_field and True not in in_records:
+        notes.append(f"text_field={reader.text_field} has no effect here: it is for JSON and Parquet records")
+    if reader.separator and False not in in_records:
+        notes.append("separator has no effect here: it is for plain text files")
+    return found, notes
 
 
 def _apply(rules: Rules, names: Sequence[str]) -> dict[str, str]:
@@ -101,6 +110,8 @@ def matches_pattern(name: str, pattern: str) -> bool:
 
 def _kind(path: Path, reader: Reader) -> Literal["shard", "text", "chat"]:
     suffix = content_suffix(path)
+    if "ubyte" in path.name and suffix not in SHARD_SUFFIXES + TEXT_SUFFIXES:
+        raise UserError(f"{path} is an IDX file, not text. {FOR_IMAGES}")
     if suffix in _OTHER_FORMATS:
         raise UserError(f"{path} is a {suffix} file, which is not read. Convert it: data is {FORMATS}.")
     if suffix in SHARD_SUFFIXES or (suffix not in TEXT_SUFFIXES and is_binary(first_bytes(path))):

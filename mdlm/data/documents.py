@@ -15,6 +15,7 @@ from mdlm.errors import UserError
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 PARQUET_SUFFIXES = (".parquet", ".pq")
+FOR_IMAGES = "Images are read by recipe=mnist_laptop, or data=mnist."
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 _PIECE = 2**16  # characters
@@ -110,10 +111,14 @@ def _text(record: Any, field: str) -> str:
             raise UserError(
                 f"the record has no {field!r}, only {', '.join(record):.200}. Name the right one with "
                 "data.text_field (text_field for prepare), or leave the file out with data.sources."
+                + f" {FOR_IMAGES}"
+                * bool(fields.keys() & {"image", "img"})
             )
         text = fields.get(field, fields.get(field.lower()))
     if text in (None, {}, []):
         return ""
+    if isinstance(text, list) and chat.is_chat([field.lower()]):
+        raise UserError(f"{field!r} holds a conversation. Leave text_field unset, and it is read as chat.")
     if not isinstance(text, str):
         raise UserError(f"there is {text!r:.60} where text should be. Mend or remove that record.")
     return text

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from mdlm.data.assembly import Assembled, Assembly
-from mdlm.data.cache import digest
+from mdlm.data.cache import digest, writable_folder
 from mdlm.data.corpus import Corpus
 from mdlm.data.discovery import Found, discover
 from mdlm.data.documents import Reader
@@ -65,8 +64,10 @@ class Files:
 
         Without `download`, nothing is fetched or staged, and random tokens stand in for data that is not at hand.
         """
-        if not download and (self.path is None or on_hub(self.path) or on_hub(self.val_path or "")):
-            return self._stand_in(inherited)
+        if self.path is None or on_hub(self.path) or on_hub(self.val_path or ""):
+            if not download:
+                return self._stand_in(inherited)
+            self._check_before_download()
         files, prepared, notes = self._find()
         groups = _by_source(file for file in files if file.source != VALIDATION)
         if not groups:
@@ -183,7 +184,9 @@ class Files:
                 "Set data.tokenizer, such as openai-community/gpt2, or data.vocab_size."
             )
         vocabulary = self._vocabulary(tokenizer)
-        copies = stage(shards, Path(self.stage_dir).expanduser()) if staged and self.stage_dir else shards
+        copies = shards
+        if staged and self.stage_dir:
+            copies = stage(shards, writable_folder(self.stage_dir, "data.stage_dir"))
         return Assembly(
             tokenizer,
             vocabulary,
@@ -223,12 +226,22 @@ class Files:
         for name in sorted(set(sources) - self.weights.keys()):
             raise UserError(f"The source {name} has no weight. Add it to data.weights; 0 leaves it out.")
 
-    def _stand_in(self, inherited: Tokenizer | None) -> Corpus:
+    def _check_paths(self) -> None:
         for key, path in ("data.path", self.path), ("data.val_path", self.val_path):
             if path and on_hub(path):
                 parse_address(path, key)
             elif path is not None:
                 list_files(path, key)
+
+    def _check_before_download(self) -> None:
+        self._check_paths()
+        if self.stage_dir:
+            writable_folder(self.stage_dir, "data.stage_dir")
+        if self.tokenizer:
+            self._vocabulary(load_tokenizer(self.tokenizer))
+
+    def _stand_in(self, inherited: Tokenizer | None) -> Corpus:
+        self._check_paths()
         why = "data.path is not set, and a real run needs it" if self.path is None else "Not downloaded"
         note = f"{why}: random tokens stand in for the data, so all that follows from its size is a guess."
         tokenizer = inherited

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mdlm.data.documents import JSON_SUFFIXES, PARQUET_SUFFIXES, content_suffix
+from mdlm.data.documents import FOR_IMAGES, JSON_SUFFIXES, PARQUET_SUFFIXES, content_suffix
 from mdlm.errors import UserError, did_you_mean
 
 SHARD_SUFFIXES = (".bin", ".npy", ".ds")
@@ -30,7 +30,7 @@ _COMPANIONS = re.compile(
 class Listing:
     root: Path
     names: list[str]  # of data files, below the root, with forward slashes
-    unknown: list[str]  # files of no known format, which are left out
+    unknown: list[str]  # files that are not taken for data, and are left out
     alone: bool = False  # one file, named outright
     whole: bool = False  # all of the root, not a pattern within it
 
@@ -55,6 +55,8 @@ def list_local(text: str, key: str, choose: Chooser | None = None) -> Listing:
         pair = path.with_suffix(".bin") if path.suffix == ".idx" else Path(f"{path}.bin")
         if not path.is_dir() and pair.with_suffix(".idx").is_file() and pair.is_file():
             path = pair
+        if path.is_file() and re.fullmatch(r".*\.ds\.(index|metadata|loss|answers)", path.name):
+            raise UserError(f"{key}={text} only describes a shard. Name the shard, or its folder.")
         if path.is_file():
             return Listing(path.parent, [path.name], [], alone=True)
         if path.is_dir():
@@ -88,14 +90,17 @@ def is_pattern(text: str) -> bool:
 
 def chosen(root: Path, names: Sequence[str], origin: str, whole: bool) -> Listing:
     """The data among `names`. A pattern that matches no known suffix, such as *.md, takes what it matches."""
-    names = sorted(name for name in names if not _COMPANIONS.fullmatch(Path(name).name))
+    companions = {name for name in names if _COMPANIONS.fullmatch(Path(name).name)}
+    names = sorted(set(names) - companions)
     data = [name for name in names if content_suffix(Path(name)) in SHARD_SUFFIXES + TEXT_SUFFIXES]
     if not data and not whole:
         data = names
     if not data:
         found = f" It has {', '.join(names[:3])}; a glob reads files of any suffix." if names else ""
+        found = f" {FOR_IMAGES}" if any("ubyte" in name for name in names) else found
         raise UserError(f"{origin} holds no data. Name {FORMATS}.{found}")
-    return Listing(root, data, sorted(set(names) - set(data)), whole=whole)
+    doubtful = {name for name in companions if name.lower().endswith(".txt")}  # source.txt may be a corpus
+    return Listing(root, data, sorted({*names, *doubtful} - set(data)), whole=whole)
 
 
 def _walk(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:

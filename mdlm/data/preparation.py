@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from mdlm.data.cache import digest, writing_to
+from mdlm.data.cache import digest, writable_folder, writing_to
 from mdlm.data.discovery import discover
 from mdlm.data.documents import Reader
 from mdlm.data.hub import list_files
@@ -26,7 +26,7 @@ def prepare(
     shard_tokens: Count = SHARD_TOKENS,
 ) -> Manifest:
     """Tokenise `input` into `output`, with a folder for each source. conf/prepare.yaml explains each key."""
-    folder, reader = Path(output).expanduser(), Reader(text_field, separator)
+    folder, reader = writable_folder(output, "output"), Reader(text_field, separator)
     _check_ours(folder)
     loaded = load_tokenizer(tokenizer)
     listing = list_files(input, "input")
@@ -63,8 +63,6 @@ def summary(manifest: Manifest) -> str:
 
 
 def _check_ours(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"output={folder} is a file. Name a new or empty folder.")
     if folder.is_dir() and not Manifest.read(folder) and any(folder.glob("[!.]*")):
         raise UserError(
             f"output={folder} holds other files, which are left as they are. Name a new or empty folder."

@@ -97,11 +97,8 @@ def _backend(name: str, find: Callable[[str], Path | None]) -> tokenizers.Tokeni
     ids = _json(vocabulary)
     with _reading(merges):
         lines = merges.read_text(encoding="utf-8-sig").splitlines()
-        if not (
-            pairs := [
-                tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")
-            ]
-        ):
+        rules = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
+        if not (pairs := [(left, right) for left, right in rules]):
             raise ValueError("it is empty")
     with _reading(f"{vocabulary} with {merges.name}"):
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs))

@@ -8,6 +8,7 @@ import yaml
 from mdlm.config.command import CONF
 from mdlm.config.instantiate import instantiate
 from mdlm.data import Files, load_tokenizer, staging
+from mdlm.data.preparation import prepare
 from mdlm.errors import UserError
 
 CHAT = [{"instruction": "Say it", "output": str(number)} for number in range(20)]
@@ -197,3 +198,38 @@ class TestStaging:
         with pytest.raises(UserError, match=r"GB free.*data\.stage_dir"):
             staging.stage([tmp_path / "mount/a.ds"], tmp_path / "local")
         assert not list(tmp_path.glob("local/**/*a.ds*"))
+
+
+def test_ordinary_mistakes_are_named(write, tmp_path):
+    text, talk = str(write("a.txt", "some text")), str(write("a.jsonl", [{"messages": [{"role": "user"}]}]))
+    digits = write("raw/train-images-idx3-ubyte", b"\0\0\x08\x03")
+    mistakes = {
+        "Images are read by": Files(str(digits)),
+        "holds no data.*Images are read by": Files(str(digits.parent)),
+        "only image, label.*Images are read by": Files(str(write("b.jsonl", [{"image": 1, "label": 2}]))),
+        r"is a \.png file": Files(str(write("a.png", b"\x89PNG\0\0")), vocab_size=2**16),
+        "only describes a shard": Files(str(write("a.ds.index", np.arange(9))), vocab_size=9),
+        "Leave text_field unset": Files(talk, text_field="messages"),
+        "SentencePiece": Files(text, tokenizer=str(write("tokenizer.model", b"\x80"))),
+        "tokenizer ~no-user/t does not exist": Files(text, tokenizer="~no-user/t"),
+        "stage_dir=~no-user names no folder": Files(text, stage_dir="~no-user"),
+    }
+    for message, files in mistakes.items():
+        with pytest.raises(UserError, match=message):
+            files.open()
+    outputs = {f"{text}/out": "cannot be written", "s3://me:secret@b": r"=s3://\.\.\. is an", "": "no folder"}
+    for output, message in outputs.items():
+        with pytest.raises(UserError, match=f"output.*{message}"):
+            prepare(str(tmp_path / "not looked for"), output, "bytes")
+
+
+def test_the_plan_shows_what_could_pass_unnoticed(write, tmp_path):
+    write("in/source.txt", "eins zwei")
+    write("in/target.txt", "one two three")
+    plan = Files(str(tmp_path / "in"), text_field="body", separator="--").open().describe()
+    assert (
+        "not data: source.txt" in plan and "text_field=body has no effect" in plan and "separator" not in plan
+    )
+    shard = write("a.bin", np.array(list(b"Once upon a time"), "u2"))
+    plan = Files(str(shard), tokenizer="bytes", separator="--").open().describe()
+    assert "a.bin reads: 'Once upon a time'" in plan and "separator has no effect" in plan

@@ -150,3 +150,11 @@ def test_a_dry_run_fetches_nothing(hub):
     corpus = files.open(download=False)
     assert (corpus.vocabulary.outputs, list(corpus.sources), hub.sent) == (299, ["dclm", "sft"], [])
     assert "Not downloaded" in corpus.describe()
+
+
+def test_other_mistakes_do_not_wait_for_the_download(hub, write):
+    mistakes = {"tokenizer": "me/typo", "val_path": "nowhere", "stage_dir": f"{write('file', '')}/below"}
+    for key, value in mistakes.items():
+        with pytest.raises(UserError, match=re.escape(value)):
+            Files(ADDRESS, vocab_size=300, **{key: value}).open()
+    assert not hub.sent

@@ -7,12 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mdlm import diffusion
+from mdlm import diffusion, evaluate
+from mdlm.config.command import compose
 from mdlm.data import Files, Phased
 from mdlm.data.packing import Packing
 from mdlm.errors import UserError
 from mdlm.rows import Rows
-from tests.toys import scorer_of, setup_of, toy_model
+from tests.toys import scorer_of, setup_of, toy_model, train
 
 
 def chat(count):
@@ -131,6 +132,21 @@ def test_a_conversation_scores_as_it_does_alone(packed, factorization, shift):
     assert len(alone) >= 4 and len(offsets) > 1
     torch.testing.assert_close(scores(row, masked), torch.cat(alone), atol=1e-4, rtol=1e-4)
     assert not torch.allclose(scores(replace(row, segments=None), masked), torch.cat(alone), atol=1e-2)
+
+
+def test_validation_and_evaluate_give_the_likelihood_of_unpacked_rows(packed, tmp_path):
+    data = [f"data.path={packed.path}", f"data.val_path={packed.val_path}", "data.pack_conversations=true"]
+    sizes = ["trainer.seq_len=128", "trainer.eval_tokens=1024", "trainer.steps=3", "data.answer_tail=3"]
+    validated = train(tmp_path / "run", "objective=autoregressive", *data, *sizes)["nelbo"]
+    for pack in "true", "false":
+        keys = [
+            f"checkpoint={tmp_path}/run",
+            f"data.path={packed.val_path}",
+            f"data.pack_conversations={pack}",
+        ]
+        result = evaluate.main(compose("evaluate", [*keys, "data.answer_tail=3"]))
+        assert result["nelbo"] == pytest.approx(validated, rel=1e-5)
+        assert result["tokens"] == sum(3 + n + 1 + 3 for n in range(9))
 
 
 def test_data_that_is_not_packed_keeps_the_fingerprint_that_checkpoints_hold(write):

@@ -234,3 +234,9 @@ def test_a_users_own_source(stream_of):
 def test_the_plan_has_one_line_for_stages_that_do_not_differ(numbered, stream_of, slm388):
     lines = stream_of(numbered, slm388, steps=85).describe().splitlines()
     assert lines[:2] == ["steps 1 to 75: 4 rows of 16", "steps 76 to 85: 2 rows of 32"]
+
+
+@pytest.mark.parametrize("phase", [{"after": "soon"}, {"seq_len": "double"}, {"batch_size": 0}])
+def test_a_misspelt_phase_is_refused_without_any_data(phase):
+    with pytest.raises(UserError, match=rf"curriculum\.phases\.0\.{next(iter(phase))}"):
+        Phased([phase])
