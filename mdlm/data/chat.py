@@ -12,19 +12,8 @@ _TURNS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt")
 _INPUTS = ("input", "context")
 _ANSWERS = ("output", "response", "completion")
-_TOOLS = ("tools", "functions")
-KEYS = {
-    *_TURNS,
-    *_PROMPTS,
-    *_INPUTS,
-    *_ANSWERS,
-    *_TOOLS,
-    "instances",
-    "system",
-    "system_prompt",
-    "history",
-    "label",
-}
+_EXTRAS = ("instances", "system", "system_prompt", "history", "label", "tools", "functions")
+KEYS = {*_TURNS, *_PROMPTS, *_INPUTS, *_ANSWERS, *_EXTRAS}
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -77,11 +66,11 @@ def conversations(record: Mapping[str, Any]) -> list[Conversation]:
 def unheeded(record: Mapping[str, Any]) -> tuple[str, ...]:
     """What the record asks for and training does not do, each in words that follow "5 records with"."""
     turns = [turn for turn in _first(record, _TURNS) or [] if isinstance(turn, dict)]
+    tools = _first(record, ("tools", "functions"))
     found = {
         "label false, which marks a bad answer, trained on like any other": record.get("label") is False,
         "a turn of weight 0, trained on like any other": any(turn.get("weight") == 0 for turn in turns),
-        "definitions of tools, which the model is not shown": _first(record, _TOOLS)
-        not in (None, "", "[]", []),
+        "definitions of tools, which the model is not shown": tools not in (None, "", "[]", []),
     }
     return tuple(words for words, present in found.items() if present)
 

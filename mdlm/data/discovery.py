@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from mdlm.data.decoding import first_bytes, is_binary
-from mdlm.data.documents import FOR_IMAGES, JSON_SUFFIXES, PARQUET_SUFFIXES, Reader, content_suffix
+from mdlm.data.documents import FOR_IMAGES, Reader, content_suffix
 from mdlm.data.listing import FORMATS, SHARD_SUFFIXES, TEXT_SUFFIXES, Listing
 from mdlm.data.names import DOMAINS, GENERAL, IGNORE, SFT, VALIDATION
 from mdlm.errors import UserError
@@ -76,14 +76,7 @@ def discover(
     left_out["token shards" if text_only else "text beside shards"] = sorted(spare)
     notes = [f"Left out, as {why}: {_some(names)}" for why, names in left_out.items() if names]
     found = [file for file in found if file.name not in spare]
-    in_records = {
-        content_suffix(file.path) in JSON_SUFFIXES + PARQUET_SUFFIXES for file in found if file.kind == "text"
-    }
-    if reader.text_field and True not in in_records:
-        notes.append(f"text_field={reader.text_field} has no effect here: it is for JSON and Parquet records")
-    if reader.separator and False not in in_records:
-        notes.append("separator has no effect here: it is for plain text files")
-    return found, notes
+    return found, notes + reader.idle_keys([file.path for file in found if file.kind == "text"])
 
 
 def _apply(rules: Rules, names: Sequence[str]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,8 +46,19 @@ class Reader:
     text_field: str | None = None  # None: a chat layout, or else "text"
     separator: str | None = None  # between the documents of a plain text file
 
+    def idle_keys(self, texts: Sequence[Path]) -> list[str]:
+        """A note on each key that is set, and applies to none of these files."""
+        notes = []
+        if self.text_field and not any(map(_holds_records, texts)):
+            notes.append(
+                f"text_field={self.text_field} has no effect here: it is for JSON and Parquet records"
+            )
+        if self.separator and all(map(_holds_records, texts)):
+            notes.append("separator has no effect here: it is for plain text files")
+        return notes
+
     def holds_chat(self, path: Path) -> bool:
-        if self.text_field or content_suffix(path) not in JSON_SUFFIXES + PARQUET_SUFFIXES:
+        if self.text_field or not _holds_records(path):
             return False
         if content_suffix(path) in PARQUET_SUFFIXES:
             return chat.is_chat(chat.plain_keys(dict.fromkeys(parquet_columns(path))))
@@ -60,7 +71,7 @@ class Reader:
 
     def pieces(self, path: Path, advance: Advance | None = None) -> Iterator[Piece | None]:
         """The file's text. None stands for an empty record."""
-        if content_suffix(path) not in JSON_SUFFIXES + PARQUET_SUFFIXES:
+        if not _holds_records(path):
             yield from _pieces(
                 text_blocks(path, advance), self.separator and self.separator.replace("\\n", "\n")
             )
@@ -91,6 +102,10 @@ class Reader:
                     "To read the file as plain text, name its text_field."
                 ) from None
             yield from found or [None]
+
+
+def _holds_records(path: Path) -> bool:
+    return content_suffix(path) in JSON_SUFFIXES + PARQUET_SUFFIXES
 
 
 def _records(path: Path, keys: set[str], advance: Advance | None) -> Iterator[tuple[str, Any]]:
