@@ -2,8 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from mdlm.errors import UserError
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 PARQUET_SUFFIXES = (".parquet", ".pq")
+FOR_IMAGES = "Images are read by recipe=mnist_laptop, or data=mnist."
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 _PIECE = 2**16  # characters
@@ -45,8 +46,19 @@ class Reader:
     text_field: str | None = None  # None: a chat layout, or else "text"
     separator: str | None = None  # between the documents of a plain text file
 
+    def idle_keys(self, texts: Sequence[Path]) -> list[str]:
+        """A note on each key that is set, and applies to none of these files."""
+        notes = []
+        if self.text_field and not any(map(_holds_records, texts)):
+            notes.append(
+                f"text_field={self.text_field} has no effect here: it is for JSON and Parquet records"
+            )
+        if self.separator and all(map(_holds_records, texts)):
+            notes.append("separator has no effect here: it is for plain text files")
+        return notes
+
     def holds_chat(self, path: Path) -> bool:
-        if self.text_field or content_suffix(path) not in JSON_SUFFIXES + PARQUET_SUFFIXES:
+        if self.text_field or not _holds_records(path):
             return False
         if content_suffix(path) in PARQUET_SUFFIXES:
             return chat.is_chat(chat.plain_keys(dict.fromkeys(parquet_columns(path))))
@@ -59,7 +71,7 @@ class Reader:
 
     def pieces(self, path: Path, advance: Advance | None = None) -> Iterator[Piece | None]:
         """The file's text. None stands for an empty record."""
-        if content_suffix(path) not in JSON_SUFFIXES + PARQUET_SUFFIXES:
+        if not _holds_records(path):
             yield from _pieces(
                 text_blocks(path, advance), self.separator and self.separator.replace("\\n", "\n")
             )
@@ -83,13 +95,17 @@ class Reader:
         """The file's conversations. None stands for one without an answer."""
         for place, record in _records(path, chat.KEYS, advance):
             try:
-                found = [_rendered(messages, template) for messages in _conversations(record)]
+                found = [_rendered(messages, record, template) for messages in _conversations(record)]
             except UserError as error:
                 raise UserError(
                     f"{path}, {place}: {error}. Mend or remove that record. "
                     "To read the file as plain text, name its text_field."
                 ) from None
             yield from found or [None]
+
+
+def _holds_records(path: Path) -> bool:
+    return content_suffix(path) in JSON_SUFFIXES + PARQUET_SUFFIXES
 
 
 def _records(path: Path, keys: set[str], advance: Advance | None) -> Iterator[tuple[str, Any]]:
@@ -110,10 +126,14 @@ def _text(record: Any, field: str) -> str:
             raise UserError(
                 f"the record has no {field!r}, only {', '.join(record):.200}. Name the right one with "
                 "data.text_field (text_field for prepare), or leave the file out with data.sources."
+                + f" {FOR_IMAGES}"
+                * bool(fields.keys() & {"image", "img"})
             )
         text = fields.get(field, fields.get(field.lower()))
     if text in (None, {}, []):
         return ""
+    if isinstance(text, list) and chat.is_chat([field.lower()]):
+        raise UserError(f"{field!r} holds a conversation. Leave text_field unset, and it is read as chat.")
     if not isinstance(text, str):
         raise UserError(f"there is {text!r:.60} where text should be. Mend or remove that record.")
     return text
@@ -127,12 +147,12 @@ def _conversations(record: Any) -> list[chat.Conversation]:
     return chat.conversations(fields)
 
 
-def _rendered(messages: chat.Conversation, template: ChatTemplate) -> Rendered | None:
+def _rendered(messages: chat.Conversation, record: dict[str, Any], template: ChatTemplate) -> Rendered | None:
     if not any(message["role"] == "assistant" and message["content"].strip() for message in messages):
         return None
     rendered = template.render(messages)
     _encodable(rendered.text)
-    return rendered
+    return replace(rendered, unheeded=chat.unheeded(chat.plain_keys(record)))
 
 
 def _encodable(text: str) -> str:

@@ -4,11 +4,11 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from mdlm.data.cache import digest, writing_to
+from mdlm.data.cache import digest, writable_folder, writing_to
 from mdlm.data.discovery import discover
 from mdlm.data.documents import Reader
 from mdlm.data.hub import list_files
-from mdlm.data.manifest import Manifest
+from mdlm.data.manifest import Manifest, notes_on
 from mdlm.data.tokenising import SHARD_TOKENS, Input, Tokenising
 from mdlm.data.tokenizer_files import load_tokenizer
 from mdlm.errors import Count, UserError
@@ -26,7 +26,7 @@ def prepare(
     shard_tokens: Count = SHARD_TOKENS,
 ) -> Manifest:
     """Tokenise `input` into `output`, with a folder for each source. conf/prepare.yaml explains each key."""
-    folder, reader = Path(output).expanduser(), Reader(text_field, separator)
+    folder, reader = writable_folder(output, "output"), Reader(text_field, separator)
     _check_ours(folder)
     loaded = load_tokenizer(tokenizer)
     listing = list_files(input, "input")
@@ -56,18 +56,13 @@ def summary(manifest: Manifest) -> str:
     lines = [f"{manifest.tokens:,} tokens of {manifest.tokenizer}, stored as {manifest.dtype}"]
     for source in dict.fromkeys(Path(shard.path).parent for shard in manifest.shards):
         shards = [shard for shard in manifest.shards if Path(shard.path).parent == source]
-        counts = {
-            field: sum(getattr(shard, field) for shard in shards)
-            for field in ("tokens", "documents", "skipped")
-        }
-        shown = ", ".join(f"{field} {count:,}" for field, count in counts.items() if count)
-        lines.append(f"  {source}: shards {len(shards):,}, {shown}")
+        tokens, documents = sum(shard.tokens for shard in shards), sum(shard.documents for shard in shards)
+        lines.append(f"  {source}: shards {len(shards):,}, tokens {tokens:,}, documents {documents:,}")
+        lines += [f"    {note}" for note in notes_on(str(source), shards)]
     return "\n".join(lines)
 
 
 def _check_ours(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"output={folder} is a file. Name a new or empty folder.")
     if folder.is_dir() and not Manifest.read(folder) and any(folder.glob("[!.]*")):
         raise UserError(
             f"output={folder} holds other files, which are left as they are. Name a new or empty folder."
