@@ -26,13 +26,13 @@ FEATURES = {
         "shards": "data.path={}/ids.npy data.tokenizer=bytes",
         "chat": "data.path={}/chat.json data.answer_tail=2 trainer.seq_len=80",
         "packed chat": "data.path={}/chat.json data.answer_tail=2 trainer.seq_len=160 data.pack_conversations=true",
-        "images": "recipe=mnist_laptop data.path={}/images data.bins=4 trainer.seq_len=null sampler.guidance=0",
+        "images": "data=mnist data.path={}/images data.bins=4 trainer.seq_len=null",
     },
     "objective": {
         "mdlm": "objective=mdlm",
         "block": "objective=block objective.block_size=3",
         "autoregressive": "objective=autoregressive",
-        "annealed": "objective=annealed objective.anneal_steps=2 model.shift=true",
+        "annealed": "objective=annealed objective.anneal_steps=2",
     },
     "layout": {"one": "", "sharded": TWO}
     | {axis: f"{TWO} hardware.mesh.{axis}=2" for axis in ("tensor", "context", "pipeline")},
@@ -40,6 +40,12 @@ FEATURES = {
         "fp32": "",
         "bf16": "hardware.precision=bf16",
         "float8": "hardware.precision=float8 hardware.float8.emulate=true",
+    },
+    "model": {
+        "default": "",
+        "shifted": "model.shift=true",
+        "local": "model=local",
+        "torchdiff": "model=torchdiff model.head_dim=8 model.layers=1",
     },
     "compile": {"eager": "hardware.compile=false", "compiled": "hardware.compile=true"},
     "resume": {"unbroken": "", "resumed": "save.every=1"},
@@ -49,7 +55,12 @@ FEATURES = {
 }
 RUN = """trainer.steps=2 trainer.batch_size=4 trainer.eval_tokens=32 trainer.eval_draws=1 trainer.prompts=[a]
     trainer.sample_length=4 trainer.samples_per_class=1"""
-REFUSED = {}
+REFUSED = {
+    **dict.fromkeys(itertools.product(["local", "torchdiff"], ["tensor", "context", "pipeline"]), "cannot cut"),
+    **dict.fromkeys(itertools.product(["local"], ["block", "autoregressive"]), "need the whole row"),
+    **dict.fromkeys(itertools.product(["torchdiff"], ["autoregressive", "annealed"]), "reads the noise level"),
+    ("shifted", "autoregressive"): "shifts the input already",
+}
 
 
 def pairs_of(options):
@@ -76,6 +87,8 @@ RUNS = list(covering_runs())
 
 def keys(folder, options):
     chosen = [each[name] for each in FEATURES.values() for name in options if name in each]
+    if "images" in options and not {"local", "torchdiff"} & set(options):
+        chosen.append("model=mnist_laptop")
     return [key.format(folder) for key in " ".join([RUN, *chosen]).split()]
 
 
@@ -106,9 +119,9 @@ def trained(folder):
 
 
 @functools.cache
-def plain_step(folder, data, objective):
+def plain_step(folder, data, objective, model):
     """The first step's metrics on one process, eager and in float32."""
-    setup, world = setup_of(*keys(folder, [data, objective])), World(torch.device("cpu"))
+    setup, world = setup_of(*keys(folder, [data, objective, model])), World(torch.device("cpu"))
     stream = setup.make_stream()
     how = rank.choose_execution(setup, stream, world)
     learner = rank.make_learner(setup, stream, world, how)
@@ -128,7 +141,7 @@ def test_the_runs_hold_every_pair_that_is_not_refused():
 @pytest.mark.parametrize("options", RUNS, ids=", ".join)
 def test_features_work_together(trained, options):
     run = trained / str(RUNS.index(options))
-    (first, last), plain = read_metrics(run), plain_step(trained, *options[:2])
+    (first, last), plain = read_metrics(run), plain_step(trained, *options[:2], options[4])
     tolerance = {"fp32": 1e-5, "bf16": 0.02, "float8": 0.1}[options[3]]
     for metric in ("train/loss", "train/grad_norm"):
         assert first[metric] == pytest.approx(plain[metric], rel=tolerance)

@@ -22,7 +22,7 @@ WITHHELD = "(withheld)"
 _GROUPS = ("objective", "masking", "time_sampling", "weighting", "optimizer", "lr_schedule", "curriculum")
 _KEYS = """init_from resume_from seed data.path data.val_path data.tokenizer data.weights data.isolate_documents
     trainer.steps trainer.epochs trainer.batch_size trainer.seq_len trainer.grad_clip trainer.ema_decay
-    hardware.precision""".split()  # noqa: SIM905
+    data.pack_conversations hardware.precision""".split()  # noqa: SIM905
 _PLACES = ("init_from", "resume_from", "data.path", "data.val_path", "data.tokenizer")
 _MAX_DEPTH = 8
 

@@ -12,7 +12,7 @@ from mdlm.checkpoint.model import ModelConfig, check_shift, read_tokenizer, reci
 from mdlm.checkpoint.resume import STEPS
 from mdlm.checkpoint.saver import SaveSettings
 from mdlm.config.instantiate import checked, instantiate, with_defaults
-from mdlm.data import Corpus, RowStream
+from mdlm.data import Corpus, Files, RowStream
 from mdlm.diagnostics import Diagnostic
 from mdlm.diffusion import Draw, Objective, Tweak, Tweaked, WholeRow
 from mdlm.errors import Count, Seed, UserError
@@ -89,6 +89,8 @@ class Setup:
         if self.hardware.precision == "float8":
             self.hardware.float8.check(sketch, layouts[0].tensor)
         if not self.run.dry_run:
+            if corpus is None and isinstance(data, Files):
+                data.required_path()  # before any weights are fetched
             self.hardware.check_available()
             self.hardware.mesh.check_available(layouts[0])
         self.origin = origin.folder(config)
