@@ -12,6 +12,8 @@ from safetensors import safe_open
 from mdlm.checkpoint.model import ModelConfig, recipe_of, write_weights
 from mdlm.checkpoint.torchdiff_files import (
     MAX_CONFIG_BYTES,
+    MERGED,
+    SIZES,
     VOCAB_SIZE,
     band_in,
     config_of,
@@ -27,17 +29,6 @@ from mdlm.errors import Count, Natural, Positive, UserError
 log = logging.getLogger(__name__)
 
 NETWORK = "mdlm.models.banded.BandedTransformer"
-MERGED = (
-    "mdlm-merged-1"  # the metadata key, with its format's version, under which a merge keeps its settings
-)
-_SIZES = {
-    "d": "dim",
-    "diff_blocks_num": "bands",
-    "layers_per_block": "layers",
-    "num_heads": "heads",
-    "head_dim": "head_dim",
-    "mlp_hidden_dim": "ff_dim",
-}
 
 
 class Settings(pydantic.BaseModel, extra="allow"):
@@ -75,7 +66,7 @@ class Settings(pydantic.BaseModel, extra="allow"):
         stated = self.model_extra or {}
         if wrong := [
             f"{key} is {stated[key]}, not {sizes[ours]}"
-            for key, ours in _SIZES.items()
+            for key, ours in SIZES.items()
             if key in stated and stated[key] not in (sizes[ours], str(sizes[ours]))
         ]:
             raise UserError(

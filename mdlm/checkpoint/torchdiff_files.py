@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,16 @@ log = logging.getLogger(__name__)
 CONFIG, MAX_CONFIG_BYTES = "config.json", 2**20
 SMOLLM2, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M", 49_152
 CONTINUED = "mdlm"  # the subfolder for a run whose checkpoint_dir already holds TorchDiff's files
+MERGED = "mdlm-merged-1"  # the metadata key, with its version, under which a merge keeps its settings
+# A flag, which is also a key of config.json: the key of `model=torchdiff`.
+SIZES = {
+    "d": "dim",
+    "num_heads": "heads",
+    "head_dim": "head_dim",
+    "mlp_hidden_dim": "ff_dim",
+    "diff_blocks_num": "bands",
+    "layers_per_block": "layers",
+}
 
 
 def unwrapped(name: str) -> str:
@@ -57,18 +68,20 @@ def weights_at(path: Path) -> Path | None:
         raise UserError(
             f"{path} holds TorchDiff's checkpoints and a later run. Name one of its files, or {path / CONTINUED}."
         )
-    files = [*path.glob("*.safetensors"), *path.glob("checkpoints/*.safetensors")]
-    files = [file for file in files if not file.name.startswith((".", "adapters")) and _is_theirs(file)]
-    if not files:
-        raise UserError(
-            f"{path} has TorchDiff's config.json and none of its weights. Name a weights file. From the Hub, fetch "
-            "one first: hf download REPO config.json checkpoints/step_N.safetensors --local-dir FOLDER"
-        )
-    if len({(band_in(file.name), bool(step_in(file.name))) for file in files}) > 1:
-        raise UserError(
-            f"{path} holds several models of TorchDiff's, such as {min(files).name}. Name one file."
-        )
-    return max(files, key=lambda file: (step_in(file.name), file.name))
+    files = [*path.glob("[!.]*.safetensors"), *path.glob("checkpoints/[!.]*.safetensors")]
+    names = [file.relative_to(path).as_posix() for file in files if _is_theirs(file)]
+    return path / latest(names, path, "Name one file.")
+
+
+def latest(names: Iterable[str], place: Path | str, fix: str) -> str:
+    """The weights of the last step among the files of a folder or a repo."""
+    weights = [name for name in names if re.fullmatch(r"(checkpoints/)?(?!adapters)[^/]+\.safetensors", name)]
+    if not weights:
+        raise UserError(f"{place} has TorchDiff's config.json and none of its weights. {fix}")
+    models = {(band_in(name), bool(step_in(name))): name for name in sorted(weights, key=step_in)}
+    if len(models) > 1:
+        raise UserError(f"{place} holds several models: {', '.join(sorted(models.values()))}. {fix}")
+    return max(weights, key=lambda name: (step_in(name), name))
 
 
 def _is_theirs(file: Path) -> bool:

@@ -1,1 +1,1 @@
-"""TorchDiff's commands. `train` and `sample` only translate flags, then become the `mdlm` command they print."""
+"""TorchDiff's commands. `train` and `sample` only translate flags, then run the `mdlm` command they print."""

@@ -1,17 +1,18 @@
-"""From the paths that TorchDiff's users type to run folders and stored models."""
+"""From the paths and repos that TorchDiff's users type to run folders and stored models."""
 
 import logging
 import re
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.torchdiff_files import CONFIG, CONTINUED, band_in, is_its_folder, step_in, weights_at
+from mdlm.checkpoint.remote import Snapshot, checkpoint_steps, is_torchdiffs
+from mdlm.checkpoint.torchdiff_files import CONTINUED, SIZES, band_in, is_its_folder, step_in
 from mdlm.compat.command import Keys
-from mdlm.compat.flags import SIZES
-from mdlm.data.hub import explained
+from mdlm.data.hub import Unreachable, explained
 from mdlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,13 +20,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_SAVED = re.compile(r"(model_)?(block_\d+_)?step_\d+\.safetensors")  # on the Hub it lacks the first word
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path  # as a command takes it
     folder: Path  # of the model in mdlm's format
     config: "ModelConfig"
-    from_repo: bool
 
     @property
     def canvas_size(self) -> int:
@@ -48,36 +50,42 @@ def run_folder(checkpoint_dir: str | Path, band: int | None) -> Path:
     return folder / CONTINUED if taken else folder
 
 
-def run_repo(repo_id: str, band: int | None, start: Checkpoint | None) -> str:
+def run_repo(repo_id: str, band: int | None) -> str:
     """Likewise on the Hub, where a repo holds one run."""
-    suffix = f"-block-{band}" if band is not None else f"-{CONTINUED}" if start and start.from_repo else ""
-    if suffix:
-        log.info(f"A repo holds one run, so this one uploads to {repo_id}{suffix}.")
-    return repo_id + suffix
+    if band is not None:
+        return f"{repo_id}-block-{band}"
+    with suppress(Unreachable):  # training says so, and never uploads over another model
+        if (repo := _snapshot(repo_id)) and any(_SAVED.fullmatch(Path(file).name) for file in repo.files):
+            return f"{repo_id}-{CONTINUED}"
+    return repo_id
 
 
 def find(name: str, repo_id: str | None = None) -> Checkpoint:
-    """`DIR/model_step_N.safetensors` also names what torchdiff-train saved for step N under DIR."""
+    """TorchDiff's names for a step's weights also name what torchdiff-train saved for that step."""
+    path = Path(name).expanduser()
+    if path.suffix == ".pt":
+        raise UserError(
+            f"{name} is a pickle, which is never read. Name the weights: model_step_N.safetensors."
+        )
+    may_be_repo = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and path.suffix != ".safetensors"
+    if not path.exists() and not may_be_repo:
+        found = _saved_here(path) or (_on_hub(path, repo_id) if repo_id else None)
+        if not found:
+            raise UserError(
+                f"The checkpoint {name} does not exist{f', here or in {repo_id}' if repo_id else ''}. "
+                "Name a weights file, a folder or a Hub repo; the last two give their latest step."
+            )
+        path = found
+
     from mdlm.checkpoint.locate import locate
     from mdlm.checkpoint.model import ModelConfig
     from mdlm.checkpoint.torchdiff import NETWORK
 
-    path, from_repo = Path(name).expanduser(), False
-    if not path.exists():
-        found = _saved_here(path)
-        if found is None and repo_id:
-            found, from_repo = _on_hub(name, repo_id), True
-        if found is None:
-            hint = f" Nor is it in {repo_id}; what mdlm saved there needs no --checkpoint." if repo_id else ""
-            raise UserError(
-                f"The checkpoint {name} does not exist.{hint} Name a weights file or a run folder."
-            )
-        path = found
     folder = locate(path, verify=False)
     config = ModelConfig.read(folder)
     if config.model.get("_target_") != NETWORK:
         raise UserError(f"{name} holds another network than TorchDiff's. Use it with the mdlm command.")
-    return Checkpoint(path, folder, config, from_repo)
+    return Checkpoint(path, folder, config)
 
 
 def continuation(run_dir: Path, start: Checkpoint | None, first_step: int | None) -> Keys:
@@ -94,38 +102,56 @@ def continuation(run_dir: Path, start: Checkpoint | None, first_step: int | None
     if start is None:
         return {"start_step": first_step} if moved else {}
     if saved and is_own:
-        if start.config.step < folders.step_of(saved[0]):
-            raise UserError(
-                f"{run_dir} has gone on past step {start.config.step}, and a run continues from its newest "
-                "checkpoint. Leave --checkpoint out, or name another --checkpoint_dir."
-            )
+        _check_newest(run_dir, start.config.step, folders.step_of(saved[0]), "name another --checkpoint_dir")
         return {"allow_changes": True}
-    if not moved and weights_at(start.path):
+    if not moved and is_torchdiffs(str(start.path)):
         return {"resume_from": start.path}
-    has_state = (start.path / folders.MANIFEST).exists() or folders.finished(
-        folders.root_for(start.path, None)
-    )
-    if not moved and has_state:
+    if not moved and _has_state(start.path):
         return {"resume_from": start.path, "allow_changes": not saved}
     return {"init_from": start.path, "start_step": first_step or next_step}
 
 
+def _has_state(path: Path) -> bool:
+    """A checkpoint, a run folder or a run's repo, as against weights alone."""
+    if not path.exists():
+        return bool((repo := _snapshot(str(path))) and checkpoint_steps(repo.files))
+    return (path / folders.MANIFEST).exists() or bool(folders.finished(folders.root_for(path, None)))
+
+
+def _check_newest(run: Path | str, step: int, newest: int, otherwise: str) -> None:
+    if step < newest:
+        raise UserError(
+            f"{run} has gone on past step {step}, and a run continues from its newest checkpoint. "
+            f"Name step {newest}, or {otherwise}."
+        )
+
+
 def _saved_here(path: Path) -> Path | None:
-    if not re.fullmatch(r"model_(block_\d+_)?step_\d+\.safetensors", path.name):
-        return None
     root = folders.root_for(run_folder(path.parent, band_in(path.name)), None)
     folder = folders.named(root, step_in(path.name))
-    return folder if folder.is_dir() else None
+    return folder if _SAVED.fullmatch(path.name) and folder.is_dir() else None
 
 
-def _on_hub(name: str, repo_id: str) -> Path | None:
-    from huggingface_hub import HfApi, hf_hub_download
-
-    with explained(f"--repo_id {repo_id}, where {name} was sought,", "Check both names."):
-        held, base = HfApi().list_repo_files(repo_id), Path(name).name
-        places = (Path(name).as_posix(), f"checkpoints/{name}", base, f"checkpoints/{base}")
-        if not (file := next((place for place in places if place in held), None)):
+def _on_hub(path: Path, repo_id: str) -> Path | None:
+    """TorchDiff's file, or else the checkpoint of a run that has uploaded since."""
+    base, step = path.name, step_in(path.name)
+    places = (path.as_posix(), f"checkpoints/{path}", base, f"checkpoints/{base.removeprefix('model_')}")
+    with explained(f"{path} in {repo_id}", "Check both names."):
+        if (theirs := _snapshot(repo_id)) and (files := [file for file in places if file in theirs.files]):
+            return theirs.torchdiff_weights(files[0])
+        ours = _snapshot(run_repo(repo_id, band_in(base))) if _SAVED.fullmatch(base) else None
+        if not ours or step > (newest := max(checkpoint_steps(ours.files), default=-1)):
             return None
-        if CONFIG in held:
-            hf_hub_download(repo_id, CONFIG)  # lands in the same snapshot as the weights
-        return Path(hf_hub_download(repo_id, file))
+        _check_newest(ours.id, step, newest, "download the earlier one and name another --repo_id")
+        return ours.checkpoint(step, whole_state=True)
+
+
+def _snapshot(repo_id: str) -> Snapshot | None:
+    """None if there is no such repo for this user."""
+    try:
+        with explained(f"The list of {repo_id}'s files", ""):
+            return Snapshot(repo_id)
+    except Unreachable:
+        raise
+    except UserError:
+        return None

@@ -3,6 +3,8 @@
 import argparse
 import math
 import os
+import re
+import runpy
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -11,8 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from mdlm import console
-from mdlm.errors import UserError
+from mdlm.errors import UserError, did_you_mean
 from mdlm.run.folder import without_secrets
+from mdlm.sweeps.settings import text
 
 Keys = dict[str, Any]
 
@@ -25,32 +28,42 @@ class Command:
 
     @property
     def overrides(self) -> list[str]:
-        return [f"{key}={_written(value)}" for key, value in self.keys.items()]
+        return [f"{key}={text(value)}" for key, value in self.keys.items()]
 
-    def become(self) -> NoReturn:
-        """Print it, and replace this process with it, so that what is printed is all that happens."""
+    def run(self) -> None:
         words = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
         words += ["mdlm", self.name, *map(shlex.quote, without_secrets(self.overrides))]
-        console.err.quiet = not _is_first_rank()
-        console.err.print(f"This runs: {' '.join(words)}")
-        sys.stdout.flush()
-        line = [sys.executable, "-m", f"mdlm.{self.name}", *self.overrides]
-        os.execve(sys.executable, line, os.environ | self.environment)
+        if _is_first_rank():
+            console.err.print(f"This runs: {' '.join(words)}")
+        module = f"mdlm.{self.name}"
+        if self.environment:  # the Hub's client has read the old one already
+            sys.stdout.flush()
+            line = [sys.executable, "-m", module, *self.overrides]
+            os.execve(sys.executable, line, os.environ | self.environment)
+        sys.argv[1:] = self.overrides
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
-def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(
-        name, f"{name} [flags]", description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+class Parser(argparse.ArgumentParser):
+    def __init__(self, name: str, description: str | None) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(name, f"{name} [flags]", description, formatter_class=formatter)
 
+    def error(self, message: str) -> NoReturn:
+        if unknown := re.match(r"unrecognized arguments: (--[\w-]+)", message):
+            hint = did_you_mean(unknown[1], self._option_string_actions)
+            raise UserError(f"{unknown[1]} is not a flag. {hint}")
+        raise UserError(f"{message}. See {self.prog} --help.")
 
-def parse(parser: argparse.ArgumentParser, arguments: list[str] | None) -> tuple[argparse.Namespace, Keys]:
-    """The flags, and any key=value among them."""
-    parser.add_argument("keys", nargs="*", metavar="key=value", help="mdlm's keys, which win")
-    flags = parser.parse_intermixed_args(arguments)
-    if stray := [word for word in flags.keys if "=" not in word[1:]]:
-        parser.error(f"{stray[0]} is neither a flag nor key=value")
-    return flags, dict(word.split("=", 1) for word in flags.keys)
+    def flags_and_keys(self, arguments: list[str] | None) -> tuple[argparse.Namespace, Keys]:
+        self.add_argument("keys", nargs="*", metavar="key=value", help="mdlm's keys, which win")
+        flags = self.parse_intermixed_args(arguments)
+        if stray := [word for word in flags.keys if "=" not in word[1:]]:
+            self.error(
+                f"{stray[0]} is neither a flag nor key=value. A switch takes no value, and text with spaces "
+                "goes in quotes"
+            )
+        return flags, dict(word.split("=", 1) for word in flags.keys)
 
 
 @contextmanager
@@ -66,22 +79,18 @@ def reported() -> Iterator[None]:
 
 
 def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        if not least <= (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not allowed: it must be {least} or more")
+    def number(typed: str) -> Any:
+        if not least <= (value := kind(typed)) < math.inf:
+            raise argparse.ArgumentTypeError(f"{typed} is not allowed: it must be {least} or more")
         return value
 
+    number.__name__ = kind.__name__  # for argparse's "invalid int value"
     return number
 
 
-def _written(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_written(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{','.join(map(_written, value))}]"
-    if isinstance(value, float):
-        return f"{value:.12g}"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+def rounded(value: float) -> float:
+    """A result of arithmetic, without the last digits' noise."""
+    return float(f"{value:.12g}")
 
 
 def _is_first_rank() -> bool:

@@ -1,5 +1,6 @@
 """TorchDiff's search for a corpus, and its curriculum."""
 
+import glob
 import logging
 import os
 import re
@@ -7,8 +8,8 @@ from argparse import Namespace
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mdlm.compat.command import Keys
-from mdlm.data.discovery import discover
+from mdlm.compat.command import Keys, rounded
+from mdlm.data.discovery import discover, is_validation
 from mdlm.data.documents import Reader
 from mdlm.data.listing import list_local
 from mdlm.data.names import SFT, VALIDATION
@@ -17,7 +18,10 @@ from mdlm.errors import UserError
 log = logging.getLogger(__name__)
 
 USUAL_FOLDERS = ["/dataset", "/data", "./data", "~/.cache/torchdiff/datasets/vovaRL_slm388-corpus"]
-_ADDRESS = re.compile(r"(?:hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)datasets/([\w.-]+/[\w.-]+)")
+_ADDRESS = re.compile(
+    r"(?:hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)datasets/"
+    r"([\w.-]+/[\w.-]+)(?:(?:@|/tree/)([^/]+))?/?"
+)
 _SHARDS = "**/*.bin"
 _SFT_FROM, _SFT_UNTIL, _SFT_SHARE = 25_000, 65_000, 0.08
 _ALL_FOR_TRAINING = {"data.sources": {"general": "'*'"}}
@@ -33,10 +37,13 @@ class Corpus:
 def find(flags: Namespace) -> Corpus:
     """Copies and downloads go into hidden subfolders, so a later search never takes half of one for a corpus."""
     named, dataset, ssd = flags.data_dir, flags.dataset, Path(flags.local_ssd_dir).expanduser()
-    if named and (address := _ADDRESS.match(named)):
-        named, dataset = None, address[1]
+    if named and (address := _ADDRESS.fullmatch(named)):
+        named, dataset = None, "@".join(filter(None, address.groups()))
     if named and "://" in named:  # not repeated, since an address may hold a password
-        raise UserError("--data_dir is an address, but not a Hub dataset's. Write hf://datasets/OWNER/NAME.")
+        raise UserError(
+            "--data_dir is an address, but not a Hub dataset's. Write hf://datasets/OWNER/NAME, and choose among "
+            "its files with --download_pattern."
+        )
     if named and not _same(named, ssd) and not _has_shards(named):
         cause = "holds no *.bin shard" if Path(named).expanduser().exists() else "does not exist"
         raise UserError(
@@ -60,7 +67,7 @@ def phases(context_ext_step: int, only_sft: bool) -> list[Keys]:
         return [switch]
 
     def ramp(after: int, until: int) -> list[Keys]:
-        share = _SFT_SHARE * (until - _SFT_FROM) / (_SFT_UNTIL - _SFT_FROM)
+        share = rounded(_SFT_SHARE * (until - _SFT_FROM) / (_SFT_UNTIL - _SFT_FROM))
         return [{"after": after, "ramp_until": until, "weights": {"sft": share}}] if after < until else []
 
     cut = min(max(context_ext_step, _SFT_FROM), _SFT_UNTIL)
@@ -87,8 +94,7 @@ def _local(folder: Path, keys: Keys) -> Corpus:
 
 def _on_hub(dataset: str, pattern: str, ssd: Path) -> Corpus:
     log.info(f"[Dataset Discovery]\nNo shards are here, so {dataset} is downloaded into {ssd}.")
-    words = set(re.findall("[a-z]+", pattern.lower()))
-    held_out = bool(words & {"val", "valid", "validation"})
+    held_out, words = is_validation(pattern), set(re.findall("[a-z]+", pattern.lower()))
     return Corpus(
         {"data.path": f"hf://datasets/{dataset}/{pattern}", **(_ALL_FOR_TRAINING if held_out else {})},
         only_sft=not held_out and bool(words & {"smoltalk", "sft", "instruct"}),
@@ -97,12 +103,9 @@ def _on_hub(dataset: str, pattern: str, ssd: Path) -> Corpus:
 
 
 def _has_shards(place: str) -> bool:
-    for folder, subfolders, names in os.walk(Path(place).expanduser(), followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        shards = (Path(folder, name) for name in names if name.endswith(".bin") and not name.startswith("."))
-        if any(shard.is_file() and shard.stat().st_size for shard in shards):
-            return True
-    return False
+    folder = Path(place).expanduser()
+    shards = (folder / name for name in glob.iglob(_SHARDS, root_dir=folder, recursive=True))  # noqa: PTH207
+    return any(shard.is_file() and shard.stat().st_size for shard in shards)
 
 
 def _same(place: str, other: Path) -> bool:

@@ -1,27 +1,21 @@
 """The flags of TorchDiff's trainer. A size that is left out comes from the checkpoint or from the model's config."""
 
 import argparse
+import os
 
-from mdlm.checkpoint.torchdiff_files import SMOLLM2
+from mdlm.checkpoint.torchdiff_files import SIZES, SMOLLM2
 from mdlm.compat.command import at_least
 
-# Flag: the key of `model=torchdiff`.
-SIZES = {
-    "d": "dim",
-    "num_heads": "heads",
-    "head_dim": "head_dim",
-    "mlp_hidden_dim": "ff_dim",
-    "diff_blocks_num": "bands",
-    "layers_per_block": "layers",
-}
 CANVAS = 20
+DEFAULT_SIZES = {"dim": 512, "heads": 8, "head_dim": 64, "ff_dim": 1408, "bands": 3, "layers": 6}
 COUNT, NATURAL, REAL = at_least(1), at_least(0), at_least(0, float)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
-    for (flag, key), default in zip(SIZES.items(), (512, 8, 64, 1408, 3, 6), strict=True):
-        add(f"--{flag}", type=COUNT, metavar="N", help=f"model.{key} (the checkpoint's, else {default})")
+    for flag, key in SIZES.items():
+        about = f"model.{key} (the checkpoint's, else {DEFAULT_SIZES[key]})"
+        add(f"--{flag}", type=COUNT, metavar="N", help=about)
     add("--canvas_size", type=NATURAL, metavar="N", help="0: whole rows (the checkpoint's, else 20)")
     add("--frozen_emb", action="store_true", help="a pretrained embedding that is never trained")
     add("--frozen_emb_repo", default=SMOLLM2, metavar="REPO", help="whose it is (%(default)s)")
@@ -31,9 +25,10 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     def add(flag: str, default: object, kind: object, about: str) -> None:
         about += "" if default is None or kind is bool else " (%(default)s)"
         how: dict = {"type": kind, "metavar": "PATH" if kind is str else "N"}
-        how = (
-            {"action": "store_true"} if kind is bool else {"choices": kind} if isinstance(kind, list) else how
-        )
+        if kind is bool:
+            how = {"action": "store_true"}
+        elif isinstance(kind, list):
+            how = {"choices": kind}
         group.add_argument(f"--{flag}", default=default, help=about, **how)
 
     group = parser.add_argument_group("data")
@@ -69,7 +64,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("start_step", None, COUNT, "the first step; unset: the one after the checkpoint's")
     add("checkpoint_dir", "./checkpoints", str, "the run folder")
     add("checkpoint_interval", 2500, COUNT, "steps between saves, and between validations")
-    add("repo_id", None, str, "a Hub model repo for the checkpoints ($HF_REPO_ID)")
+    add("repo_id", os.environ.get("HF_REPO_ID"), str, "a Hub model repo for them; unset: $HF_REPO_ID")
 
     group = parser.add_argument_group("speed")
     add("micro_batch_size", None, COUNT, "rows a forward pass; unset: what fits")

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from mdlm import outputs
 from mdlm.checkpoint.files import write_whole
+from mdlm.checkpoint.torchdiff_files import CONFIG, MERGED, SIZES
 from mdlm.compat.checkpoints import Checkpoint, find
-from mdlm.compat.command import parser_for, reported
+from mdlm.compat.command import Parser, reported
 from mdlm.compat.flags import COUNT
 from mdlm.errors import UserError
 
@@ -23,53 +24,53 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("mdlm.compat.merge")
 
-_SHARED = ("dim", "bands", "layers", "heads", "head_dim", "ff_dim", "rope_theta", "norm_eps")
+_SHARED = (*SIZES.values(), "rope_theta", "norm_eps")
 
 
 def merge(arguments: list[str] | None = None) -> None:
-    parser = parser_for("torchdiff-merge", __doc__)
+    parser = Parser("torchdiff-merge", __doc__)
     add = parser.add_argument
     add("--checkpoints", nargs="+", required=True, metavar="PATH", help="TorchDiff's or mdlm's, one a band")
     add("--output", default="./merged_model.safetensors", metavar="FILE", help="(%(default)s)")
     add("--diff_blocks_num", type=COUNT, metavar="N", help="checked against the checkpoints")
-    add(
-        "--config",
-        type=Path,
-        metavar="FILE",
-        help="a config.json, which is used and copied beside the output",
-    )
+    add("--config", type=Path, metavar="FILE", help="a config.json to use, and to copy beside the output")
     flags = parser.parse_args(arguments)
+    if not flags.output.endswith(".safetensors"):
+        raise UserError(f"--output {flags.output} must end in .safetensors, by which it is known. Rename it.")
+    output = outputs.claim(flags.output, "--output", mark=MERGED.encode())
+    assert output
+    given = [find(name) for name in flags.checkpoints]
+    given[0].check_sizes(flags)
+    sources, settings = _by_band(given), _settings(given[0], flags.config)
+    copy = output.with_name(CONFIG)
+    if flags.config and copy.exists() and copy.read_bytes() != flags.config.read_bytes():
+        raise UserError(f"--config would replace {copy}. Name an --output in another folder.")
 
     import safetensors.torch
 
-    from mdlm.checkpoint.torchdiff import MERGED, Settings
-
-    output = outputs.claim(flags.output, "--output", mark=MERGED.encode())
-    if output is None or output.suffix != ".safetensors":
-        raise UserError(f"--output {flags.output} must end in .safetensors, by which it is known. Rename it.")
-    given = [find(name) for name in flags.checkpoints]
-    first, copy = given[0].config, output.with_name("config.json")
-    given[0].check_sizes(flags)
-    settings = Settings(
-        rope_theta=first.model["rope_theta"],
-        rms_eps=first.model["norm_eps"],
-        max_position_embeddings=first.context,
-        mask_token_id=first.mask_id,
-        canvas_size=given[0].canvas_size,
-        frozen_emb=not first.model["train_embedding"],
-    )
-    if flags.config:
-        settings = Settings.read(flags.config)
-        settings.check(first.model, given[0].path)
-        if copy.exists() and copy.read_bytes() != flags.config.read_bytes():
-            raise UserError(f"--config would replace {copy}. Name an --output in another folder.")
-    sources = _by_band(given)
-    write_whole(output, safetensors.torch.save(_joined(sources), {MERGED: settings.model_dump_json()}))
+    write_whole(output, safetensors.torch.save(_joined(sources), {MERGED: settings}))
     if flags.config:
         write_whole(copy, flags.config.read_bytes())
     for band, source in enumerate(sources):
         log.info(f"band {band}: {source.path}, step {source.config.step:,}")
     log.info(f"Wrote {output}")
+
+
+def _settings(first: Checkpoint, config: Path | None) -> str:
+    from mdlm.checkpoint.torchdiff import Settings
+
+    model = first.config.model
+    if config:
+        (settings := Settings.read(config)).check(model, first.path)
+        return settings.model_dump_json()
+    return Settings(
+        rope_theta=model["rope_theta"],
+        rms_eps=model["norm_eps"],
+        max_position_embeddings=first.config.context,
+        mask_token_id=first.config.mask_id,
+        canvas_size=first.canvas_size,
+        frozen_emb=not model["train_embedding"],
+    ).model_dump_json()
 
 
 def _by_band(given: Sequence[Checkpoint]) -> list[Checkpoint]:

@@ -10,16 +10,21 @@ import logging
 
 from mdlm.checkpoint.torchdiff_files import SMOLLM2, VOCAB_SIZE
 from mdlm.compat.checkpoints import find
-from mdlm.compat.command import Command, Keys, parse, parser_for, reported
+from mdlm.compat.command import Command, Keys, Parser, reported
 from mdlm.compat.flags import CANVAS, COUNT, NATURAL, REAL, add_model_flags
 
 log = logging.getLogger("mdlm.compat.sample")
 
 
 def translate(arguments: list[str] | None = None) -> Command:
-    parser = parser_for("torchdiff-sample", __doc__)
+    parser = Parser("torchdiff-sample", __doc__)
     add = parser.add_argument
-    add("--checkpoint", required=True, metavar="PATH", help="TorchDiff's or mdlm's")
+    add(
+        "--checkpoint",
+        required=True,
+        metavar="PATH",
+        help="TorchDiff's or mdlm's: a file, a folder or a Hub repo",
+    )
     add("--prompt", default="Once upon a time", metavar="TEXT", help="(%(default)s)")
     add("--interactive", action="store_true", help="read prompts from the terminal")
     add("--max_new_tokens", type=COUNT, default=100, metavar="N", help="(%(default)s)")
@@ -28,7 +33,7 @@ def translate(arguments: list[str] | None = None) -> Command:
     add("--top_k", type=NATURAL, default=50, metavar="N", help="0: all tokens (%(default)s)")
     add("--tokenizer", metavar="NAME", help=f"the checkpoint's, else {SMOLLM2}")
     add_model_flags(parser)
-    flags, typed = parse(parser, arguments)
+    flags, typed = parser.flags_and_keys(arguments)
 
     stored = find(flags.checkpoint)
     stored.check_sizes(flags)
@@ -54,7 +59,7 @@ def translate(arguments: list[str] | None = None) -> Command:
 
 def main() -> None:
     with reported():
-        translate().become()
+        translate().run()
 
 
 if __name__ == "__main__":

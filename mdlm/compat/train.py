@@ -10,20 +10,29 @@ docs/torchdiff.md lists what differs from TorchDiff.
 
 import logging
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
-from mdlm.checkpoint.torchdiff_files import usual_tokenizer
+from mdlm.checkpoint.torchdiff_files import SIZES, usual_tokenizer
 from mdlm.compat import corpus
 from mdlm.compat.checkpoints import Checkpoint, continuation, find, run_folder, run_repo
-from mdlm.compat.command import Command, Keys, parse, parser_for, reported
-from mdlm.compat.flags import CANVAS, SIZES, add_model_flags, add_training_flags
-from mdlm.config.command import compose
+from mdlm.compat.command import Command, Keys, Parser, reported, rounded
+from mdlm.compat.flags import CANVAS, DEFAULT_SIZES, add_model_flags, add_training_flags
 from mdlm.errors import UserError
+from mdlm.hub.client import check_id, token
 
 log = logging.getLogger("mdlm.compat.train")
 
 _FROZEN_WIDTHS = {"dim": 576, "heads": 9, "ff_dim": 1536}
 _EVERY_CHECKPOINT = 10**6
+# Other keys are derived from these, so a key=value cannot stand in for the flag.
+_CHOSEN_BY = {
+    "run_dir": "--checkpoint_dir",
+    "optimizer": "--optimizer",
+    "lr_schedule": "--lr_scheduler",
+    "objective": "--canvas_size",
+    "curriculum": "--context_ext_step",
+    "model": "--d and the other sizes",
+}
 _WITHOUT_EFFECT = {
     "compile_mode": "layers are compiled one by one, and hardware.cuda_graphs says whether they are graphed",
     "max_insert": "the insertion and deletion heads are gone, since nothing used them",
@@ -32,8 +41,8 @@ _WITHOUT_EFFECT = {
 }
 
 
-def make_parser() -> ArgumentParser:
-    parser = parser_for("torchdiff-train", __doc__)
+def make_parser() -> Parser:
+    parser = Parser("torchdiff-train", __doc__)
     add_model_flags(parser)
     add_training_flags(parser)
     return parser
@@ -41,11 +50,20 @@ def make_parser() -> ArgumentParser:
 
 def translate(arguments: list[str] | None = None) -> Command:
     parser = make_parser()
-    flags, typed = parse(parser, arguments)
+    flags, typed = parser.flags_and_keys(arguments)
+    if key := next((key for key in _CHOSEN_BY if key in typed), None):
+        raise UserError(
+            f"{key}={typed[key]} would undo what the flags set. Use {_CHOSEN_BY[key]}, or edit the mdlm command "
+            "that dry_run=true prints."
+        )
     _explain_idle_flags(flags, parser)
+    if flags.repo_id:
+        check_id("--repo_id (or $HF_REPO_ID)", flags.repo_id)
     optimizer, bench = _optimizer(flags), flags.mode == "bench"
     data = None if bench and flags.synthetic_bench else corpus.find(flags)
-    start = find(flags.checkpoint, _repo_id(flags)) if flags.checkpoint else None
+    uploads = {} if bench else _uploads(flags, typed)
+    start = find(flags.checkpoint, flags.repo_id) if flags.checkpoint else None
+
     keys: Keys = {"recipe": "slm388", **_model(flags, start), **optimizer, **_hardware(flags)}
     keys |= {"seed": flags.seed, "trainer.batch_size": flags.batch_size, "trainer.seq_len": flags.seq_len}
     if start:
@@ -56,14 +74,10 @@ def translate(arguments: list[str] | None = None) -> Command:
         keys |= data.keys | ({"data.weights.sft": 1} if data.only_sft else {})
     if data and not bench:
         keys["curriculum.phases"] = corpus.phases(flags.context_ext_step, data.only_sft)
-        keys |= _run(flags, start)
+        keys |= _run(flags, start) | uploads
     else:
-        bands = keys.get("model.bands") or compose("train", ["model=torchdiff"])["model"]["bands"]
-        keys |= {
-            "curriculum": "constant",
-            "warmup": max(bands, flags.bench_warmup),
-            "timed": flags.bench_steps,
-        }
+        warmup = max(keys.get("model.bands", DEFAULT_SIZES["bands"]), flags.bench_warmup)
+        keys |= {"curriculum": "constant", "warmup": warmup, "timed": flags.bench_steps}
     environment = dict(data.environment if data else {})
     if flags.local_rank >= 0:
         environment["LOCAL_RANK"] = str(flags.local_rank)
@@ -83,6 +97,8 @@ def _model(flags: Namespace, start: Checkpoint | None) -> Keys:
     if flags.frozen_emb:
         model["train_embedding"] = False
     if flags.train_block is not None:
+        if flags.train_block >= (bands := model.get("bands", DEFAULT_SIZES["bands"])):
+            raise UserError(f"--train_block {flags.train_block} is no band. Choose from 0 to {bands - 1}.")
         model["train_band"] = flags.train_block
     canvas = flags.canvas_size if flags.canvas_size is not None else start.canvas_size if start else CANVAS
     objective = {"objective": "block", "objective.block_size": canvas} if canvas else {"objective": "mdlm"}
@@ -106,7 +122,7 @@ def _optimizer(flags: Namespace) -> Keys:
         "optimizer.weight_decay": flags.weight_decay,
         "lr_schedule": "torchdiff",
     }
-    schedule = {"warmup_steps": flags.warmup_steps, "floor": flags.min_lr / flags.lr}
+    schedule = {"warmup_steps": flags.warmup_steps, "floor": rounded(flags.min_lr / flags.lr)}
     if flags.lr_scheduler == "cosine":
         schedule["decay_ratio"] = None
     elif (flags.decay_steps or 0) > 0:
@@ -134,7 +150,7 @@ def _hardware(flags: Namespace) -> Keys:
 
 def _run(flags: Namespace, start: Checkpoint | None) -> Keys:
     run_dir = run_folder(flags.checkpoint_dir, flags.train_block)
-    keys: Keys = {
+    return {
         "trainer.steps": flags.total_steps,
         "trainer.log_every": flags.log_interval,
         "trainer.eval_every": flags.checkpoint_interval,
@@ -142,19 +158,23 @@ def _run(flags: Namespace, start: Checkpoint | None) -> Keys:
         "trainer.prompts": [],
         "save.every": flags.checkpoint_interval,
         "run_dir": run_dir,
+        **continuation(run_dir, start, flags.start_step),
     }
-    if repo_id := _repo_id(flags):
-        keys["hub.repo_id"] = run_repo(repo_id, flags.train_block, start)
-    if not repo_id or os.environ.get("KEEP_LOCAL_CHECKPOINTS"):
-        keys["save.keep"] = _EVERY_CHECKPOINT
-    return keys | continuation(run_dir, start, flags.start_step)
 
 
-def _repo_id(flags: Namespace) -> str | None:
-    return flags.repo_id or os.environ.get("HF_REPO_ID")
+def _uploads(flags: Namespace, typed: Keys) -> Keys:
+    """Where checkpoints go, and how many stay."""
+    keep_all: Keys = {"save.keep": _EVERY_CHECKPOINT}
+    if not flags.repo_id or "hub.repo_id" in typed:
+        return keep_all
+    if typed.get("dry_run") != "true":
+        token()  # training asks only after the corpus has been downloaded
+    if (repo_id := run_repo(flags.repo_id, flags.train_block)) != flags.repo_id:
+        log.info(f"A repo holds one run, so this one uploads to {repo_id}.")
+    return {"hub.repo_id": repo_id} | (keep_all if os.environ.get("KEEP_LOCAL_CHECKPOINTS") else {})
 
 
-def _explain_idle_flags(flags: Namespace, parser: ArgumentParser) -> None:
+def _explain_idle_flags(flags: Namespace, parser: Parser) -> None:
     reasons = dict(_WITHOUT_EFFECT)
     if flags.mode != "bench":
         reasons |= dict.fromkeys(("synthetic_bench", "bench_steps", "bench_warmup"), "it needs --mode bench")
@@ -169,7 +189,7 @@ def _explain_idle_flags(flags: Namespace, parser: ArgumentParser) -> None:
 
 def main() -> None:
     with reported():
-        translate().become()
+        translate().run()
 
 
 if __name__ == "__main__":

@@ -10,13 +10,12 @@ from safetensors.torch import load_file, save_file
 
 import mdlm
 from mdlm import evaluate, sample
-from mdlm.compat import checkpoints, merge
+from mdlm.compat import merge
 from mdlm.compat.sample import translate
 from mdlm.config.command import compose
 from mdlm.errors import UserError
 from mdlm.tracking import read_metrics
 from tests.compat.running import run, write_shards
-from tests.data.test_hub import hub  # noqa: F401
 from tests.toys import rows_of
 
 WEIGHTS = "model_step_2500.safetensors"
@@ -138,21 +137,6 @@ def test_what_does_not_fit_is_named(copy, tensors, settings, message):
     (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | settings))
     with pytest.raises(UserError, match=message):
         mdlm.load(copy / WEIGHTS)
-
-
-def test_a_checkpoint_that_is_not_on_disk_is_sought_in_the_repo(copy, hub):  # noqa: F811
-    hub.files = {
-        "config.json": (copy / "config.json").read_bytes(),
-        "checkpoints/optim_step_2500.pt": b"pickle",
-    }
-    hub.files["checkpoints/step_2500.safetensors"] = (copy / WEIGHTS).read_bytes()
-    for name in ("checkpoints/step_2500.safetensors", "step_2500.safetensors", "/gone/step_2500.safetensors"):
-        found = checkpoints.find(name, "me/corpus")
-        assert (found.config.step, found.canvas_size) == (2500, 4)
-    assert checkpoints.run_repo("me/corpus", None, found) == "me/corpus-mdlm"
-    assert hub.sent == ["config.json", "checkpoints/step_2500.safetensors"]
-    with pytest.raises(UserError, match="Nor is it in me/corpus"):
-        checkpoints.find("step_9.safetensors", "me/corpus")
 
 
 def test_a_torn_file_is_not_passed_over(copy):

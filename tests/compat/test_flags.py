@@ -11,6 +11,7 @@ import yaml
 import mdlm
 from mdlm.checkpoint import torchdiff_files
 from mdlm.compat import corpus, merge
+from mdlm.compat.flags import DEFAULT_SIZES
 from mdlm.compat.train import make_parser, translate
 from mdlm.config.command import CONF
 from mdlm.config.instantiate import instantiate
@@ -54,6 +55,7 @@ def test_the_defaults(caplog):
         setup = setup_of()
     assert re.findall(r"shards(?: found)?: (\d)", caplog.text) == ["8", "6", "1", "1"]
     stream, model = setup.make_stream(), setup.blueprint
+    assert DEFAULT_SIZES.items() <= setup.config["model"].items()
     assert (stream.steps, setup.run.seed, setup.objective.factorization.block_size) == (85_000, 42, 20)
     assert (model.vocabulary.size, model.vocabulary.mask_id, setup.trainer.grad_clip) == (49_152, 49_151, 1)
     assert (stream.shape(75_000), stream.shape(75_001)) == ((512, 2048), (256, 4096))
@@ -112,8 +114,6 @@ def test_flags_for_speed_and_sizes():
     assert config_of("--data_dir sftdata --attn_impl flash4")["hardware"]["sdpa"] == "flash4"
     keys = ("dim", "heads", "head_dim", "ff_dim", "embedding_from", "train_embedding")
     assert [config["model"][key] for key in keys] == [576, 9, 32, 1536, "HuggingFaceTB/SmolLM2-135M", False]
-    for flags, repo_id in (([], "me/model"), (["--train_block=1"], "me/model-block-1")):
-        assert translate(["--data_dir=sftdata", "--repo_id=me/model", *flags]).keys["hub.repo_id"] == repo_id
 
 
 def test_a_flag_that_cannot_apply_says_why(caplog):
@@ -139,7 +139,8 @@ def test_the_search_for_the_data(tmp_path, monkeypatch):
             {"HF_HUB_CACHE": "ssd/.hub"},
         )
     address = "--data_dir https://huggingface.co/datasets/me/mine/tree/main --download_pattern *_val_*.bin"
-    assert found(address)[0] == "hf://datasets/me/mine/*_val_*.bin"
+    assert found(address)[0] == "hf://datasets/me/mine@main/*_val_*.bin"
+    assert found("--data_dir hf://datasets/me/mine@v1/")[0] == "hf://datasets/me/mine@v1/*.bin"
     setup_of("--clone_to_ssd")
     assert len(list(tmp_path.glob("ssd/.staged/**/*.bin"))) == 8
     for name, variable in (("data", None), ("b", "TORCHDIFF_DATA_DIR"), ("a", "DATA_DIR"), ("ssd", None)):
@@ -148,10 +149,30 @@ def test_the_search_for_the_data(tmp_path, monkeypatch):
             monkeypatch.setenv(variable, name)
         assert found()[0] == name
     assert found("--data_dir sftdata")[0] == "sftdata"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data_dir sftdta", "does not exist"),
+        ("--data_dir empty", "holds no"),
+        ("--data_dir s3://u:p@x", "not a Hub"),
+        ("--data_dir hf://datasets/me/mine/dclm", "--download_pattern"),
+        ("--batchsize 8", "Did you mean --batch_size"),
+        ("--total_steps 1e4", "invalid int value"),
+        ("--no_compile True", "takes no value"),
+        ("--train_block 3", "from 0 to 2"),
+        ("--repo_id DiffLM", "--repo_id .*OWNER/NAME"),
+        ("--checkpoint optim_step_6.pt", "Name the weights"),
+        ("--checkpoint checkpoints/model_step_6.safetensors", "does not exist"),
+        ("optimizer=adamw", "Use --optimizer"),
+        ("run_dir=other", "Use --checkpoint_dir"),
+    ],
+)
+def test_a_mistake_is_named_by_its_flag(tmp_path, flags, message):
     (tmp_path / "empty").mkdir()
-    for name, message in {"sftdta": "does not exist", "empty": "holds no", "s3://u:p@x": "not a Hub"}.items():
-        with pytest.raises(UserError, match=message):
-            found(f"--data_dir {name}")
+    with pytest.raises(UserError, match=message):
+        translate(f"--data_dir sftdata {flags}".split())
 
 
 @pytest.mark.parametrize(("name", "source"), [("x_val_0.bin", "general"), ("smoltalk_0.bin", "sft")])
@@ -196,7 +217,7 @@ def test_the_benchmark_needs_no_corpus():
     assert timing.time_steps(job | {"config": config, "real_data": False})["tokens_per_s"] > 0
 
 
-def test_the_script_prints_its_command_and_becomes_it_without_waiting_for_torch():
+def test_the_script_prints_its_command_and_runs_it_without_waiting_for_torch():
     line = [
         sys.executable,
         ROOT / "train_standalone.py",
