@@ -5,17 +5,20 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.locate import checkpoints_of, locate
+from mdlm.checkpoint.torchdiff_files import CONFIG, config_of, weights_at
 from mdlm.cloud.modules import own_code
-from mdlm.cloud.order import Order
+from mdlm.cloud.order import Order, yaml_under
 from mdlm.cloud.wheel import files_under
 from mdlm.data import load_tokenizer
 from mdlm.data.cache import MOVE_CACHE, cache_path, content_digest, digest, writing_to
 from mdlm.data.formats import sidecars
+from mdlm.data.hub import on_hub
 from mdlm.data.listing import list_local
 from mdlm.data.manifest import MANIFEST, TOKENIZER_FOLDER
 from mdlm.data.tokenizer import BYTES
@@ -36,6 +39,12 @@ _NOT_INPUTS = (
 )
 
 
+def on_the_hub(config: Mapping[str, Any]) -> dict[str, str]:
+    """The keys of `data` that name a dataset there, which stays out of the bundle."""
+    places = {key: str(config["data"].get(key)) for key in ("path", "val_path")}
+    return {key: place for key, place in places.items() if on_hub(place)}
+
+
 class Bundle:
     """The job's working folder starts as a copy of it."""
 
@@ -49,8 +58,7 @@ class Bundle:
         self.files |= code
         self.contents = ["this package", *dict.fromkeys(name.partition("/")[0] for name in code)]
         if order.config_dir:
-            files = [file for file in files_under(order.config_dir) if file.suffix == ".yaml"]
-            self._add(CONFIG_DIR, order.config_dir, files)
+            self._add(CONFIG_DIR, order.config_dir, yaml_under(order.config_dir))
             self.contents.append(str(order.config_dir))
         for key, value in values.items():
             if moved := self._carry(key, value, values.get("data._target_") == FILES):
@@ -90,18 +98,22 @@ class Bundle:
             folder = locate(value, key)
             return self._add(place, folder, filter(Path.is_file, folder.glob("[!.]*")))
         if key == "resume_from":
-            if not (
-                found := [path]
-                if (path / folders.MANIFEST).exists()
-                else folders.finished(checkpoints_of(path))
-            ):
-                raise UserError(f"resume_from={value} holds no checkpoint. For weights alone, use init_from.")
-            return self._add(place, found[0], files_under(found[0]))
+            return self._add_checkpoint(place, path)
         # A key of the user's own class. A bare word, as in loss=cut, is no path even if a folder has that name.
         if (key in _DATA or re.search(r"\w[./]|[./]\w", value)) and not key.endswith("_target_"):
             plain = re.sub(r"[^\w.-]", "_", path.name, flags=re.ASCII)
             return self._add(f"{place}/{plain}", path, files_under(path))
         return None
+
+    def _add_checkpoint(self, place: str, path: Path) -> str:
+        if weights := weights_at(path):  # TorchDiff's, whose name may tell its step and its band
+            if config := config_of(weights):
+                self.files[f"{place}/{CONFIG}"] = config
+            return self._add(f"{place}/{weights.name}", weights, [weights])
+        found = [path] if (path / folders.MANIFEST).exists() else folders.finished(checkpoints_of(path))
+        if not found:
+            raise UserError(f"resume_from={path} holds no checkpoint. For weights alone, use init_from.")
+        return self._add(place, found[0], files_under(found[0]))
 
     def _add_data(self, place: str, key: str, path: Path) -> str:
         listing = list_local(str(path), key)

@@ -2,11 +2,14 @@
 
 import shlex
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from huggingface_hub import Volume
 
-from mdlm.cloud.bundle import Bundle
 from mdlm.cloud.machines import Machine
+
+if TYPE_CHECKING:
+    from mdlm.cloud.bundle import Bundle
 
 MOUNTS = "/mnt/mdlm"  # /data is the client's own
 BUNDLE, BUCKET = f"{MOUNTS}/bundle", f"{MOUNTS}/bucket"
@@ -18,11 +21,10 @@ class Job:
     namespace: str
     machine: Machine
     seconds: int  # the timeout
-    hours: float | None  # as planned
     image: str
     requirements: list[str]
     program: list[str]
-    bundle: Bundle
+    bundle: "Bundle"
     bucket: str | None
     volumes: list[Volume]  # all but the bundle's
     labels: dict[str, str]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from mdlm.errors import UserError, did_you_mean
-from mdlm.parallel.devices import ACCELERATORS
 
 _CPU = "cpu-upgrade"
 _UNITS_AN_HOUR = {"second": 3600, "minute": 60, "hour": 1}
@@ -34,45 +33,52 @@ class Machine:
         return 0 if self.flavor.startswith("cpu") else int(count[1]) if count else 1
 
     @property
+    def device(self) -> str:
+        return "cuda" if self.gpus else "cpu"
+
+    @property
     def accelerator(self) -> str | None:
         """As `hardware.accelerator` names it, if plans can be made for it."""
+        from mdlm.parallel.devices import ACCELERATORS
+
+        return next(filter(self.has, ACCELERATORS), None)
+
+    def has(self, accelerator: str) -> bool:
         family = re.sub(r"(-small|-medium|-large)?(x\d+)?$", "", self.flavor)
-        return next((name for name in ACCELERATORS if name.lower().replace(" ", "-") == family), None)
+        return accelerator.lower().replace(" ", "-") == family
 
     def planned(self, hardware: Mapping[str, Any]) -> dict[str, Any]:
         """`hardware` as it will turn out on this machine."""
-        device, processes = "cuda" if self.gpus else "cpu", hardware.get("processes", "auto")
-        if hardware.get("device") not in ("auto", device) or (
-            self.gpus and processes not in ("auto", self.gpus)
-        ):
-            raise UserError(
-                f"job.flavor={self.flavor} has {self.gpus} GPU(s), and hardware asks for {processes} × "
-                f"{hardware.get('device')}. Make them agree, or leave one of them out."
-            )
-        return {
-            **hardware,
-            "device": device,
-            "processes": self.gpus or processes,
-            "accelerator": self.accelerator,
-        }
+        processes = self.gpus or hardware.get("processes", "auto")
+        return {**hardware, "device": self.device, "processes": processes, "accelerator": self.accelerator}
 
 
-def choose(hardware: Mapping[str, Any], flavor: str | None, offers: list[Machine]) -> Machine:
-    names = {machine.flavor: machine for machine in offers}
+def choose(hardware: Any, flavor: str | None, offers: list[Machine]) -> Machine:
+    """The one that `flavor` names, or else the one that the `hardware` group describes."""
+    if not isinstance(hardware, Mapping):
+        raise UserError("Say which machine to rent, as in hardware=a100.")
     if hardware.get("nodes", 1) != 1:
         raise UserError(f"hardware.nodes={hardware['nodes']}, and a job is one machine. Try hardware=a100x8.")
-    if flavor := flavor or (_CPU if hardware.get("device") == "cpu" else None):
-        if flavor not in names:
-            raise UserError(f"job.flavor={flavor} is not on offer. {did_you_mean(flavor, names)}")
-        return names[flavor]
-    accelerator, processes = hardware.get("accelerator"), hardware.get("processes")
-    count = 1 if processes == "auto" else processes
-    if fitting := [
-        each for each in offers if accelerator and (each.accelerator, each.gpus) == (accelerator, count)
-    ]:
-        return max(
-            fitting, key=lambda each: "large" in each.flavor
-        )  # a small one has little memory on the host
+    names = {machine.flavor: machine for machine in offers}
+    device, processes = hardware.get("device"), hardware.get("processes", "auto")
+    if flavor := flavor or (_CPU if device == "cpu" else None):
+        if not (machine := names.get(flavor)):
+            alike = [
+                name for name in names if name.startswith(flavor)
+            ]  # the nearest could cost four times as much
+            hint = f"Choose from: {', '.join(alike)}." if alike else did_you_mean(flavor, names)
+            raise UserError(f"job.flavor={flavor} is not on offer. {hint}")
+        if device not in ("auto", machine.device) or (
+            machine.gpus and processes not in ("auto", machine.gpus)
+        ):
+            raise UserError(
+                f"job.flavor={flavor} has {machine.gpus} GPU(s), and hardware asks for {processes} × {device}. "
+                "Make them agree, or leave one of them out."
+            )
+        return machine
+    accelerator, count = hardware.get("accelerator"), 1 if processes == "auto" else processes
+    if fitting := [each for each in offers if each.has(str(accelerator)) and each.gpus == count]:
+        return max(fitting, key=lambda each: "large" in each.flavor)  # a small one has little host memory
     trouble = f"Jobs offers no {count} × {accelerator}" if accelerator else "Say which machine to rent"
     raise UserError(
         f"{trouble}. Choose a preset, such as hardware=a10g, a100, a100x4, h200 or cpu, "

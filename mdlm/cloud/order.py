@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mdlm.checkpoint import folders
+from mdlm.cloud.wheel import files_under
 from mdlm.config import command
 from mdlm.config.instantiate import checked
 from mdlm.config.multirun import Multirun
@@ -40,13 +42,13 @@ class JobSettings:
     def __post_init__(self) -> None:
         if self.timeout is not None and self.seconds < _SHORTEST:
             raise UserError(
-                f"job.timeout={self.timeout} is not a time of 10m or more. Write as in 90m, 12h or 2d."
+                f"job.timeout={self.timeout} must be one number and its unit, as in 90m, 1.5h or 2d, and 10m or more."
             )
         if self.bucket not in (None, "auto"):
             check_id("job.bucket", str(self.bucket))
         if self.namespace is not None and not re.fullmatch(r"\w[\w.-]*", self.namespace):
             raise UserError("job.namespace must be the name of a user or an organisation.")
-        if not all(name in os.environ for name in self.secrets):  # not shown: it may be the secret itself
+        if {*self.secrets} - {"HF_TOKEN", *os.environ}:  # not shown: it may be the secret itself
             raise UserError(
                 "job.secrets lists names of environment variables, and one is not set. Export it."
             )
@@ -74,13 +76,8 @@ def take(config: command.Config, literal: Collection[str], sweep: Multirun | Non
     """Called inside Hydra's job."""
     typed, choices = command.unresolved_overrides(), command.job().choices
     config_dir = _config_dir()
-    if not isinstance(group := config.pop("job"), dict):
-        raise UserError("job is a group of keys, not a value. Set one of them, as in job.timeout=12h.")
-    job, values = JobSettings(**checked(JobSettings, group, "job")), settings.flat(config)
-    if values.get("save.dir") is not None:
-        raise UserError(
-            "save.dir is a folder of this machine. A job saves to job.bucket, in the folder run_dir."
-        )
+    job, values = _settings(config.pop("job")), settings.flat(config)
+    _check_places(values)
     overrides = []
     for override in typed:
         key = key_of(override)
@@ -94,9 +91,8 @@ def take(config: command.Config, literal: Collection[str], sweep: Multirun | Non
 
     swept = sweep.swept if sweep else []
     fingerprint, repo = settings.fingerprint(config, swept), values.get("hub.repo_id") or None
-    folder = (
-        config["run_dir"] or f"{str(repo or choices.get('recipe', 'run')).rpartition('/')[2]}_{fingerprint}"
-    )
+    stem = str(repo or choices.get("recipe", "run")).rpartition("/")[2]
+    folder = str(config["run_dir"] or f"{stem}_{fingerprint}")
     if sweep:
         name = arm.name_of(config, choices, swept)
         if "run_dir" not in sweep.per_job:
@@ -135,6 +131,32 @@ def with_value(overrides: list[str], key: str, value: str) -> list[str]:
     return [*(each for each in overrides if key_of(each) != key), f"{typed}={value}"]
 
 
+def yaml_under(folder: Path) -> list[Path]:
+    return [file for file in files_under(folder) if file.suffix == ".yaml"]
+
+
+def _settings(group: Any) -> JobSettings:
+    if not isinstance(group, dict):
+        raise UserError("job is a group of keys, not a value. Set one of them, as in job.timeout=12h.")
+    listed = {key: [group[key]] for key in ("secrets", "packages") if isinstance(group.get(key), str)}
+    return JobSettings(**checked(JobSettings, group | listed, "job"))
+
+
+def _check_places(values: dict[str, Any]) -> None:
+    if values.get("data.path", "") is None:  # a dry run would take a stand-in for it
+        raise UserError("data.path= is required. Name the data that the job is to train on.")
+    if values.get("save.dir") is not None:
+        raise UserError(
+            "save.dir is a folder of this machine. A job saves to job.bucket, in the folder run_dir."
+        )
+    run_dir, elsewhere = values["run_dir"], values["resume_from"] or values.get("hub.repo_id")
+    if run_dir and not elsewhere and folders.last_saved_in(Path(str(run_dir)).expanduser()):
+        raise UserError(
+            f"run_dir={run_dir} has checkpoints on this machine, but names a folder in the bucket, where the job "
+            f"would not find them. To continue from them, add resume_from={run_dir}; else name another run_dir."
+        )
+
+
 def _config_dir() -> Path | None:
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--config-dir", "-cd", type=Path)
@@ -152,7 +174,7 @@ def _check_secrets(overrides: list[str], config_dir: Path | None, job: JobSettin
                 f"{key_of(override)} looks like a secret, and a job's page shows its command. Put it in a variable, "
                 f"and write '{override.partition('=')[0]}=${{oc.env:NAME}}' 'job.secrets=[NAME]'."
             )
-    files = config_dir.rglob("*.yaml") if config_dir else []
+    files = yaml_under(config_dir) if config_dir else []
     text = "\n".join([*overrides, *(file.read_text(errors="replace") for file in files)])
     for name in sorted({*re.findall(r"\$\{oc\.env:\s*(\w+)", text)} & os.environ.keys() - {"HF_TOKEN"}):
         if name not in job.secrets:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from mdlm import console
 from mdlm.checkpoint import folders
+from mdlm.cloud.wheel import files_under
 from mdlm.parallel.signals import on_stop_signal
 
 log = logging.getLogger("mdlm.cloud.runner")
@@ -55,8 +56,7 @@ class Keeper:
 
     @staticmethod
     def _files(folder: Path) -> list[Path]:
-        files = [file for file in folder.rglob("[!.]*") if file.is_file()]
-        return [file for file in files if file.relative_to(folder).parts[0] not in (".download", "wandb")]
+        return [file for file in files_under(folder) if file.relative_to(folder).parts[0] != "wandb"]
 
 
 def run(

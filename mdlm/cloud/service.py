@@ -11,12 +11,11 @@ from typing import TypeVar
 from huggingface_hub import CommitOperationAdd, HfApi, JobHardware, JobInfo, Volume, get_token
 from huggingface_hub.hf_api import RepoFile
 
-from mdlm.cloud.bundle import Bundle
 from mdlm.cloud.job import BUNDLE, Job
 from mdlm.cloud.machines import Machine
 from mdlm.data.discovery import matches_pattern
 from mdlm.errors import UserError
-from mdlm.hub.client import HubError, retried, token
+from mdlm.hub.client import HubError, Unreachable, retried, token
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ _ENDED = ("COMPLETED", "ERROR", "CANCELED", "DELETED")
 
 class Service:
     def __init__(self, dry: bool) -> None:
-        """A `dry` one does without the answers that it cannot get."""
+        """A `dry` one does without the answers that need a network or a token."""
         self.api, self.dry = HfApi(token=True if get_token() else None), dry
         if not dry:
             token()
@@ -62,36 +61,31 @@ class Service:
 
     def running(self, job: Job) -> JobInfo | None:
         """The same job, if it has been submitted and has not ended. Another that writes to its places is refused."""
-        return retried("Listing jobs", lambda: self._running(job))
+        return retried(f"Listing the jobs of {job.namespace}", lambda: self._running(job))
 
     def submit(self, job: Job) -> JobInfo:
-        volumes = [
-            retried("Uploading the job's files", lambda: self._send(job.bundle, job.namespace)),
-            *job.volumes,
-        ]
+        volumes = [retried("Uploading the job's files", lambda: self._send(job)), *job.volumes]
         if bucket := job.bucket:
             retried(
                 f"Creating the bucket {bucket}",
                 lambda: self.api.create_bucket(bucket, private=True, exist_ok=True),
             )
-        # A request whose answer was lost may have been carried out, and must not be paid for twice.
-        return retried(
-            "Submitting the job",
-            lambda: (
-                self._running(job)
-                or self.api.run_job(
-                    image=job.image,
-                    command=job.command,
-                    env=job.env,
-                    secrets=_secrets(job),
-                    flavor=job.machine.flavor,
-                    timeout=job.seconds,
-                    labels=job.labels,
-                    volumes=volumes,
-                    namespace=job.namespace,
-                )
-            ),
-        )
+
+        def start() -> JobInfo:
+            # A request whose answer was lost may have been carried out, and must not be paid for twice.
+            return self._running(job) or self.api.run_job(
+                image=job.image,
+                command=job.command,
+                env=job.env,
+                secrets=_secrets(job),
+                flavor=job.machine.flavor,
+                timeout=job.seconds,
+                labels=job.labels,
+                volumes=volumes,
+                namespace=job.namespace,
+            )
+
+        return retried("Submitting the job", start)
 
     def follow(self, job: Job, started: JobInfo) -> JobInfo:
         """Print the log until the job has ended. The log's own end says nothing: it may come before the start."""
@@ -131,19 +125,17 @@ class Service:
             )
         return None
 
-    def _send(self, bundle: Bundle, namespace: str) -> Volume:
+    def _send(self, job: Job) -> Volume:
         """To a private dataset, in a folder that is named after its content."""
-        repo = f"{namespace}/mdlm-jobs"
+        bundle, repo = job.bundle, f"{job.namespace}/mdlm-jobs"
         self.api.create_repo(repo, repo_type="dataset", private=True, exist_ok=True)
         info = self.api.dataset_info(repo)
         if not info.private:
             raise UserError(
                 f"The dataset {repo} is public, and would show your code and data. Make it private."
             )
-        commit, present = (
-            info.sha,
-            set(self.api.list_repo_files(repo, repo_type="dataset", revision=info.sha)),
-        )
+        commit = info.sha
+        present = set(self.api.list_repo_files(repo, repo_type="dataset", revision=commit))
         files = {f"{bundle.name}/{name}": file for name, file in bundle.files.items()}
         if added := [CommitOperationAdd(name, file) for name, file in files.items() if name not in present]:
             commit = self.api.create_commit(
@@ -155,7 +147,7 @@ class Service:
         try:
             return retried(what, call, tries=1 if self.dry else None)
         except HubError as error:
-            if not self.dry:
+            if not self.dry or (get_token() and not isinstance(error, Unreachable)):
                 raise
             log.warning(f"{error} The dry run goes on without.")
             return otherwise

@@ -3,17 +3,20 @@
 import logging
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from huggingface_hub import JobInfo
 
-from mdlm.cloud import planning
+from mdlm.cloud import machines
 from mdlm.cloud.job import Job
 from mdlm.cloud.order import Order
 from mdlm.cloud.service import Service
 from mdlm.cloud.wheel import write_wheel
 from mdlm.errors import UserError
 from mdlm.hub.client import HubError
-from mdlm.run.setup import Setup
+
+if TYPE_CHECKING:
+    from mdlm.run.setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -21,43 +24,56 @@ log = logging.getLogger(__name__)
 def run(orders: list[Order]) -> None:
     service = Service(dry=any(order.config["dry_run"] for order in orders))
     with tempfile.TemporaryDirectory() as scratch:
-        planned = _planned(orders, service, write_wheel(Path(scratch)))
+        planned = _planned(orders, service, Path(scratch))
         if service.dry:
             log.info("\nNothing was submitted. This would do the same:")
             for _, job in planned:
                 log.info(job.shell())
             return
-        wanted = []
-        for setup, job in planned:
-            if not (running := service.running(job)) and planning.is_finished(setup, job):
-                log.info(f"{setup.hub.repo_id} holds this run's final model. Raise trainer.steps to go on.")
-            else:
-                wanted.append((job, running))
-        started = []
-        for job, running in wanted:
-            started.append((job, info := running or service.submit(job)))
-            log.info(f"{'Already running' if running else 'Submitted'} {job.name}: {info.url}")
+        started = _submitted(planned, service)
     if orders[0].job.follow:
         _follow(started, service)
 
 
-def _planned(orders: list[Order], service: Service, wheel: Path) -> list[tuple[Setup, Job]]:
+def _planned(orders: list[Order], service: Service, scratch: Path) -> list[tuple["Setup", Job]]:
+    rented = [
+        machines.choose(each.config.get("hardware"), each.job.flavor, service.offers) for each in orders
+    ]
+
+    from mdlm.cloud.planning import plan_job  # waits for torch, unlike the mistakes above
+
+    wheel = write_wheel(scratch)
     planned: list[tuple[Setup, Job]] = []
-    for order in orders:
+    for order, machine in zip(orders, rented, strict=True):
         if len(orders) > 1:
             log.info(f"=== {order.folder}")
-        setup, machine = planning.checked(order, service)
-        job = planning.plan_job(order, setup, machine, service, wheel)
+        setup, job = plan_job(order, machine, service, wheel)
         if any(job.places & other.places for _, other in planned):
             raise UserError(
                 f"Two arms would write to the folder or the repo of {job.name}. Vary a key of train, and let "
                 "run_dir and hub.repo_id name all that varies, or none of it."
             )
         planned.append((setup, job))
-    if len(planned) > 1 and all(job.machine.price is not None for _, job in planned):
+    if len(planned) > 1 and all(machine.price is not None for machine in rented):
         most = sum((job.machine.price or 0) * job.seconds / 3600 for _, job in planned)
         log.info(f"=== {len(planned)} jobs: at most ${most:,.2f} in all")
     return planned
+
+
+def _submitted(planned: list[tuple["Setup", Job]], service: Service) -> list[tuple[Job, JobInfo]]:
+    """None is submitted until the service and the repos have been asked about all."""
+    from mdlm.cloud.earlier import is_finished
+
+    wanted, started = [], []
+    for setup, job in planned:
+        if not (running := service.running(job)) and is_finished(setup, job.bundle):
+            log.info(f"{setup.hub.repo_id} holds this run's final model. Raise trainer.steps to go on.")
+        else:
+            wanted.append((job, running))
+    for job, running in wanted:
+        started.append((job, info := running or service.submit(job)))
+        log.info(f"{'Already running' if running else 'Submitted'} {job.name}: {info.url}")
+    return started
 
 
 def _follow(started: list[tuple[Job, JobInfo]], service: Service) -> None:

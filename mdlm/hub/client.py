@@ -16,6 +16,7 @@ WAITS = (2, 4, 8, 16, 32, 64)  # seconds between tries
 _SILENCE = 300  # seconds; the client itself would wait for ever
 _PASSING = (408, 409, 412, 429)  # with every 5xx; 412 is a commit that another one overtook
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
+_FIXES = {401: _LOG_IN, 403: _LOG_IN, 404: "Check the name, and that your token may read it."}
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 
 
@@ -70,7 +71,7 @@ def retried(what: str, call: Callable[[], T], tries: int | None = None) -> T:
                 raise
             status, cause, asked = _diagnosis(error)
         if status and status < 500 and status not in _PASSING:
-            raise HubError(f"{what} was refused ({cause}). {_LOG_IN if status in (401, 403) else ''}".strip())
+            raise HubError(f"{what} was refused ({cause}). {_FIXES.get(status, '')}".strip())
         if not waits:
             raise Unreachable(f"{what} failed ({cause}).")
         wait = max(waits.pop(0), min(asked, _SILENCE))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -13,7 +14,10 @@ import pytest
 import yaml
 from huggingface_hub import JobHardware
 
+import mdlm
+from experiments.jobs.rehearse import SCHEDULE
 from mdlm import jobs
+from mdlm.checkpoint import folders
 from mdlm.cloud import machines, runner
 from mdlm.cloud.modules import own_code
 from mdlm.config.command import compose
@@ -21,20 +25,9 @@ from mdlm.data.preparation import prepare
 from mdlm.errors import UserError
 from mdlm.train import LITERAL
 from tests.hub.loopback import DROP, DROP_ANSWER, TOKEN, Repo
-from tests.toys import ROOT, arguments, setup_of, train, weights_of
+from tests.toys import ROOT, arguments, environment, setup_of, train, weights_of
 
 WANDB_KEY = "madeUpKeyForWandb0123456789"
-SCHEDULE = """import numpy as np
-import {imported}
-from mdlm.diffusion import Schedule
-
-class Sine(Schedule):
-    def rate(self, t):
-        return np.sin(np.pi / 2 * t)
-
-    def slope(self, t):
-        return np.pi / 2 * np.cos(np.pi / 2 * t)
-"""
 
 
 @pytest.fixture
@@ -114,7 +107,7 @@ def test_the_request_holds_what_was_shown_and_the_printed_line_asks_for_the_same
 
 def test_the_exit_status_is_the_jobs_and_a_running_job_is_not_doubled(hub, submit):
     hub.script = [("SCHEDULING", [])] * 3 + [("RUNNING", []), ("ERROR", ["it broke"])]
-    assert submit("run_dir=mine", "job.timeout=1d", "job.follow=false")[0] == 0
+    assert submit("run_dir=mine", "job.timeout=1d", "job.follow=false", "job.secrets=HF_TOKEN")[0] == 0
     status, printed = submit("run_dir=mine", "seed=1")
     assert status == 1 and "with other settings" in printed
     hub.faults = {"jobs/me/0$": [DROP, 503]}
@@ -158,7 +151,7 @@ def test_local_files_and_code_go_along(hub, submit, tmp_path, monkeypatch):
     Path("book, 1.txt").write_text("To be, or not to be. " * 100)
     prepare("book, 1.txt", "shards", "bytes")
     Path("sine_helper.py").write_text("")
-    Path("sine_schedule.py").write_text(SCHEDULE.format(imported="sine_helper"))
+    Path("sine_schedule.py").write_text(f"import sine_helper\n{SCHEDULE}")
     Path("myconf/masking").mkdir(parents=True)
     Path("myconf/masking/sine.yaml").write_text("_target_: sine_schedule.Sine")
     train("base", "trainer.steps=1")
@@ -177,6 +170,18 @@ def test_local_files_and_code_go_along(hub, submit, tmp_path, monkeypatch):
     assert "--config-dir=inputs/conf" in request["command"] and Path("inputs/conf/masking/sine.yaml").exists()
 
 
+def test_a_checkpoint_of_torchdiffs_goes_along_with_its_config(hub, submit, shared_data, tmp_path):
+    old = shared_data / "torchdiff_checkpoint"
+    keys = [*publish_corpus(hub)[:1], "data.vocab_size=96", "data.mask_id=95", "objective=mdlm"]
+    sizes = ["model=torchdiff", "model.dim=32", "model.heads=3", "model.head_dim=16", "model.ff_dim=56"]
+    assert submit(*keys, *sizes, f"resume_from={old}", "trainer.steps=2501")[0] == 0
+    request = hub.jobs[0]["request"]
+    hub.mounted(request, tmp_path / "mounts")
+    (bundle,) = tmp_path.glob("mounts/me/mdlm-jobs/*")
+    lm = mdlm.load(bundle / compose("train", train_arguments(request), LITERAL)["resume_from"])
+    assert (lm.origin["step"], lm.factorization.block_size) == (2500, 4)
+
+
 def test_the_runner_keeps_the_run_folder_and_completes_only_with_a_model(tmp_path, monkeypatch):
     """With a few lines in place of train. experiments/jobs/rehearse.py runs the real one."""
     monkeypatch.setattr(runner, "_LOOK_SECONDS", 0.1)
@@ -193,11 +198,12 @@ def test_the_runner_keeps_the_run_folder_and_completes_only_with_a_model(tmp_pat
         return runner.run(tmp_path / "bundle", "mine", tmp_path / "bucket", seconds, ["seed=1"], work)
 
     assert job("time.sleep(600)", seconds=0) == runner.UNFINISHED
-    assert job("print('first', file=log); exit(3)") == 3
+    draft = "(run / '.release').mkdir(); (run / '.release/weights').touch()"
+    assert job(f"print('first', file=log); {draft}; exit(3)") == 3
     assert job("print(*sys.argv[1:], file=log); (run / 'model/config.json').touch()") == 0
     stored = tmp_path / "bucket/mine"
     assert (stored / "log").read_text() == f"first\nseed=1 run_dir=runs/mine save.dir={stored}/checkpoints\n"
-    assert (stored / "model/config.json").exists()
+    assert (stored / "model/config.json").exists() and not (stored / ".release").exists()
     assert job("pass") == runner.UNFINISHED  # a longer run, which the earlier model does not finish
 
 
@@ -209,7 +215,13 @@ def test_mistakes_are_refused_before_anything_is_sent(hub, submit, monkeypatch):
         "optimizer.lr=${oc.env:RATE}": "job.secrets=[RATE]",
         f"+tracker.mine.api_key={WANDB_KEY}": "looks like a secret",
         f"name={TOKEN}": "holds a token",
+        "data.path=hf://datasets/me/corpos dry_run=true": "HTTP 404: Repository not found). Check the name",
+        "job.timeout=1h30m": "one number and its unit",
+        "job.secrets=UNSET": "one is not set",
+        "run_dir=local": "add resume_from=local",
     }
+    Path("local").mkdir()
+    folders.note_saved(Path("local"), Path("local/checkpoints"))
     for keys, message in mistakes.items():
         status, printed = submit(*keys.split())
         assert status == 1 and message in printed, keys
@@ -220,8 +232,15 @@ def test_mistakes_are_refused_before_anything_is_sent(hub, submit, monkeypatch):
     assert status == 1 and "HTTP 401" in printed and not hub.jobs
 
 
+def test_a_machine_that_is_not_on_offer_is_refused_without_waiting_for_torch(hub):
+    line = [sys.executable, "-X", "importtime", "-m", "mdlm.jobs", "hardware=h100"]
+    done = subprocess.run(line, env=environment(), capture_output=True, text=True, timeout=240)
+    assert "error: Jobs offers no 1 × H100" in done.stderr
+    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+
+
 def test_an_import_that_the_job_would_lack_is_refused(tmp_path, monkeypatch):
-    (tmp_path / "needy.py").write_text(SCHEDULE.format(imported="hypothesis"))
+    (tmp_path / "needy.py").write_text(f"import hypothesis\n{SCHEDULE}")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match="hypothesis==VERSION"):
         own_code(["needy.Sine"], [], [])
@@ -233,9 +252,7 @@ def test_presets_find_their_flavours_in_the_clients_list():
 
     def flavor(preset, named=None):
         hardware = yaml.safe_load((ROOT / f"conf/hardware/{preset}.yaml").read_text())
-        machine = machines.choose(hardware, named, offers)
-        machine.planned(hardware)
-        return machine.flavor
+        return machines.choose(hardware, named, offers).flavor
 
     expected = {"a10g": "a10g-large", "a100": "a100-large", "rtx6000": "rtx-pro-6000", "cpu2": "cpu-upgrade"}
     for preset in [*expected, "a100x4", "a100x8", "h200"]:
@@ -246,6 +263,7 @@ def test_presets_find_their_flavours_in_the_clients_list():
         ("a100x64",): "one machine",
         ("a10g", "a100x4"): "Make them agree",
         ("auto", "h200x5"): "Did you mean h200x",
+        ("auto", "a100"): "Choose from: a100-large",
     }
     for asked, message in mistakes.items():
         with pytest.raises(UserError, match=message):
