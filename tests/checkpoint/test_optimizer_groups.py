@@ -1,0 +1,46 @@
+"""Resuming a model that leaves one of the optimiser's groups without parameters."""
+
+import pytest
+from torch import nn
+
+from mdlm.learner import Learner
+from mdlm.models import Denoiser, Role
+from tests.toys import train, weights_of
+
+
+class OneLayer(Denoiser):
+    """Its only layer is a matrix without a bias, or a norm's gain, which gives Muon nothing."""
+
+    def __init__(self, vocabulary, dim, matrix, **unused):
+        super().__init__(vocabulary)
+        self.embedding = nn.Embedding(vocabulary.mask_id + 1, dim)
+        self.layers = nn.ModuleList([nn.Linear(dim, dim, bias=False) if matrix else nn.RMSNorm(dim)])
+
+    def forward(self, tokens, positions=None, mask=None, caches=None):
+        return self.layers[0](self.embedding(tokens).cumsum(1))
+
+    def head(self):
+        return self.embedding.weight
+
+
+@pytest.mark.parametrize(("matrix", "role"), [(True, Role.HIDDEN), (False, Role.VECTOR)])
+def test_every_group_keeps_its_settings_and_its_state(tmp_path, monkeypatch, matrix, role):
+    update, seen = Learner.update, []
+
+    def watched(learner, step, batches):
+        update(learner, step, batches)
+        groups = learner.optimizer.param_groups
+        seen.append({each["role"]: (each["lr"], each["betas"], each["weight_decay"]) for each in groups})
+
+    monkeypatch.setattr(Learner, "update", watched)
+    monkeypatch.setattr("mdlm.tracking.curves.draw_curves", lambda *_: None)  # most of a tiny run's time
+    keys = [f"model._target_={__name__}.OneLayer", f"+model.matrix={matrix}", "lr_schedule=constant"]
+    keys += ["optimizer.lr=0.02", "optimizer.adamw_lr_scale=0.5", "optimizer.betas=[0.5,0.6]"]
+    keys += ["optimizer.weight_decay=0.3"]
+    train(tmp_path / "unbroken", *keys)
+    train(tmp_path / "resumed", *keys, "trainer.steps=3")
+    seen.clear()
+    train(tmp_path / "resumed", *keys)
+    own = (0.02, (0.5, 0.6), 0.3) if matrix else (0.01, (0.5, 0.6), 0)
+    assert seen == [{role: own, Role.EMBEDDING: (0.01, (0.5, 0.6), 0.3)}] * 3
+    assert weights_of(tmp_path / "resumed") == weights_of(tmp_path / "unbroken")
