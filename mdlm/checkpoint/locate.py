@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from mdlm.checkpoint import folders, foreign, remote, torchdiff
+from mdlm.checkpoint import folders, foreign, remote, torchdiff, torchdiff_files
 from mdlm.checkpoint.files import NewerFormat
 from mdlm.checkpoint.llama import Llama
 from mdlm.checkpoint.model import CONFIG, ModelConfig
@@ -29,7 +29,9 @@ def locate(name: str | Path, key: str = "checkpoint", verify: bool = True, weigh
         outline = foreign.converted(path, [Llama(weights=False)], shelf="outlines")
         if not weights and (outline or ModelConfig.is_in(path)):
             path, on_hub = outline or path, False
-    if on_hub:
+    if on_hub and torchdiff_files.is_its_folder(path):
+        path = remote.newest_of_torchdiff(str(name))
+    elif on_hub:
         path = _download(
             str(name), key, [*_SMALL_FILES, "*.safetensors"], quiet=any(path.glob("*.safetensors"))
         )

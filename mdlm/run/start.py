@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from mdlm.checkpoint import folders, remote, resume, state, torchdiff
+from mdlm.checkpoint import folders, remote, resume, state
 from mdlm.checkpoint.locate import checkpoints_of, locate
 from mdlm.checkpoint.model import ModelConfig
 from mdlm.data import RowStream
@@ -52,7 +52,7 @@ def find_start(
             f"resume_from={run.resume_from} is this run's own, and a run always continues from its newest "
             "checkpoint. To go back to that step, name a new run_dir."
         )
-    if not own and run.resume_from and torchdiff.FORMAT.files(Path(run.resume_from).expanduser()):
+    if not own and run.resume_from and remote.is_torchdiffs(run.resume_from):
         converted = world.on_main(lambda: locate(str(run.resume_from), "resume_from"))
         log.info(
             "TorchDiff's optimiser file is a pickle, so it is left unread and the optimiser starts afresh."

@@ -82,6 +82,10 @@ def restore(config, checkpoints, file):
 
 def work(tasks):
     for task in tasks:
+        # On a CPU, Cut Cross-Entropy would compile itself for each shape.
+        torch.compiler.set_stance(
+            "default" if task["config"]["hardware"]["compile"] is True else "force_eager"
+        )
         if "trace" in task:
             trace(task["config"], task["trace"])
         elif "restore" in task:

@@ -50,6 +50,9 @@ BANDED_CASES = {
         f"{BANDS} trainer.batch_size=1 model.shared_conditioning=false model.train_embedding=false",
         "",
     ),
+    # Not banded, but two ranks are enough: the kernel must find the head gathered.
+    "bf16, cut": ("hardware.precision=bf16", "hardware.loss=cut"),
+    "bf16, cut, untied": ("hardware.precision=bf16 model.tied_head=false", "hardware.loss=cut"),
 }
 LAYOUTS = {"2 shards": (2, 1), "2 replicas": (2, 2), "3 shards": (3, 1), "4 shards": (4, 1), "2 x 2": (4, 2)}
 LEARNED = ["optimizer=normuon_adamw", "trainer.ema_decay=0.5", "model.heads=8"]  # every kind of saved state
