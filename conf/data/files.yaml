@@ -13,6 +13,7 @@ weights: null  # {name: weight}, each source's part of the rows; null: in propor
 isolate_documents: false  # attention stays within each document of a row
 document_rows: false  # one document a row, with padding; a longer one goes on in further rows
 random_shift: false  # with document_rows, a random part of a training row's padding comes first
-answer_tail: 64  # end tokens that are trained after a conversation's last answer
+answer_tail: 64  # end tokens that are trained after a conversation's last answer, on average
+vary_tail: true  # each conversation has from none to twice as many; false: all have answer_tail
 pack_conversations: false  # several whole conversations a row, which do not attend to each other
 stage_dir: null  # a local folder to which each node copies the shards first

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mdlm.data.chat_source import ChatSource
+from mdlm.data.chat_source import ChatSource, records_of
 from mdlm.data.discovery import Found
 from mdlm.data.document_source import DocumentSource
 from mdlm.data.documents import Reader
@@ -49,6 +49,7 @@ class Assembly:
     document_rows: bool
     random_shift: bool
     pack_conversations: bool
+    vary_tail: bool
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -83,10 +84,11 @@ class Assembly:
         contents = ", ".join(counted(number, kind) for kind, number in kinds.items())
         if chat:
             end_id = self.tokenizer.turn_end_id if self.tokenizer else None
-            layout: list[object] = [identity, end_id, self.answer_tail]
+            records = records_of(tape, 0 if end_id is None else self.answer_tail, self.vary_tail)
+            layout: list[object] = [identity, end_id, self.answer_tail, *["varied"] * self.vary_tail]
             if self.pack_conversations:
-                return Assembled(PackedChat(tape, end_id, self.answer_tail), contents, [*layout, "packed"])
-            return Assembled(ChatSource(tape, end_id, self.answer_tail), contents, layout)
+                return Assembled(PackedChat(tape, end_id, records), contents, [*layout, "packed"])
+            return Assembled(ChatSource(tape, end_id, records), contents, layout)
         if self.document_rows:
             ids = self._document_marks(shards)
             documents = DocumentSource(TokenSource(tape, len(tape), 0, True, *ids), self.random_shift)

@@ -7,21 +7,20 @@ import numpy as np
 from mdlm.data.source import Shuffled, Source
 from mdlm.data.tape import Tape
 from mdlm.errors import UserError
+from mdlm.rng import generator
 from mdlm.rows import Rows
 
 
 class ChatSource(Source):
-    """A row is the conversation through its last answer, then `tail` end tokens, then padding.
+    """A row is the conversation through its last answer, then a tail of end tokens, then padding.
 
     Answers and the tail are maskable. The tail teaches the model to fill a canvas that is longer than its
-    answer. Its length is fixed, so a row's loss depends neither on the row length nor on its neighbours.
+    answer. Each record keeps its own, so its loss depends neither on the row length nor on its neighbours.
     """
 
-    def __init__(self, tape: Tape, end_id: int | None, tail: int, records: np.ndarray | None = None) -> None:
-        self.tape, self.end_id = tape, end_id
-        self.tail = 0 if end_id is None else tail
-        self._records = _records_of(tape) if records is None else records  # (records, 4)
-        self._starts, sizes, self._first_answers, self._answer_ends = self._records.T
+    def __init__(self, tape: Tape, end_id: int | None, records: np.ndarray) -> None:
+        self.tape, self.end_id, self._records = tape, end_id, records
+        self._starts, sizes, self._first_answers, self._answer_ends, self._tails = records.T
         self.tokens = int(sizes.sum())
 
     def split(self, fraction: float) -> tuple["ChatSource", "ChatSource"]:
@@ -44,7 +43,7 @@ class ChatSource(Source):
             for record in records:
                 end = at + int(self._answer_ends[record])
                 self.tape.read(int(self._starts[record]), tokens[row, at:end], maskable[row, at:end], None)
-                at = end + self.tail
+                at = end + int(self._tails[record])
                 tail[row, end:at] = opens[row, at : at + 1] = True
         maskable |= tail
         self.tape.spare_mask_tokens(tokens, maskable)
@@ -70,15 +69,20 @@ class ChatSource(Source):
             )
 
     def _only(self, which: slice | np.ndarray) -> "ChatSource":
-        return type(self)(self.tape, self.end_id, self.tail, self._records[which])
+        return type(self)(self.tape, self.end_id, self._records[which])
 
 
-def _records_of(tape: Tape) -> np.ndarray:
-    """Where each starts on the tape, its tokens, where its first answer starts and where its last ends."""
+def records_of(tape: Tape, tail: int, varied: bool) -> np.ndarray:
+    """Where each starts on the tape, its tokens, where its first answer starts, where its last ends, and its tail.
+
+    If all tails were alike, the size of the canvas would give the length of the answer away.
+    """
     parts = []
     for shard, start in zip(tape.shards, tape.starts, strict=False):
         assert shard.ends is not None and shard.answers is not None
         ends = shard.ends[:]
         tokens = np.diff(ends, prepend=0)
         parts.append(np.column_stack([start + ends - tokens, tokens, shard.answers[:].reshape(-1, 2)]))
-    return np.concatenate(parts)
+    records, spread = np.concatenate(parts), tail * varied
+    tails = generator(0, "answer tails").integers(tail - spread, tail + spread + 1, len(records))
+    return np.column_stack([records, tails])

@@ -47,6 +47,7 @@ class Files:
     document_rows: bool = False
     random_shift: bool = False
     pack_conversations: bool = False
+    vary_tail: bool = True
 
     def __post_init__(self) -> None:
         if self.random_shift and not self.document_rows:
@@ -199,6 +200,7 @@ class Files:
             self.document_rows,
             self.random_shift,
             self.pack_conversations,
+            self.vary_tail,
         )
 
     def _vocabulary(self, tokenizer: Tokenizer | None) -> Vocabulary:

@@ -40,7 +40,7 @@ class PackedChat(ChatSource):
         wanted = self._first_answers < seq_len
         for records in without:
             wanted[records] = False
-        sizes = np.minimum(self._answer_ends[wanted] + self.tail, seq_len)
+        sizes = np.minimum(self._answer_ends[wanted] + self._tails[wanted], seq_len)
         packing = Packing(np.flatnonzero(wanted), sizes, seq_len)
         return packing if without else self._packings.setdefault(seq_len, packing)
 

@@ -89,7 +89,7 @@ def test_ids_are_those_of_transformers(shared_data, hub_tokenizer, rows_of):
     ],
 )
 def test_every_layout_gives_the_same_row(rows_of, record):
-    rows = rows_of([{}, record], seq_len=32, answer_tail=3)
+    rows = rows_of([{}, record], seq_len=32, answer_tail=3, vary_tail=False)
     prompt = list(b"User:\nAdd\n1 2\n\nAssistant:\n")
     assert rows.tokens.tolist() == [[*prompt, *b"3", END, END, END, END, END]]
     assert rows.maskable.tolist() == [[False] * 26 + [True] * 5 + [False]]

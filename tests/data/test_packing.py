@@ -30,7 +30,7 @@ def numbers(rows):
 @pytest.fixture
 def packed(write):
     train, held_out = write("chat.jsonl", chat(200)), write("more.jsonl", chat(9))
-    return Files(str(train), str(held_out), answer_tail=3, pack_conversations=True)
+    return Files(str(train), str(held_out), answer_tail=3, vary_tail=False, pack_conversations=True)
 
 
 @given(st.lists(st.integers(1, 1001), max_size=60))
@@ -136,7 +136,8 @@ def test_a_conversation_scores_as_it_does_alone(packed, factorization, shift):
 
 def test_validation_and_evaluate_give_the_likelihood_of_unpacked_rows(packed, tmp_path):
     data = [f"data.path={packed.path}", f"data.val_path={packed.val_path}", "data.pack_conversations=true"]
-    sizes = ["trainer.seq_len=128", "trainer.eval_tokens=1024", "trainer.steps=3", "data.answer_tail=3"]
+    tails = ["data.answer_tail=3", "data.vary_tail=false"]
+    sizes = ["trainer.seq_len=128", "trainer.eval_tokens=1024", "trainer.steps=3", *tails]
     validated = train(tmp_path / "run", "objective=autoregressive", *data, *sizes)["nelbo"]
     for pack in "true", "false":
         keys = [
@@ -144,7 +145,7 @@ def test_validation_and_evaluate_give_the_likelihood_of_unpacked_rows(packed, tm
             f"data.path={packed.val_path}",
             f"data.pack_conversations={pack}",
         ]
-        result = evaluate.main(compose("evaluate", [*keys, "data.answer_tail=3"]))
+        result = evaluate.main(compose("evaluate", [*keys, *tails]))
         assert result["nelbo"] == pytest.approx(validated, rel=1e-5)
         assert result["tokens"] == sum(3 + n + 1 + 3 for n in range(9))
 
@@ -152,7 +153,7 @@ def test_validation_and_evaluate_give_the_likelihood_of_unpacked_rows(packed, tm
 def test_data_that_is_not_packed_keeps_the_fingerprint_that_checkpoints_hold(write):
     talk = write("chat.jsonl", [{"prompt": "q" * n, "completion": "a" * n} for n in range(1, 11)])
     text = Files(str(write("a.txt", "some text\n" * 9)))
-    layouts = Files(str(talk)), text, replace(text, isolate_documents=True), replace(text, document_rows=True)
+    layouts = Files(str(talk), vary_tail=False), text, replace(text, isolate_documents=True), replace(text, document_rows=True)
     stored = ["4589af17ae130aed", "32d0733179fdcb97", "1d4d43efaa9ce65a", "7e25e447a21491fb"]
     assert [files.open().fingerprint[:16] for files in layouts] == stored
     with pytest.raises(UserError, match=r"is for chat records, and data\.path=.*a\.txt has none"):
