@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 warmup: 3  # steps that are not timed, since they compile
-timed: 10
+timed: 10  # steps, of which the median speed is reported
 output: null  # a JSON file for the figures

@@ -6,21 +6,21 @@ defaults:
 
 checkpoint: ???  # a run folder, a checkpoint's folder, a model's folder or a Hub repo
 trust_code: false  # let its config.json name classes from outside mdlm
-device: auto
-precision: fp32  # or bf16
-seed: 0
+device: auto  # cpu, cuda, cuda:1 or mps; auto: a GPU if there is one
+precision: fp32  # of matrix products: fp32 or bf16
+seed: 0  # of the maskings and the samples
 batch_size: null  # rows a pass; null: about 8,192 tokens
-output: null  # JSON; null only prints
+output: null  # a JSON file for the result; null only prints
 
 # The bound, over every token of data.path.
 data:
-  path: null  # required
+  path: null  # the data to score; required
 draws: 8  # maskings of each row
-seq_len: null  # null: the model's context
+seq_len: null  # tokens in a row; null: the model's context
 
 # Generative perplexity and entropy, of samples and of as many passages of data.path.
-samples: 0
-length: null  # tokens in each; null: the model's context
-judge: openai-community/gpt2
+samples: 0  # how many to draw for generative perplexity and entropy
+length: null  # tokens in a sample; null: the model's context
+judge: openai-community/gpt2  # the autoregressive model that scores the samples: a Hub id or a folder
 sampler:
   stop_at_eos: false  # entropy grows with length, so all samples keep the same one

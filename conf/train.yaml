@@ -1,28 +1,28 @@
 defaults:
   - command
   - _self_
-  - model: tiny
-  - optimizer: muon_adamw
-  - lr_schedule: wsd
-  - objective: mdlm
-  - masking: linear
-  - time_sampling: stratified
-  - weighting: elbo
-  - tweaks: none
-  - data: files
-  - curriculum: constant
-  - hardware: auto
-  - sampler: default
-  - tracker: local
-  - diagnostics: basic
-  - recipe: shakespeare
-  - grid: null
+  - model: tiny  # the network
+  - optimizer: muon_adamw  # what turns gradients into updates
+  - lr_schedule: wsd  # the share of optimizer.lr at each step
+  - objective: mdlm  # what is masked and scored, and who sees whom
+  - masking: linear  # the masking rate at each time
+  - time_sampling: stratified  # how the times of a step's rows are drawn
+  - weighting: elbo  # what a masked token's loss counts for
+  - tweaks: none  # changes to the training noise; several may be listed
+  - data: files  # what to learn from
+  - curriculum: constant  # how row length, batch size and mixture change during the run
+  - hardware: auto  # where and how fast it runs
+  - sampler: default  # how samples are drawn
+  - tracker: local  # where metrics go, beside the run folder; several may be listed
+  - diagnostics: basic  # further measurements; several may be listed
+  - recipe: shakespeare  # a whole run, as changes to the defaults
+  - grid: null  # a named sweep
 
-seed: 0
-run_dir: null  # null: a fresh folder under runs/, or one for each arm of a sweep
-name: null  # in trackers; null: the run folder's name, or in a multirun what the sweep varies
-group: null  # in trackers; null: none, or in a multirun the sweep's name
-tags: []  # in trackers
+seed: 0  # of the initial weights, the order of the data, the noise and the samples
+run_dir: null  # the run's folder, from which the same command continues; null: a fresh one under runs/ or multirun/
+name: null  # of the run in trackers; null: its folder's, or in a multirun what the sweep varies
+group: null  # of the run in trackers; null: none, or in a multirun the sweep's name
+tags: []  # of the run in trackers
 init_from: null  # start at step 0 from these weights, with their architecture and tokenizer
 resume_from: null  # continue another run's whole state in this run's folder
 resume_optimizer: true  # false: resume_from leaves the optimiser's state out
@@ -36,27 +36,27 @@ trainer:
   epochs: null  # or in passes over the data
   batch_size: 32  # rows in a step, over all devices
   seq_len: 512  # tokens in a row; null: an image and its label
-  grad_clip: 1.0  # of the global norm; null: none
-  ema_decay: null  # validate, sample and keep a moving average of the weights
+  grad_clip: 1.0  # the largest global norm of the gradient; null: no limit
+  ema_decay: null  # of a moving average of the weights, which is then validated, sampled and kept; null: none
   max_skipped_steps: 20  # stop after this many non-finite steps in a row
   max_hours: null  # save and stop after this long
-  log_every: 10
-  eval_every: 500  # null: only at the last step
+  log_every: 10  # steps between lines of metrics.jsonl
+  eval_every: 500  # steps between validations; null: only at the last step
   eval_tokens: 131072  # at most this many validation tokens
   eval_draws: 4  # maskings of each validation row
-  sample_every: null  # null: only at the last step
-  sample_length: 128  # tokens, as far as the context allows
-  prompts: [""]  # []: no samples
+  sample_every: null  # steps between samples; null: only at the last step
+  sample_length: 128  # tokens in a sample, as far as the context allows
+  prompts: [""]  # a sample continues each; []: no samples
   samples_per_class: 4  # for images, in place of prompts; 0: no samples
 
 save:
-  every: 1000  # null: only at the last step, at a new best and on a stop
-  keep: 2  # the newest checkpoints
+  every: 1000  # steps between checkpoints; null: only at the last step, at a new best and on a stop
+  keep: 2  # how many of the newest checkpoints stay
   best: true  # also save and keep the one with the lowest val/nelbo
-  dir: null  # null: checkpoints/ in run_dir
-  background: true  # false: training waits for each save
+  dir: null  # the checkpoints' folder; null: checkpoints/ in run_dir
+  background: true  # save while training goes on; false: it waits
 
 hub:
   repo_id: ${oc.env:HF_REPO_ID,null}  # OWNER/NAME: upload checkpoints and the model there, and continue from it
-  private: true  # if the repo is new
+  private: true  # make a new repo private
   squash: false  # erase the repo's history whenever a checkpoint is deleted, so that its storage is freed

@@ -1,3 +1,3 @@
 memory:
   _target_: mdlm.diagnostics.MemorySnapshots
-  every: 500  # steps; step 1 is recorded too
+  every: 500  # steps between snapshots of CUDA's allocator; step 1 is recorded too

@@ -1,3 +1,3 @@
 profiler:
   _target_: mdlm.diagnostics.Traces
-  every: 500  # steps
+  every: 500  # steps between traces

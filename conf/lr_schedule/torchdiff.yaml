@@ -2,6 +2,6 @@
 _target_: mdlm.optim.torchdiff_schedule.TorchDiffSchedule
 warmup_steps: 1000
 floor: 0.12  # the last rate, as a share of optimizer.lr
-decay_steps: null  # null: decay_ratio of the run
-decay_ratio: 0.1  # null: all that follows the warm-up
-shape: cosine  # or linear, 1-sqrt
+decay_steps: null  # the last steps, over which the rate falls; null: decay_ratio of the run
+decay_ratio: 0.1  # their share of the run; null: all that follows the warm-up
+shape: cosine  # of the fall: cosine, linear or 1-sqrt

@@ -4,4 +4,4 @@ defaults:
   - _self_
 
 _target_: mdlm.diffusion.annealing.Annealed
-anneal_steps: 1000  # after these, all see all; keep it well below trainer.steps
+anneal_steps: 1000  # steps after which all see all; keep it well below trainer.steps

@@ -2,4 +2,4 @@ defaults:
   - mdlm
   - _self_
 
-block_size: 16
+block_size: 16  # tokens that are denoised together, given the clean ones before them

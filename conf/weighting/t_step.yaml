@@ -1,2 +1,2 @@
 _target_: mdlm.diffusion.StepElbo
-steps: 1000  # T, the sampler's steps
+steps: 1000  # of the sampler whose bound this is
