@@ -52,10 +52,9 @@ def report(
     log.info(f"Wrote {', '.join(file.name for file in files)} in {files[0].parent}")
 
 
-def main() -> None:
-    literal = ("sweep", "output", "baseline", "metric")
-    command.run("report", lambda config: report(**checked(report, config)), __doc__, literal)
+def main(config: command.Config) -> None:
+    report(**checked(report, config))
 
 
 if __name__ == "__main__":
-    main()
+    command.run("report", main, __doc__, literal=["sweep", "output", "baseline", "metric"])

@@ -10,11 +10,8 @@ from mdlm.errors import UserError
 from mdlm.run import folder
 from mdlm.run.setup import Setup
 from mdlm.tracking import read_metrics
+from scripts.keys import options
 from tests.toys import ROOT, config_of, environment, run_command, setup_of, train, weights_of
-
-
-def options(group):
-    return sorted(path.stem for path in (command.CONF / group).glob("*.yaml"))
 
 
 LEARNING_GROUPS = [
@@ -26,40 +23,6 @@ LEARNING_GROUPS = [
     "weighting",
     "curriculum",
 ]
-LEARNING_KEYS = """seed=1 model.kv_heads=1 model.tied_head=false model.rope_theta=50 model.norm_eps=0.1
-    model.embedding_std=0.5 model.init_scale=2 optimizer.cautious=true optimizer.coefficients=polar_express
-    optimizer.lr=0.1 optimizer.weight_decay=0.5 optimizer.betas=[0.5,0.5] optimizer.eps=0.1 optimizer.momentum=0.5
-    optimizer.nesterov=false optimizer.ns_steps=2 optimizer.coefficients=[1.5,-0.5,0] optimizer.scaling=original
-    lr_schedule.warmup_steps=3 lr_schedule.floor=0.5 objective.complementary=true
-    objective.min_rate=0.4 trainer.grad_clip=0.001 trainer.ema_decay=0.5 hardware.precision=bf16"""
-
-
-@pytest.fixture(scope="module")
-def default_weights(tmp_path_factory):
-    run = tmp_path_factory.mktemp("default")
-    train(run)
-    return weights_of(run)
-
-
-def other_options():
-    defaults = yaml.safe_load((command.CONF / "train.yaml").read_text())["defaults"]
-    chosen = {
-        group: option for entry in defaults if isinstance(entry, dict) for group, option in entry.items()
-    }
-    chosen |= {"lr_schedule": "linear", "masking": "cosine"}  # the default recipe's
-    return [
-        f"{group}={option}"
-        for group in LEARNING_GROUPS
-        for option in options(group)
-        if option != chosen[group]
-    ]
-
-
-@pytest.mark.parametrize("override", [*other_options(), *LEARNING_KEYS.split()])
-def test_every_option_and_key_trains_and_changes_the_result(default_weights, tmp_path, override):
-    train(tmp_path, override, *(["objective.block_size=4"] if override == "objective=block" else []))
-    assert weights_of(tmp_path) != default_weights
-    assert read_metrics(tmp_path)[-1]["train/skipped_steps"] == 0
 
 
 @pytest.mark.parametrize(("size", "millions"), [("tiny", 0.33), ("small", 19), ("base", 85), ("large", 308)])

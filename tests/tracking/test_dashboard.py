@@ -16,12 +16,12 @@ def create(*overrides):
 
 def test_the_saved_dashboard_names_only_what_a_run_logs(service, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "0123456789" * 4)
-    create("entity=team", "project=study")
+    create("entity=team", "project=study", "name=Muon")
     (view,) = (
         request["variables"] for _, request in service.requests if "upsertView" in request.get("query", "")
     )
     view = view.get("input", view)
-    assert (view["entityName"], view["projectName"]) == ("team", "study")
+    assert (view["entityName"], view["projectName"], view["displayName"]) == ("team", "study", "Muon")
     sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
     panels = [panel["config"] for section in sections for panel in section["panels"]]
 

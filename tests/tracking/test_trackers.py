@@ -57,17 +57,14 @@ def wandb_starts(run_dir):
 
 def test_wandb_is_one_run_across_a_resume_and_another_after_a_fork(service, tmp_path, caplog):
     run = tmp_path / "run"
-    local = stop_and_resume(run, "tracker=wandb", "group=study", "tags=[a,b]", "tracker.wandb.project=mine")
+    where = ["tracker.wandb.entity=team", "tracker.wandb.project=mine"]
+    local = stop_and_resume(run, "tracker=wandb", "group=study", "tags=[a,b]", *where)
     assert "wandb is offline: it has no key" in caplog.text
     (first, before, _), (second, after, records) = wandb_starts(run)
     assert first.run_id == second.run_id
     assert ([row["step"] for row in before], before[:3] + after) == ([1, 2, 3, 4], local)
-    assert (second.project, second.display_name, second.run_group, second.tags) == (
-        "mine",
-        "run",
-        "study",
-        ["a", "b"],
-    )
+    assert (second.entity, second.project) == ("team", "mine")
+    assert (second.display_name, second.run_group, second.tags) == ("run", "study", ["a", "b"])
     config = {item.key: json.loads(item.value_json) for item in second.config.update}
     assert config["trainer"]["steps"] == 6
     assert [record.metric.step_metric for record in records if record.metric.glob_name == "*"] == ["step"]
