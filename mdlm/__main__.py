@@ -29,7 +29,9 @@ def main() -> None:
     elif name in ("--help", "-h", "--version"):
         print(__version__ if name == "--version" else usage)
     else:
-        raise SystemExit(f"error: {name} is not a command.\n\n{usage}")
+        from mdlm.errors import did_you_mean
+
+        raise SystemExit(f"error: {name} is not a command. {did_you_mean(name, COMMANDS)}")
 
 
 if __name__ == "__main__":

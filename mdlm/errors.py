@@ -14,15 +14,19 @@ class UserError(ValueError):
     """
 
 
+class Diverged(UserError):
+    """The loss or its gradient stopped being finite. Training again would end the same way."""
+
+
 class RankFailed(RuntimeError):
     """A bug in another process. The message holds that process's traceback, so commands print no second one."""
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest of `known`, or else lists them."""
     choices = sorted(known)
     if close := difflib.get_close_matches(name, choices, n=1):
-        return f"Did you mean {close[0]}?"
+        return f"Did you mean {prefix}{close[0]}?"
     return f"Choose from: {', '.join(choices)}." if choices else "It takes no keys."
 
 

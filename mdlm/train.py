@@ -15,10 +15,12 @@ Groups, chosen as group=option:
 Common keys:
   data.path data.tokenizer trainer.steps trainer.batch_size trainer.seq_len optimizer.lr seed run_dir
 
---cfg job prints every key with its value; docs/configuration.md explains them.
+--cfg job prints every key with its value; docs/keys.md explains them.
 """
 
+from mdlm import outputs
 from mdlm.config import command
+from mdlm.parallel import cluster
 from mdlm.sweeps.sweep import sweeping
 
 _DATA_TEXT = ("path", "val_path", "tokenizer", "stage_dir", "separator", "text_field")
@@ -35,6 +37,10 @@ LITERAL = (
 
 def train(config: command.Config) -> float | None:
     """Returns the final val/nelbo."""
+    if cluster.is_only_task() and not config["dry_run"]:  # before waiting for torch and the data
+        outputs.check_writable(config["run_dir"] or "runs", "run_dir")
+        if config["save"]["dir"]:
+            outputs.check_writable(config["save"]["dir"], "save.dir")
     from mdlm.parallel import launch
     from mdlm.run import entry
 

@@ -4,17 +4,17 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mdlm import console
-from mdlm.config import multirun
-from mdlm.errors import RankFailed, UserError, did_you_mean
+from mdlm.config import early, multirun
+from mdlm.config.files import CONF, initialised
+from mdlm.config.mistakes import check_flags, explained
+from mdlm.errors import RankFailed, UserError
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the configs inside the package; a checkout has them beside it.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_OVERRIDE = re.compile(r"~|[^-].*=")
 
 Config = dict[str, Any]
 Main = Callable[[Config], Any]
@@ -42,10 +42,8 @@ def run(
     import hydra
 
     console.start_logging()
-    if (
-        str(Path.cwd()) not in sys.path
-    ):  # as `python -m` does, so that `mdlm train` finds a user's classes too
-        sys.path.append(str(Path.cwd()))
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # as `python -m` does, so that `mdlm train` finds a user's classes
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises instead of printing
 
     failures: list[Exception] = []
@@ -53,7 +51,7 @@ def run(
     @contextmanager
     def reported() -> Iterator[None]:
         try:
-            with _explained(name):
+            with explained(name):
                 yield
         except (UserError, RankFailed) as error:
             console.error(str(error))
@@ -63,16 +61,21 @@ def run(
 
     def task(composed: Any) -> Any:
         # Reported here, since Hydra would add a line of its own; but a sweep's job may be in another process.
-        with _explained(name) if plan else reported():
-            return main(_plain(composed))
+        with explained(name) if plan else reported():
+            config = _plain(composed)
+            if not plan:
+                _check_early(name, config, overrides)
+            return main(config)
 
     task.__module__ = "__main__"  # makes Hydra read `config_path` as a folder
     typed = sys.argv
-    overrides = [word for word in _quoted(arguments, literal) if re.match(r"~|[^-].*=", word)]
-    flags = [word for word in arguments if not re.match(r"~|[^-].*=", word)]
+    overrides = [word for word in _quoted(arguments, literal) if _OVERRIDE.match(word)]
+    flags = [word for word in arguments if not _OVERRIDE.match(word)]
     try:
         with reported(), ExitStack() as stack:
+            check_flags(name, flags)
             if sweeping and (plan := multirun.read(CONF, name, flags, overrides)):
+                _check_early(name, plan.first, overrides)
                 main, settings = stack.enter_context(sweeping(plan))
                 overrides += ["hydra.mode=MULTIRUN", *(_literal(*each) for each in settings.items())]
             sys.argv = [typed[0], *flags, *overrides]  # Hydra wants its flags on one side
@@ -89,7 +92,7 @@ def compose(name: str, overrides: Collection[str] = (), literal: Collection[str]
     """The config that the command `name` would get from these overrides."""
     import hydra
 
-    with _explained(name), _initialised():
+    with explained(name), initialised():
         return _plain(hydra.compose(name, _quoted(list(overrides), literal)))
 
 
@@ -97,7 +100,7 @@ def choices(name: str, overrides: Collection[str] = ()) -> dict[str, str]:
     """The option that each group would take."""
     import hydra
 
-    with _explained(name), _initialised():
+    with explained(name), initialised():
         return _choices(hydra.compose(name, list(overrides), return_hydra_config=True).hydra)
 
 
@@ -117,14 +120,12 @@ def unresolved_overrides() -> list[str]:
     return list(map(str, OmegaConf.to_container(HydraConfig.get().overrides.task, resolve=False) or []))
 
 
-def _initialised() -> AbstractContextManager[Any]:
-    """Inside a command, Hydra already is."""
-    import hydra
-    from hydra.core.global_hydra import GlobalHydra
-
-    if GlobalHydra.instance().is_initialized():
-        return nullcontext()
-    return hydra.initialize_config_dir(str(CONF), version_base="1.3")
+def _check_early(name: str, config: Config, overrides: list[str]) -> None:
+    # Under torchrun or srun every rank would print the error, since they have not met yet.
+    if (os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS", "1")) == "1":
+        added = {found[1] for word in overrides if (found := re.match(r"\+(\w+)", word))}
+        own = {key for key in added if (CONF / key).is_dir()}
+        early.check(name, config, sorted(added & config.keys() - own))
 
 
 def _choices(hydra: Any) -> dict[str, str]:
@@ -156,49 +157,3 @@ def _literal(key: str, value: object) -> str:
     text = re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))  # OmegaConf's escape
     text = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)  # Hydra's escape
     return f"{key}='{text}'"
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    """Turn Hydra's and OmegaConf's complaints into a `UserError`."""
-    from hydra import errors
-    from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-    from yaml import YAMLError
-
-    try:
-        yield
-    except errors.MissingConfigException as error:
-        group, _, option = (error.missing_cfg_file or "").rpartition("/")
-        if group in ("hydra/launcher", "hydra/sweeper"):
-            raise UserError(
-                f"{group}={option} is not installed. {did_you_mean(option, error.options or [])} "
-                "For joblib, submitit and Optuna, run pip install -e '.[sweeps]' in the checkout."
-            ) from None
-        if not error.options:
-            raise UserError(str(error).split("\n\n")[0]) from None
-        raise UserError(f"{group}={option} is not an option. {did_you_mean(option, error.options)}") from None
-    except errors.OverrideParseException as error:
-        raise UserError(
-            f"Cannot read the argument {error.override!r}. Write key=value, and put a value with spaces or "
-            f"punctuation in quotes: \"key='a, b'\". See mdlm {name} --help."
-        ) from None
-    except MissingMandatoryValue as error:
-        raise UserError(f"{error.full_key}= is required. See mdlm {name} --help.") from None
-    except (errors.HydraException, OmegaConfBaseException, YAMLError) as error:
-        if unknown := re.match(r"Could not override '([^']+)'", str(error)):
-            raise UserError(_unknown_key(name, unknown[1], error.__cause__)) from None
-        cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
-        raise UserError(str(error).split("\n    full_key")[0].strip() + cause) from None
-
-
-def _unknown_key(name: str, key: str, cause: BaseException | None) -> str:
-    import hydra
-    from omegaconf import DictConfig
-
-    parent = getattr(cause, "parent_node", None)
-    if not isinstance(parent, DictConfig):
-        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            parent = hydra.compose(name)
-    prefix, dot, wrong = str(getattr(cause, "full_key", None) or key).rpartition(".")
-    known = [f"{prefix}{dot}{child}" for child in map(str, parent) if not child.startswith("_")]
-    return f"Unknown key {key}. {did_you_mean(prefix + dot + wrong, known)} (+{key}=... adds a new key.)"

@@ -8,7 +8,7 @@ import functools
 import inspect
 import pkgutil
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import pydantic
@@ -16,6 +16,7 @@ import pydantic
 from mdlm.errors import UserError, did_you_mean
 
 _LENIENT = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+_NO_KEYS = ("params", "vocabulary")  # the run gives these to an optimiser and to a model
 
 
 def instantiate(node: Any, key: str, **given: Any) -> Any:
@@ -48,12 +49,24 @@ def checked(target: Callable[..., Any], values: Mapping[str, Any], key: str = ""
     arguments = {}
     for name, value in values.items():
         path = f"{key}.{name}" if key else name
-        if name not in parameters and not takes_any:
-            raise UserError(f"Unknown key {path}. {did_you_mean(name, parameters)}")
+        if not takes_any:
+            check_name(name, parameters, path)
         arguments[name] = instantiate(value, path)
         if name in hints and not (isinstance(value, Mapping) and "_target_" in value):
-            arguments[name] = _validate(arguments[name], hints[name], path)
+            arguments[name] = validated(arguments[name], hints[name], path)
     return arguments
+
+
+def check_name(name: str, known: Collection[str], path: str) -> None:
+    if name not in known:
+        offered = [each for each in known if each not in _NO_KEYS]
+        raise UserError(f"Unknown key {path}. {did_you_mean(name, offered, path.removesuffix(name))}")
+
+
+def check_group(node: Any, key: str) -> dict[str, Any]:
+    if not isinstance(node, dict):
+        raise UserError(f"{key} is a group of keys, not a value. Set one of them, as in {key}.NAME=VALUE.")
+    return node
 
 
 def with_defaults(node: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -85,16 +98,29 @@ def _hints(target: Any) -> dict[str, Any]:
         return {}
 
 
-def _validate(value: Any, hint: Any, path: str) -> Any:
+def validated(value: Any, hint: Any, path: str) -> Any:
     try:
-        # The tuple lets the lenient settings reach dataclasses, which refuse them at the top level.
-        return pydantic.TypeAdapter(tuple[hint], config=_LENIENT).validate_python((value,))[0]
+        return _adapter(hint).validate_python((value,))[0]
     except pydantic.ValidationError as error:
-        problems = dict.fromkeys(
-            problem["msg"].removeprefix("Input should be ").split(", unable")[0] for problem in error.errors()
-        )
         if value is None:
             raise UserError(f"{path}= is required, and cannot be null. Give it a value.") from None
-        raise UserError(f"{path}={value} is not allowed: it must be {' or '.join(problems)}.") from None
+        problems = dict.fromkeys(map(_demand, error.errors()))
+        raise UserError(f"{path}={value} is not allowed: it must {' or '.join(problems)}.") from None
     except (pydantic.PydanticUserError, pydantic.errors.PydanticSchemaGenerationError, TypeError):
         return value  # a type that cannot be checked at run time, such as a protocol
+
+
+@functools.cache
+def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
+    # The tuple lets the lenient settings reach dataclasses, which refuse them at the top level.
+    return pydantic.TypeAdapter(tuple[hint], config=_LENIENT)
+
+
+def _demand(problem: Any) -> str:
+    """What follows "it must", from pydantic's "Input should be ..." or "List should have ..."."""
+    if problem["type"] in ("list_type", "tuple_type"):
+        return "be a list, written in quotes as 'key=[a,b]'"
+    if problem["type"] == "missing":
+        return "have more entries"
+    _, should, demand = problem["msg"].split(", unable")[0].partition(" should ")
+    return demand if should else f"be valid ({problem['msg']})"

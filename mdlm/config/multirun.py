@@ -22,7 +22,8 @@ class Multirun:
     batch: int  # the most jobs that are launched together
     device: str
     nodes: int
-    sweeper: str = "BasicSweeper"  # its class
+    sweeper: str  # its class
+    first: dict[str, Any]  # the config of its first job, with each ${...} in place
 
 
 def is_multirun(arguments: Collection[str]) -> bool:
@@ -59,12 +60,19 @@ def read(conf: Path, name: str, flags: list[str], overrides: list[str]) -> Multi
             loader.get_search_path().prepend("command-line", place, SearchPathQuery(provider="schema"))
             loader.repository.initialize_sources(loader.get_search_path())
         config = loader.load_configuration(given.config_name, overrides, RunMode.MULTIRUN)
+        settings = config.hydra
+        lines = [f"{key}={value}" for key, value in (settings.sweeper.get("params") or {}).items()]
+        every = OverridesParser.create(loader).parse_overrides(lines + overrides)
+        parsed = {each.key_or_group: each for each in every}  # the command line beats a grid
+        swept = {key: each for key, each in parsed.items() if each.is_sweep_override()}
+        listed = {
+            key: list(each.sweep_string_iterator()) for key, each in swept.items() if each.is_discrete_sweep()
+        }
+        words = [str(each.input_line) for each in every if not each.is_sweep_override()]
+        words += [f"{swept[key].get_key_element()}={value}" for key in listed for value in listed[key][:1]]
+        first: Any = OmegaConf.to_container(loader.load_configuration(given.config_name, words, RunMode.RUN))
+        del first["hydra"]
 
-    settings = config.hydra
-    lines = [f"{key}={value}" for key, value in (settings.sweeper.get("params") or {}).items()] + overrides
-    # The command line beats a grid.
-    parsed = {each.key_or_group: each for each in OverridesParser.create().parse_overrides(lines)}
-    swept = {key: each for key, each in parsed.items() if each.is_sweep_override()}
     per_job = set(swept) | {key for key, each in parsed.items() if "${" in str(each.input_line)}
     if OmegaConf.is_interpolation(config, "run_dir"):
         per_job.add("run_dir")
@@ -75,7 +83,6 @@ def read(conf: Path, name: str, flags: list[str], overrides: list[str]) -> Multi
         folder, is_fresh = config.run_dir, False
     if is_fresh and (grid := settings.runtime.choices.get("grid")):
         folder, is_fresh = f"multirun/{grid}", False
-    sizes = [len(list(each.sweep_string_iterator())) for each in swept.values() if each.is_discrete_sweep()]
     return Multirun(
         Path(str(folder)).expanduser(),
         is_fresh,
@@ -83,8 +90,9 @@ def read(conf: Path, name: str, flags: list[str], overrides: list[str]) -> Multi
         per_job,
         launcher=settings.launcher._target_,
         n_jobs=settings.launcher.get("n_jobs", 1),
-        batch=settings.sweeper.get("n_jobs") or math.prod(sizes),
+        batch=settings.sweeper.get("n_jobs") or math.prod(map(len, listed.values())),
         device=OmegaConf.select(config, "hardware.device", default="auto"),
         nodes=OmegaConf.select(config, "hardware.nodes", default=1),
         sweeper=settings.sweeper._target_,
+        first=first,
     )

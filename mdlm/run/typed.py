@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from mdlm.errors import UserError
+from mdlm.config.instantiate import check_group
 from mdlm.run import origin
 from mdlm.run.setup import Setup
 
@@ -19,10 +19,7 @@ def typed_keys(overrides: Iterable[str]) -> set[str]:
 
 def apply_typed(config: dict[str, Any], typed: set[str]) -> dict[str, Any]:
     for group in ("trainer", "save", "hub"):
-        if not isinstance(config.get(group, {}), dict):
-            raise UserError(
-                f"{group} is a group of keys, not a value. Set one of them, as in {group}.NAME=VALUE."
-            )
+        check_group(config.get(group, {}), group)
     for one, other in (("steps", "epochs"), ("epochs", "steps")):
         if f"trainer.{one}" in typed and f"trainer.{other}" not in typed:
             config["trainer"][other] = None  # the recipe's length gives way

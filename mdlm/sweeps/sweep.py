@@ -49,7 +49,9 @@ def sweeping(plan: Multirun) -> Iterator[tuple["Sweep", dict[str, Any]]]:
         plan.folder.mkdir(parents=True, exist_ok=True)
         mailbox = Path(tempfile.mkdtemp(prefix=".sweep-", dir=plan.folder)).absolute()
     except OSError as error:
-        raise UserError(f"{plan.folder} cannot be written: {error.strerror}. Name another run_dir.") from None
+        raise UserError(
+            f"run_dir={plan.folder} cannot be written: {error.strerror}. Name another folder."
+        ) from None
     if "submitit" in plan.launcher:
         log.info(
             f"Each arm is a job, and writes its output under {plan.folder / '.submitit'}. Waiting for them."

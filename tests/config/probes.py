@@ -166,9 +166,9 @@ reported = _command(report, "sweep=sweep output=out/a")
 def benched(words):
     """The names of its files, and the network's work."""
     typed = {word.partition("=")[0]: word for word in [*TINY, "hardware.compile=false", "timed=1", *words]}
-    with _working() as passes, mock.patch.object(sys, "argv", ["bench", *typed.values()]):
-        with mock.patch.object(console, "start_logging"):
-            runpy.run_module("mdlm.bench", run_name="__main__")
+    line = mock.patch.object(sys, "argv", ["bench", *typed.values()])
+    with _working() as passes, line, mock.patch.object(console, "start_logging"):
+        runpy.run_module("mdlm.bench", run_name="__main__")
     return sorted(_OUT.rglob("*")), passes
 
 

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 
 import pytest
 import yaml
@@ -11,8 +9,7 @@ from mdlm.run import folder
 from mdlm.run.setup import Setup
 from mdlm.tracking import read_metrics
 from scripts.keys import options
-from tests.toys import ROOT, config_of, environment, run_command, setup_of, train, weights_of
-
+from tests.toys import config_of, run_command, setup_of, train, weights_of
 
 LEARNING_GROUPS = [
     "optimizer",
@@ -126,22 +123,6 @@ def test_a_sampler_that_does_not_suit_the_objective_is_refused_before_training(t
     with pytest.raises(UserError, match=r"sampler\.guidance"):
         train(tmp_path, "objective=block", "sampler.guidance=1", "trainer.prompts=[a]")
     assert not read_metrics(tmp_path)
-
-
-def test_an_error_is_one_line_and_leaves_nothing_behind(tmp_path):
-    done = run_command("trainer.stpes=3", cwd=tmp_path)
-    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    "name", ["train", "sample", "evaluate", "export", "prepare", "bench", "report", "dashboard"]
-)
-def test_help_shows_examples_without_loading_torch(name):
-    line = [sys.executable, "-X", "importtime", "-m", "mdlm", name, "--help"]
-    done = subprocess.run(line, cwd=ROOT, env=environment(), capture_output=True, text=True, check=True)
-    assert name in done.stdout
-    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
 
 
 def test_a_users_secret_stays_out_of_the_run_folder(tmp_path):

@@ -1,0 +1,106 @@
+"""Mistakes on a command line: one helpful line each, nothing left behind, and no wait for torch."""
+
+import inspect
+import json
+import pkgutil
+import re
+import subprocess
+import sys
+import typing
+
+import pytest
+
+from mdlm.__main__ import COMMANDS
+from mdlm.config import early
+from mdlm.config.command import compose
+from scripts import keys
+from tests.toys import environment
+
+MISTAKES = {
+    "trian": "trian is not a command. Did you mean train?",
+    "train trainer.stpes=3": "Unknown key trainer.stpes. Did you mean trainer.steps?",
+    "train +trainer.stpes=3": "Unknown key trainer.stpes. Did you mean trainer.steps?",
+    "train +sead=3": "Did you mean seed?",
+    "train lr=1e-3": "Did you mean optimizer.lr?",
+    "train tracker.wandb.project=mine": "It comes with tracker=wandb.",
+    "train --batch-size 3": "--batch-size is not a flag. Write trainer.batch_size=VALUE",
+    "train seed=0,1": "For a sweep add -m",
+    "train trainer.steps=many": "trainer.steps=many is not allowed: it must be a valid integer.",
+    "train optimizer.betas=0.9": "it must be a list",
+    "train masking=polynomial masking.power=0": "error: masking.power=0 is not allowed: it must be greater than 0.",
+    "train run_dir=file/run": "run_dir=file/run cannot be written: Not a directory.",
+    "train -m seed=0,1 optimizer.lr=-1": "optimizer.lr=-1 is not allowed",
+    "train -m masking=clipped,geometric masking.low=0.1": "write ++masking.low=",
+    "train -m seed=0,1 run_dir=file/sweep": "run_dir=file/sweep cannot be written",
+    "bench timed=0": "timed=0 is not allowed",
+    "bench output=file/a.json": "output=file/a.json cannot be written: Not a directory.",
+    "report sweep=.": "holds no run",
+    "sample checkpoint=a sampler.top_p=2": "sampler.top_p=2 is not allowed",
+    "evaluate checkpoint=a data.path=b draws=0": "draws=0 is not allowed",
+    "export checkpoint=a output=b dtype=half": "'bfloat16' or 'float16'",
+    "prepare input=a output=b tokenizer=bytes shard_tokens=0": "shard_tokens=0 is not allowed",
+    "jobs job.follow=maybe": "job.follow=maybe is not allowed",
+    "dashboard entity=a dry_run=maybe": "dry_run=maybe is not allowed",
+}
+HELPS = [f"{name} --help" for name in COMMANDS]
+# All in one process, whose start is most of the cost. An exit with a message is an exit with status 1.
+DRIVER = """
+import contextlib, io, json, sys
+from mdlm.__main__ import main
+
+results = {}
+for line in sys.argv[1:]:
+    sys.argv, out, err, status = ["mdlm", *line.split()], io.StringIO(), io.StringIO(), 0
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main()
+        except SystemExit as ended:
+            status = 1 if isinstance(ended.code, str) and err.write(ended.code) else ended.code
+    results[line] = status, out.getvalue(), err.getvalue(), "torch" in sys.modules
+print(json.dumps(results))
+"""
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mistakes")
+    (folder / "file").touch()
+    line = [sys.executable, "-W", "ignore::RuntimeWarning:runpy", "-c", DRIVER, *HELPS, *MISTAKES]
+    done = subprocess.run(line, cwd=folder, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [path.name for path in folder.iterdir()] == ["file"]
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("line", HELPS)
+def test_help_shows_examples_without_loading_torch(results, line):
+    status, out, err, has_torch = results[line]
+    assert (status, err, has_torch) == (0, "", False)
+    assert f"  mdlm {line.split()[0]} " in out
+
+
+@pytest.mark.parametrize("line", MISTAKES)
+def test_a_mistake_gets_one_line_without_loading_torch(results, line):
+    status, out, err, has_torch = results[line]
+    assert (status, out, len(err.splitlines()), has_torch) == (1, "", 1, False)
+    assert MISTAKES[line] in err
+
+
+def test_what_is_read_from_a_classs_source_is_what_it_takes():
+    files = "\n".join(path.read_text(encoding="utf-8") for path in keys.CONF.rglob("*.yaml"))
+    takers = {taker for pairs in early.TAKERS.values() for _, taker in pairs}
+    for name in takers | set(re.findall(r"_target_: (\S+)", files)):
+        target, read = pkgutil.resolve_name(name), early.declared(name)
+        assert set(read or ()) == set(inspect.signature(target).parameters), name
+        true = typing.get_type_hints(target.__init__, include_extras=True)
+        for key, hint in (read or {}).items():
+            assert hint is typing.Any or spelled(hint) == spelled(true[key]), f"{name}: {key}"
+
+
+def spelled(hint):
+    return re.sub(r"<function .*?>+ at \w+>", "", repr(hint))
+
+
+def test_keys_of_an_inherited_model_or_of_a_users_class_are_left_for_later():
+    early.check("train", compose("train", ["init_from=banded", "+model.train_band=0"]), [])
+    early.check("train", compose("train", ["masking._target_=mine.Sine", "+masking.power=2"]), [])
