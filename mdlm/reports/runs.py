@@ -16,9 +16,10 @@ import yaml
 
 from mdlm.config import command
 from mdlm.errors import UserError
+from mdlm.metrics import METRICS, read_metrics
 from mdlm.sweeps import arm, settings
 
-_MARKS = {"config.yaml", "metrics.jsonl"}
+_MARKS = {"config.yaml", METRICS}
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def _run_folders(root: Path) -> Iterator[Path]:
 
 
 def _read(folder: Path) -> Run:
-    recorded, records = arm.Arm.read(folder), _records(folder / "metrics.jsonl")
+    recorded, records = arm.Arm.read(folder), _by_step(folder)
     started = (folder / "config.yaml").exists()
     config = recorded.config if recorded and not started else _config(folder / "config.yaml")
     values = settings.flat(config)
@@ -154,21 +155,14 @@ def _config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _records(path: Path) -> list[dict[str, Any]]:
+def _by_step(folder: Path) -> list[dict[str, Any]]:
     try:
-        content = path.read_bytes() if path.exists() else b""
-        lines = re.split(r"\r\n?|\n", content.decode(json.detect_encoding(content)))
+        records = read_metrics(folder, strict=True)
     except (OSError, ValueError) as error:
-        raise _damaged(path, str(error)) from None
+        raise _damaged(folder / METRICS, str(error)) from None
     by_step: dict[float, dict[str, Any]] = {}
-    for number, line in enumerate(lines, 1):
-        try:
-            if line.strip():
-                record = json.loads(line)
-                by_step.setdefault(record["step"] + 0, {}).update(record)
-        except (ValueError, LookupError, TypeError):
-            if number < len(lines):  # the last line may be one that is still being written
-                raise _damaged(path, f'line {number} is not a JSON object with a "step"') from None
+    for record in records:
+        by_step.setdefault(record["step"], {}).update(record)
     return [by_step[step] for step in sorted(by_step)]
 
 

@@ -6,12 +6,11 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from mdlm.metrics import METRICS, read_metrics
 from mdlm.tracking.tracker import Run, Table, Tracker, as_text
 
 DIAGNOSTICS = "diagnostics"  # the subfolder for their tables and files
@@ -19,27 +18,17 @@ _STEP = "step_" + "[0-9]" * 8
 _REDRAW_SECONDS = 300
 
 
-def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
-    """The records of a run, less a last line that a crash cut short."""
-    records = []
-    with suppress(FileNotFoundError, ValueError), (run_dir / "metrics.jsonl").open("rb") as lines:
-        for line in lines:
-            if line.endswith(b"\n") and line.strip():
-                records.append(json.loads(line))
-    return records
-
-
 class LocalTracker(Tracker):
     def open(self, run: Run) -> None:
         """Whatever was recorded after the last step that counts is dropped."""
         run_dir, done_steps = run.folder, run.done_steps
-        self.run_dir, self.path = run_dir, run_dir / "metrics.jsonl"
+        self.run_dir, self.path = run_dir, run_dir / METRICS
         self.path.touch()
-        kept = sum(record["step"] <= done_steps for record in read_metrics(run_dir))
-        with self.path.open("rb") as lines:
-            while kept:
-                kept -= bool(lines.readline().strip())
-            os.truncate(self.path, lines.tell())
+        kept = "".join(_line(record) for record in read_metrics(run_dir) if record["step"] <= done_steps)
+        if self.path.read_bytes().startswith(kept.encode()):
+            os.truncate(self.path, len(kept))  # which a kill cannot leave half done
+        else:  # it was damaged or edited
+            self.path.write_text(kept)
         (run_dir / "samples").mkdir(exist_ok=True)
         patterns = f"samples/{_STEP}.txt", f"samples/{_STEP}.png", f"{DIAGNOSTICS}/{_STEP}_*.txt"
         for file in [file for pattern in patterns for file in run_dir.glob(pattern)]:
@@ -48,11 +37,9 @@ class LocalTracker(Tracker):
         self.drawn = time.monotonic()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        record = {"step": step} | {
-            name: value if math.isfinite(value) else None for name, value in metrics.items()
-        }
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with self.path.open("a") as file:
-            file.write(json.dumps(record) + "\n")
+            file.write(_line({"step": step} | finite))
         if time.monotonic() - self.drawn > _REDRAW_SECONDS:
             self._draw()
 
@@ -80,3 +67,7 @@ class LocalTracker(Tracker):
         if records := read_metrics(self.run_dir):
             draw_curves(records, self.run_dir / "curves.png")
         self.drawn = time.monotonic()
+
+
+def _line(record: Mapping[str, float | None]) -> str:
+    return json.dumps(record) + "\n"

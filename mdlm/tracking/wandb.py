@@ -9,7 +9,7 @@ from PIL import Image
 from pydantic import Field
 
 from mdlm.errors import Positive
-from mdlm.tracking.local import read_metrics
+from mdlm.metrics import read_metrics
 from mdlm.tracking.tracker import Run, Table, Tracker, require
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from mdlm.errors import UserError
-from mdlm.tracking import Tracker, WandbTracker, guarded, read_metrics
+from mdlm.tracking import LocalTracker, Run, Tracker, WandbTracker, guarded, read_metrics
 from tests.toys import setup_of, train, weights_of
 
 KEY = "0123456789" * 4
@@ -227,3 +227,21 @@ def test_a_mistake_is_named_before_any_work(monkeypatch, mistake, message):
     monkeypatch.setitem(sys.modules, "aim", None)
     with pytest.raises(UserError, match=message):
         setup_of(*mistake.split())
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.replace("\n", "\n\0\0{\n", 1).encode(),
+        lambda text: text.replace("\n", "\r\n").rstrip().encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: (text + '{"step": 4, "lo').encode(),
+    ],
+)
+def test_a_damaged_or_edited_log_loses_no_record_in_a_resume(tmp_path, saved):
+    lines = [json.dumps({"step": step, "loss": 1 / step}) + "\n" for step in (1, 2, 3, 4)]
+    (tmp_path / "metrics.jsonl").write_bytes(saved("".join(lines[:3])))
+    tracker = LocalTracker()
+    tracker.open(Run("id", "run", None, [], {}, tmp_path, done_steps=3))
+    tracker.log(4, {"loss": 1 / 4})
+    assert (tmp_path / "metrics.jsonl").read_text() == "".join(lines)
