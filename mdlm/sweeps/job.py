@@ -31,11 +31,8 @@ class Job:
 
     def run(self) -> Line:
         config, (overrides, choices, _) = self.config, command.job()
-        name, fingerprint = (
-            name_of(config, choices, self.plan.swept),
-            settings.fingerprint(config, self.plan.swept),
-        )
-        stored = without_secrets(config)
+        stored, swept = without_secrets(config), self.plan.swept
+        name, fingerprint = name_of(stored, choices, swept), settings.fingerprint(config, swept)
         arm = Arm(name, fingerprint, without_secrets(overrides), choices, stored, Ending("running"))
         try:
             with self._turn(arm) as mine:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mdlm import console
-from mdlm.errors import RankFailed, UserError
+from mdlm.errors import Diverged, RankFailed, UserError
 from mdlm.parallel import signals, worker
 from mdlm.sweeps.arm import Ending
 from mdlm.sweeps.locks import visible_gpus
@@ -41,9 +41,7 @@ def train_here(config: dict[str, Any], overrides: list[str]) -> Ending:
 
 def ending_of(error: Exception) -> Ending:
     if isinstance(error, UserError):
-        return Ending(
-            "diverged" if str(error).startswith("Training diverged") else "failed", reason=str(error)
-        )
+        return Ending("diverged" if isinstance(error, Diverged) else "failed", reason=str(error))
     text = str(error) if isinstance(error, RankFailed) else "".join(traceback.format_exception(error))
     return Ending("crashed", reason=text.strip())
 

@@ -9,11 +9,9 @@ from typing import Any
 LABELS = ("run_dir", "save.dir", "hub", "name", "group", "tags", "grid", "dry_run", "allow_changes")
 # How a run is carried out and watched. They are a difference only where nothing else is.
 _CONDUCT = (
-    *("hardware", "save", "tracker", "diagnostics", "sampler", "planned_mfu"),
-    *(
-        f"trainer.{key}"
-        for key in ("max_hours", "log_every", "eval_every", "sample_every", "sample_length", "prompts")
-    ),
+    *("hardware", "save", "tracker", "diagnostics", "sampler", "planned_mfu", "data.stage_dir"),
+    *(f"trainer.{key}" for key in ("max_hours", "log_every", "eval_every")),
+    *(f"trainer.{key}" for key in ("sample_every", "sample_length", "prompts", "samples_per_class")),
 )
 
 

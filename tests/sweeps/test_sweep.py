@@ -3,6 +3,8 @@
 import json
 import logging
 import multiprocessing
+import os
+import subprocess
 import sys
 
 import pytest
@@ -10,10 +12,12 @@ import yaml
 
 import mdlm.train
 from mdlm.config import command, multirun
+from mdlm.errors import UserError
+from mdlm.parallel import launch, worker
 from mdlm.sweeps import locks, process, settings
-from mdlm.sweeps.arm import Arm, folder_of
+from mdlm.sweeps.arm import Arm, Ending, folder_of
 from mdlm.tracking import read_metrics
-from tests.toys import ROOT, arguments, config_of, train, weights_of
+from tests.toys import ROOT, arguments, config_of, environment, train, weights_of
 
 HAZARD = "time_sampling._target_=tests.sweeps.hazards.Once"
 
@@ -138,6 +142,7 @@ def test_an_arm_is_known_by_what_shapes_its_result(tmp_path):
         return settings.fingerprint(config | {key: config[key] | groups[key] for key in groups}, swept)
 
     same = [fingerprint(save={"every": 7}), fingerprint(hardware={"processes": 2}), fingerprint(["seed"])]
+    same += [fingerprint(trainer={"samples_per_class": 1}), fingerprint(data={"stage_dir": "/scratch/7"})]
     assert {*same, fingerprint(trainer={"grad_clip": 1})} == {fingerprint()}
     others = [
         fingerprint(trainer={"steps": 7}),
@@ -158,6 +163,34 @@ def test_an_arm_is_known_by_what_shapes_its_result(tmp_path):
 def test_a_named_grid_has_a_folder_of_its_own(grid, arms):
     plan = multirun.read(command.CONF, "train", [], [f"grid={grid}"])
     assert (str(plan.folder), plan.batch, plan.swept[-1]) == (f"multirun/{grid}", arms, "seed")
+
+
+def test_a_sweep_over_a_group_takes_a_glob_and_a_key_that_the_default_lacks():
+    plan = multirun.read(command.CONF, "train", ["-m"], ["masking=glob([geo*,clip*])", "++masking.low=0.1"])
+    assert (plan.batch, plan.first["masking"]) == (
+        2,
+        config_of("masking=clipped", "masking.low=0.1")["masking"],
+    )
+
+
+def test_divergence_on_a_rank_reaches_the_sweep_whatever_its_words(tmp_path):
+    (tmp_path / "probe.py").write_text(
+        "from mdlm.errors import Diverged\ndef fail(text): raise Diverged(text)"
+    )
+    job = {"function": "probe:fail", "argument": "no bound", "path": [str(tmp_path), *sys.path]}
+    (tmp_path / worker.JOB).write_text(json.dumps(job))
+    subprocess.run(
+        [sys.executable, "-m", worker.__name__, tmp_path, str(os.getpid())], env=environment(RANK="0")
+    )
+    assert process.ending_of(launch._first_failure(tmp_path, {0: 1})) == Ending("diverged", reason="no bound")
+    assert process.ending_of(UserError("Training diverged.txt does not exist")).status == "failed"
+
+
+def test_a_swept_secret_names_no_arm(sweep, tmp_path):
+    sweep("-m", "+masking.api_key=s3cret,hidden", "masking._target_=mine.Absent", "run_dir=sweep")
+    records = list(tmp_path.glob("sweep/*/arm.json"))
+    assert len(records) == 2
+    assert "s3cret" not in "".join(f"{record}{record.read_text()}" for record in records)
 
 
 def test_jobs_never_share_a_gpu(tmp_path):
