@@ -31,6 +31,9 @@ allow_changes: false  # true, or a list of keys and groups, that may differ from
 dry_run: false  # check everything, print the plan, train nothing
 planned_mfu: 0.4  # what a dry run's hours assume
 
+optimizer:
+  _partial_: true  # whichever is chosen, it is built later, from the model's parameters
+
 trainer:
   steps: null  # the length of the run, in optimiser steps
   epochs: null  # or in passes over the data

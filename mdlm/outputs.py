@@ -29,24 +29,11 @@ def claim(name: str | None, key: str, mark: bytes) -> Path | None:
                     "Name another file, or delete that one."
                 )
         elif not path.exists():  # what is left is a device or a pipe, such as /dev/stdout
-            _try_writing(path)
             path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         raise UserError(f"{key}={name} cannot be written: {error.strerror}. Name another place.") from None
     return path
-
-
-def check_writable(name: object, key: str) -> None:
-    """Of a folder that need not exist yet. Nothing is created."""
-    try:
-        _try_writing(Path(str(name)).expanduser())
-    except OSError as error:
-        raise UserError(f"{key}={name} cannot be written: {error.strerror}. Name another folder.") from None
-
-
-def _try_writing(path: Path) -> None:
-    nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
-    tempfile.TemporaryFile(dir=nearest).close()
 
 
 def provenance(config: dict[str, Any], folder: Path, step: int, device: str) -> dict[str, Any]:

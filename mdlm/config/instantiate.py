@@ -86,6 +86,9 @@ def _locate(name: str, key: str) -> Callable[..., Any]:
         ) from None
     if not callable(target):
         raise UserError(f"{key}._target_={name} is not a class or a function. Name one, as in package.Class.")
+    if inspect.isabstract(target):
+        missing = " and ".join(sorted(target.__abstractmethods__))
+        raise UserError(f"{key}._target_={name} lacks {missing}. Define that in the class, or name another.")
     return target
 
 

@@ -33,7 +33,10 @@ def explained(name: str) -> Iterator[None]:
             ) from None
         if not error.options:
             raise UserError(str(error).split("\n\n")[0]) from None
-        raise UserError(f"{group}={option} is not an option. {did_you_mean(option, error.options)}") from None
+        raise UserError(
+            f"{group}={option} is not an option. {did_you_mean(option, error.options)} "
+            f"(--config-dir FOLDER adds your own FOLDER/{group}/{option}.yaml.)"
+        ) from None
     except errors.OverrideParseException as error:
         raise UserError(
             f"Cannot read the argument {error.override!r}. Write key=value, and put a value with spaces or "

@@ -73,6 +73,7 @@ def test_the_command_line_replaces_the_recipes_option_whole():
         ("masking=clipped masking.low=0.9", "masking.low=0.9 must be below"),
         ("masking=polynomial masking.power=0", "masking.power=0"),
         ("masking._target_=nowhere.Schedule", "masking._target_=nowhere.Schedule cannot be imported"),
+        ("masking._target_=mdlm.diffusion.Schedule", "lacks rate and slope"),
         ("hardware.precision=fp16", "'fp32', 'tf32' or 'bf16'"),
         ("hardware=cpu4 hardware.mesh.replicate=3", "does not make the 4 processes"),
         ("hardware=a100x8 hardware.processes=999", "needs 999 CUDA GPU.*hardware.device=cpu"),
@@ -103,9 +104,13 @@ def test_a_users_own_classes_work_from_the_command_line(tmp_path):
         "    def rate(self, t): return self.top * t\n"
         "    def slope(self, t): return self.top + 0 * t\n"
     )
-    optimizer = ["optimizer=adamw", "optimizer._target_=torch.optim.RAdam"]
-    done = run_command("--config-dir=conf", "masking=mine", *optimizer, "run_dir=mine", cwd=tmp_path)
+    (tmp_path / "conf" / "optimizer").mkdir()
+    (tmp_path / "conf" / "optimizer" / "radam.yaml").write_text(
+        "_target_: torch.optim.RAdam\nbetas: [0.9, 0.95]"
+    )
+    done = run_command("--config-dir=conf", "masking=mine", "optimizer=radam", "run_dir=mine", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+    optimizer = ["optimizer=adamw", "optimizer._target_=torch.optim.RAdam", "optimizer.weight_decay=0"]
     train(tmp_path / "ours", "masking=clipped", "masking.low=0", "masking.high=0.5", *optimizer)
     assert weights_of(tmp_path / "mine") == weights_of(tmp_path / "ours")
 
