@@ -33,6 +33,8 @@ class Job:
         config, (overrides, choices, _) = self.config, command.job()
         stored, swept = without_secrets(config), self.plan.swept
         name, fingerprint = name_of(stored, choices, swept), settings.fingerprint(config, swept)
+        if stored != config:  # Hydra's record of the command holds the secret
+            (self.plan.folder / "multirun.yaml").unlink(missing_ok=True)
         arm = Arm(name, fingerprint, without_secrets(overrides), choices, stored, Ending("running"))
         try:
             with self._turn(arm) as mine:

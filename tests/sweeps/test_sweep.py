@@ -186,11 +186,11 @@ def test_divergence_on_a_rank_reaches_the_sweep_whatever_its_words(tmp_path):
     assert process.ending_of(UserError("Training diverged.txt does not exist")).status == "failed"
 
 
-def test_a_swept_secret_names_no_arm(sweep, tmp_path):
+def test_a_secret_stays_out_of_the_sweeps_folder(sweep, tmp_path):
     sweep("-m", "+masking.api_key=s3cret,hidden", "masking._target_=mine.Absent", "run_dir=sweep")
-    records = list(tmp_path.glob("sweep/*/arm.json"))
-    assert len(records) == 2
-    assert "s3cret" not in "".join(f"{record}{record.read_text()}" for record in records)
+    assert len(list(tmp_path.glob("sweep/*/arm.json"))) == 2
+    files = [path for path in (tmp_path / "sweep").rglob("*") if path.is_file()]
+    assert "s3cret" not in "".join(f"{file}{file.read_text()}" for file in files)
 
 
 def test_jobs_never_share_a_gpu(tmp_path):
