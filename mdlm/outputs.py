@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -29,8 +31,8 @@ def claim(name: str | None, key: str, mark: bytes) -> Path | None:
                     "Name another file, or delete that one."
                 )
         elif not path.exists():  # what is left is a device or a pipe, such as /dev/stdout
+            check_writable(path, key)
             path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         raise UserError(f"{key}={name} cannot be written: {error.strerror}. Name another place.") from None
     return path
@@ -43,3 +45,20 @@ def provenance(config: dict[str, Any], folder: Path, step: int, device: str) -> 
         "model_step": step,
         "versions": {"mdlm": __version__, "torch": metadata.version("torch")},
     }
+
+
+def check_writable(folder: Path, key: str) -> None:
+    """Make sure that files can be written in `folder`, without making it."""
+    with writing(folder, key):
+        nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+        tempfile.TemporaryFile(dir=nearest).close()
+
+
+@contextmanager
+def writing(path: Path, key: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"{key}={path} cannot be written: {error.strerror or error}. Make room, or name another place."
+        ) from None

@@ -18,6 +18,8 @@ Common keys:
 --cfg job prints every key with its value; docs/keys.md explains them.
 """
 
+from pathlib import Path
+
 from mdlm import outputs
 from mdlm.config import command
 from mdlm.parallel import cluster
@@ -38,9 +40,7 @@ LITERAL = (
 def train(config: command.Config) -> float | None:
     """Returns the final val/nelbo."""
     if cluster.is_only_task() and not config["dry_run"]:  # before waiting for torch and the data
-        outputs.check_writable(config["run_dir"] or "runs", "run_dir")
-        if config["save"]["dir"]:
-            outputs.check_writable(config["save"]["dir"], "save.dir")
+        outputs.check_writable(Path(str(config["run_dir"] or "runs")).expanduser(), "run_dir")
     from mdlm.parallel import launch
     from mdlm.run import entry
 

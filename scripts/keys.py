@@ -75,7 +75,9 @@ def read(name: str) -> File:
             base = read(extends[-1])
             keys, groups, target = keys | base.keys, groups | base.groups, base.target or target
     for key in list(leaves(pairs)):
-        keys[key.name] = replace(key, meaning=keys.get(key.name, key).meaning or key.meaning)
+        # A comment on an inherited key is about its value, unless another class now takes it.
+        meanings = [keys.get(key.name, key).meaning, key.meaning][:: -1 if "_target_" in top else 1]
+        keys[key.name] = replace(key, meaning=meanings[0] or meanings[1])
     return File(keys, groups, extends, top.get("_target_", target), text.startswith("# @package _global_"))
 
 

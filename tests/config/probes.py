@@ -120,8 +120,13 @@ def planned(words):
 
 def hours(words):
     setup = _setup(["dry_run=true", *words], [word for word in TINY if not word.startswith("hardware")])
-    with mock.patch.object(dry, "peak_bytes", return_value=0):  # slow, and tested with planning
+    with without_peak_memory():
         return dry.dry_run(setup)
+
+
+def without_peak_memory():
+    """Simulating it is slow, and the tests of planning do."""
+    return mock.patch.object(dry, "peak_bytes", return_value=0)
 
 
 def due(words):

@@ -416,13 +416,13 @@ def test_an_option_runs_and_differs_from_the_default(result, choice):
 
 
 def test_a_jobs_keys_reach_its_request(hub, said, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("mdlm.run.dry.peak_bytes", lambda *_: 0)
     monkeypatch.setenv("MINE", "made up")
     monkeypatch.setattr(sys, "path", list(sys.path))
     typed = """job.flavor=cpu-upgrade job.bucket=me/kept job.namespace=team job.secrets=[MINE] job.packages=[einops]
         job.image=mine:1 dry_run=true"""
     monkeypatch.setattr(sys, "argv", ["jobs", *arguments(*typed.split())])
-    jobs.main()
+    with probes.without_peak_memory():
+        jobs.main()
     line = said().splitlines()[-1]
     for asked in "flavor cpu-upgrade", "namespace team", "secrets MINE", "with einops", "image mine:1":
         assert f" --{asked} " in line

@@ -91,9 +91,12 @@ def test_what_is_read_from_a_classs_source_is_what_it_takes():
     takers = {taker for pairs in early.TAKERS.values() for _, taker in pairs}
     for name in takers | set(re.findall(r"_target_: (\S+)", files)):
         target, read = pkgutil.resolve_name(name), early.declared(name)
-        assert set(read or ()) == set(inspect.signature(target).parameters), name
+        if read is None:  # a class that passes its other arguments on is left for later
+            assert "**" in inspect.getsource(target.__init__), name
+            continue
+        assert set(read) == set(inspect.signature(target).parameters), name
         true = typing.get_type_hints(target.__init__, include_extras=True)
-        for key, hint in (read or {}).items():
+        for key, hint in read.items():
             assert hint is typing.Any or spelled(hint) == spelled(true[key]), f"{name}: {key}"
 
 
