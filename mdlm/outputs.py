@@ -31,8 +31,8 @@ def claim(name: str | None, key: str, mark: bytes) -> Path | None:
                     "Name another file, or delete that one."
                 )
         elif not path.exists():  # what is left is a device or a pipe, such as /dev/stdout
+            check_writable(path, key)
             path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         raise UserError(f"{key}={name} cannot be written: {error.strerror}. Name another place.") from None
     return path

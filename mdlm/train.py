@@ -15,10 +15,14 @@ Groups, chosen as group=option:
 Common keys:
   data.path data.tokenizer trainer.steps trainer.batch_size trainer.seq_len optimizer.lr seed run_dir
 
---cfg job prints every key with its value; docs/configuration.md explains them.
+--cfg job prints every key with its value; docs/keys.md explains them.
 """
 
+from pathlib import Path
+
+from mdlm import outputs
 from mdlm.config import command
+from mdlm.parallel import cluster
 from mdlm.sweeps.sweep import sweeping
 
 _DATA_TEXT = ("path", "val_path", "tokenizer", "stage_dir", "separator", "text_field")
@@ -35,6 +39,8 @@ LITERAL = (
 
 def train(config: command.Config) -> float | None:
     """Returns the final val/nelbo."""
+    if cluster.is_only_task() and not config["dry_run"]:  # before waiting for torch and the data
+        outputs.check_writable(Path(str(config["run_dir"] or "runs")).expanduser(), "run_dir")
     from mdlm.parallel import launch
     from mdlm.run import entry
 

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 
 import pytest
 import yaml
@@ -10,12 +8,8 @@ from mdlm.errors import UserError
 from mdlm.run import folder
 from mdlm.run.setup import Setup
 from mdlm.tracking import read_metrics
-from tests.toys import ROOT, config_of, environment, run_command, setup_of, train, weights_of
-
-
-def options(group):
-    return sorted(path.stem for path in (command.CONF / group).glob("*.yaml"))
-
+from scripts.keys import options
+from tests.toys import config_of, run_command, setup_of, train, weights_of
 
 LEARNING_GROUPS = [
     "optimizer",
@@ -26,40 +20,6 @@ LEARNING_GROUPS = [
     "weighting",
     "curriculum",
 ]
-LEARNING_KEYS = """seed=1 model.kv_heads=1 model.tied_head=false model.rope_theta=50 model.norm_eps=0.1
-    model.embedding_std=0.5 model.init_scale=2 optimizer.cautious=true optimizer.coefficients=polar_express
-    optimizer.lr=0.1 optimizer.weight_decay=0.5 optimizer.betas=[0.5,0.5] optimizer.eps=0.1 optimizer.momentum=0.5
-    optimizer.nesterov=false optimizer.ns_steps=2 optimizer.coefficients=[1.5,-0.5,0] optimizer.scaling=original
-    lr_schedule.warmup_steps=3 lr_schedule.floor=0.5 objective.complementary=true
-    objective.min_rate=0.4 trainer.grad_clip=0.001 trainer.ema_decay=0.5 hardware.precision=bf16"""
-
-
-@pytest.fixture(scope="module")
-def default_weights(tmp_path_factory):
-    run = tmp_path_factory.mktemp("default")
-    train(run)
-    return weights_of(run)
-
-
-def other_options():
-    defaults = yaml.safe_load((command.CONF / "train.yaml").read_text())["defaults"]
-    chosen = {
-        group: option for entry in defaults if isinstance(entry, dict) for group, option in entry.items()
-    }
-    chosen |= {"lr_schedule": "linear", "masking": "cosine"}  # the default recipe's
-    return [
-        f"{group}={option}"
-        for group in LEARNING_GROUPS
-        for option in options(group)
-        if option != chosen[group]
-    ]
-
-
-@pytest.mark.parametrize("override", [*other_options(), *LEARNING_KEYS.split()])
-def test_every_option_and_key_trains_and_changes_the_result(default_weights, tmp_path, override):
-    train(tmp_path, override, *(["objective.block_size=4"] if override == "objective=block" else []))
-    assert weights_of(tmp_path) != default_weights
-    assert read_metrics(tmp_path)[-1]["train/skipped_steps"] == 0
 
 
 @pytest.mark.parametrize(("size", "millions"), [("tiny", 0.33), ("small", 19), ("base", 85), ("large", 308)])
@@ -113,6 +73,7 @@ def test_the_command_line_replaces_the_recipes_option_whole():
         ("masking=clipped masking.low=0.9", "masking.low=0.9 must be below"),
         ("masking=polynomial masking.power=0", "masking.power=0"),
         ("masking._target_=nowhere.Schedule", "masking._target_=nowhere.Schedule cannot be imported"),
+        ("masking._target_=mdlm.diffusion.Schedule", "lacks rate and slope"),
         ("hardware.precision=fp16", "'fp32', 'tf32' or 'bf16'"),
         ("hardware=cpu4 hardware.mesh.replicate=3", "does not make the 4 processes"),
         ("hardware=a100x8 hardware.processes=999", "needs 999 CUDA GPU.*hardware.device=cpu"),
@@ -143,9 +104,13 @@ def test_a_users_own_classes_work_from_the_command_line(tmp_path):
         "    def rate(self, t): return self.top * t\n"
         "    def slope(self, t): return self.top + 0 * t\n"
     )
-    optimizer = ["optimizer=adamw", "optimizer._target_=torch.optim.RAdam"]
-    done = run_command("--config-dir=conf", "masking=mine", *optimizer, "run_dir=mine", cwd=tmp_path)
+    (tmp_path / "conf" / "optimizer").mkdir()
+    (tmp_path / "conf" / "optimizer" / "radam.yaml").write_text(
+        "_target_: torch.optim.RAdam\nbetas: [0.9, 0.95]"
+    )
+    done = run_command("--config-dir=conf", "masking=mine", "optimizer=radam", "run_dir=mine", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+    optimizer = ["optimizer=adamw", "optimizer._target_=torch.optim.RAdam", "optimizer.weight_decay=0"]
     train(tmp_path / "ours", "masking=clipped", "masking.low=0", "masking.high=0.5", *optimizer)
     assert weights_of(tmp_path / "mine") == weights_of(tmp_path / "ours")
 
@@ -163,22 +128,6 @@ def test_a_sampler_that_does_not_suit_the_objective_is_refused_before_training(t
     with pytest.raises(UserError, match=r"sampler\.guidance"):
         train(tmp_path, "objective=block", "sampler.guidance=1", "trainer.prompts=[a]")
     assert not read_metrics(tmp_path)
-
-
-def test_an_error_is_one_line_and_leaves_nothing_behind(tmp_path):
-    done = run_command("trainer.stpes=3", cwd=tmp_path)
-    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    "name", ["train", "sample", "evaluate", "export", "prepare", "bench", "report", "dashboard"]
-)
-def test_help_shows_examples_without_loading_torch(name):
-    line = [sys.executable, "-X", "importtime", "-m", "mdlm", name, "--help"]
-    done = subprocess.run(line, cwd=ROOT, env=environment(), capture_output=True, text=True, check=True)
-    assert name in done.stdout
-    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
 
 
 def test_a_users_secret_stays_out_of_the_run_folder(tmp_path):

@@ -123,9 +123,11 @@ def test_special_tokens_in_a_message_stay_text(rows_of):
 
 def test_a_row_does_not_depend_on_its_neighbours_or_length(rows_of):
     short = {"messages": turns("Hi", "Yo")}
-    alone, beside = rows_of([short], 128), rows_of([short, {"messages": turns("Hi", "long " * 40)}], 512)
+    alone, beside = rows_of([short], 256), rows_of([short, {"messages": turns("Hi", "long " * 40)}], 512)
     assert alone.tokens[alone.maskable].tolist() == beside.tokens[0, beside.maskable[0]].tolist()
-    assert alone.maskable.sum() == 2 + 1 + 64
+    tails = rows_of([short] * 999, 256).tail.sum(axis=1)
+    assert (tails.min(), tails.max(), round(tails.mean(), -1)) == (0, 128, 60)
+    assert alone.maskable.sum() == 2 + 1 + tails[0]
 
 
 def test_cut_and_lost_answers_are_counted_and_lost_ones_never_drawn(write, stream_of):

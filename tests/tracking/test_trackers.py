@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from mdlm.errors import UserError
-from mdlm.tracking import Tracker, WandbTracker, guarded, read_metrics
+from mdlm.tracking import LocalTracker, Run, Tracker, WandbTracker, guarded, read_metrics
 from tests.toys import setup_of, train, weights_of
 
 KEY = "0123456789" * 4
@@ -57,17 +57,14 @@ def wandb_starts(run_dir):
 
 def test_wandb_is_one_run_across_a_resume_and_another_after_a_fork(service, tmp_path, caplog):
     run = tmp_path / "run"
-    local = stop_and_resume(run, "tracker=wandb", "group=study", "tags=[a,b]", "tracker.wandb.project=mine")
+    where = ["tracker.wandb.entity=team", "tracker.wandb.project=mine"]
+    local = stop_and_resume(run, "tracker=wandb", "group=study", "tags=[a,b]", *where)
     assert "wandb is offline: it has no key" in caplog.text
     (first, before, _), (second, after, records) = wandb_starts(run)
     assert first.run_id == second.run_id
     assert ([row["step"] for row in before], before[:3] + after) == ([1, 2, 3, 4], local)
-    assert (second.project, second.display_name, second.run_group, second.tags) == (
-        "mine",
-        "run",
-        "study",
-        ["a", "b"],
-    )
+    assert (second.entity, second.project) == ("team", "mine")
+    assert (second.display_name, second.run_group, second.tags) == ("run", "study", ["a", "b"])
     config = {item.key: json.loads(item.value_json) for item in second.config.update}
     assert config["trainer"]["steps"] == 6
     assert [record.metric.step_metric for record in records if record.metric.glob_name == "*"] == ["step"]
@@ -230,3 +227,21 @@ def test_a_mistake_is_named_before_any_work(monkeypatch, mistake, message):
     monkeypatch.setitem(sys.modules, "aim", None)
     with pytest.raises(UserError, match=message):
         setup_of(*mistake.split())
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.replace("\n", "\n\0\0{\n", 1).encode(),
+        lambda text: text.replace("\n", "\r\n").rstrip().encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: (text + '{"step": 4, "lo').encode(),
+    ],
+)
+def test_a_damaged_or_edited_log_loses_no_record_in_a_resume(tmp_path, saved):
+    lines = [json.dumps({"step": step, "loss": 1 / step}) + "\n" for step in (1, 2, 3, 4)]
+    (tmp_path / "metrics.jsonl").write_bytes(saved("".join(lines[:3])))
+    tracker = LocalTracker()
+    tracker.open(Run("id", "run", None, [], {}, tmp_path, done_steps=3))
+    tracker.log(4, {"loss": 1 / 4})
+    assert (tmp_path / "metrics.jsonl").read_text() == "".join(lines)
