@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda,float8]')
 
-.PHONY: demo test setup lint dist bench-peer gpu-check
+.PHONY: demo test setup lint docs dist bench-peer gpu-check
 
 demo: $(VENV)/.core  ## train on Tiny Shakespeare and print samples
 	$(BIN)/python -m mdlm.train run_dir=runs/demo hub.repo_id=null
@@ -19,6 +19,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.core  ## write docs/keys.md from conf/
+	$(BIN)/python scripts/keys.py
 
 dist: $(VENV)/.dev
 	rm -rf dist

@@ -18,12 +18,12 @@ log = logging.getLogger("mdlm.bench")
 
 
 def bench(config: command.Config) -> None:
+    output = outputs.claim(config.pop("output"), "output", mark=b'"tokens_per_s"')
     from mdlm.parallel import launch
     from mdlm.run import timing
     from mdlm.run.typed import apply_typed, typed_keys
 
     typed = typed_keys(command.job()[0])
-    output = outputs.claim(config.pop("output"), "output", mark=b'"tokens_per_s"')
     job = {key: config.pop(key) for key in ("warmup", "timed")}
     job |= {"config": apply_typed(config, typed), "real_data": "data.path" in typed}
     with launch.under_launcher(config["hardware"].get("nodes", 1)):

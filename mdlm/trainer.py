@@ -10,7 +10,7 @@ from typing import Annotated, Protocol
 from pydantic import BeforeValidator
 
 from mdlm.diagnostics import Step
-from mdlm.errors import BelowOne, Count, Natural, Positive, UserError
+from mdlm.errors import BelowOne, Count, Diverged, Natural, Positive, UserError
 from mdlm.feed import Feed
 from mdlm.learner import Learner
 from mdlm.tracking import Samples, Speedometer, Tracker
@@ -99,7 +99,7 @@ class Trainer:
         metrics |= seen.metrics
         if (skipped := self.learner.skipped_in_a_row) >= self.settings.max_skipped_steps:
             self.tracker.log(step, metrics)
-            raise UserError(
+            raise Diverged(
                 f"Training diverged: the loss or gradient was not finite in {skipped} steps in a row, up to step "
                 f"{step}. Lower optimizer.lr, lengthen lr_schedule.warmup_steps, or try hardware.precision=fp32."
             )

@@ -56,9 +56,13 @@ FEATURES = {
 RUN = """trainer.steps=2 trainer.batch_size=4 trainer.eval_tokens=32 trainer.eval_draws=1 trainer.prompts=[a]
     trainer.sample_length=4 trainer.samples_per_class=1"""
 REFUSED = {
-    **dict.fromkeys(itertools.product(["local", "torchdiff"], ["tensor", "context", "pipeline"]), "cannot cut"),
+    **dict.fromkeys(
+        itertools.product(["local", "torchdiff"], ["tensor", "context", "pipeline"]), "cannot cut"
+    ),
     **dict.fromkeys(itertools.product(["local"], ["block", "autoregressive"]), "need the whole row"),
-    **dict.fromkeys(itertools.product(["torchdiff"], ["autoregressive", "annealed"]), "reads the noise level"),
+    **dict.fromkeys(
+        itertools.product(["torchdiff"], ["autoregressive", "annealed"]), "reads the noise level"
+    ),
     ("shifted", "autoregressive"): "shifts the input already",
 }
 

@@ -1,7 +1,7 @@
 _target_: mdlm.parallel.hardware.Hardware
 device: auto  # cuda if there is one, else mps, else cpu
 processes: auto  # on each node; auto: every GPU, or whatever torchrun or srun started
-nodes: 1
+nodes: 1  # machines
 mesh:
   _target_: mdlm.parallel.mesh.Mesh  # or mdlm.parallel.mesh.TorchCommsMesh
   replicate: 1  # copies of the model

@@ -9,4 +9,4 @@ pace:
   _target_: mdlm.sampling.Remasking
   steps: null  # for the whole text; null is a step a token
   cap: 0.008  # the paper's "cap" variant; for its "rescale", set cap=1 and rescale=0.015
-  rescale: 1.0
+  rescale: 1.0  # a share of the largest probability of masking again that keeps the schedule

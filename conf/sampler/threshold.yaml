@@ -7,5 +7,5 @@ defaults:
 
 pace:
   _target_: mdlm.sampling.Threshold
-  threshold: 0.9
+  threshold: 0.9  # the score from which a candidate is revealed
 block_size: 32

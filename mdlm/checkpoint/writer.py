@@ -43,7 +43,7 @@ def _write_file(path: Path, blocks: dict[str, tuple[Box, Tensor]]) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
             if (tensor := blocks[name][1]).numel():
-                file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+                file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         file.flush()
         os.fsync(file.fileno())
 

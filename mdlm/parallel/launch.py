@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from mdlm import console
-from mdlm.errors import RankFailed, UserError
+from mdlm.errors import Diverged, RankFailed, UserError
 from mdlm.parallel import cluster, worker, world
 from mdlm.parallel.hardware import Hardware
 from mdlm.parallel.signals import on_stop_signal
@@ -121,7 +121,7 @@ def _first_failure(mailbox: Path, exits: dict[int, int]) -> BaseException:
     if (mailbox / worker.ERROR).exists():
         error = json.loads((mailbox / worker.ERROR).read_bytes())
         return (
-            UserError(error["text"])
+            (Diverged if error["diverged"] else UserError)(error["text"])
             if error["mendable"]
             else RankFailed(_blame(error["rank"], error["text"]))
         )

@@ -134,7 +134,7 @@ class SplitReplica(Replica):
             at_once = [name for name in at_once if not self.holdings[name].in_layer]
             for number, layer in enumerate(twin.layers):
                 names = [name for name, _ in layer.named_parameters(f"layers.{number}")]
-                layer.register_forward_pre_hook(lambda *_, names=names: gather(names))  # type: ignore[misc]
+                layer.register_forward_pre_hook(lambda *_, names=names: gather(names))
                 layer.register_forward_hook(drop)
         gather(at_once)
         yield twin

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mdlm import console
-from mdlm.errors import UserError
+from mdlm.errors import Diverged, UserError
 
 JOB, STOP, ERROR, RESULT = "job.json", "stop", "error.json", "result.json"
 
@@ -52,7 +52,8 @@ def main(mailbox: Path, parent: int) -> None:
         mendable = isinstance(error, UserError)
         report = mailbox / f"{rank}.{ERROR}"
         text = str(error) if mendable else traceback.format_exc()
-        report.write_text(json.dumps({"rank": rank, "mendable": mendable, "text": text}))
+        kind = {"mendable": mendable, "diverged": isinstance(error, Diverged)}
+        report.write_text(json.dumps({"rank": rank, "text": text} | kind))
         with suppress(FileExistsError):  # a later error is only an echo of the first
             os.link(report, mailbox / ERROR)
         sys.stdout.flush()

@@ -51,6 +51,14 @@ def architecture(config: Mapping[str, Any], typed: set[str]) -> dict[str, Any]:
     return model
 
 
+def inherit_vocab_size(config: dict[str, Any]) -> None:
+    """Where the tokenizer comes from that model, a recipe's size of the vocabulary gives way to its own."""
+    data = config["data"]
+    if data.get("vocab_size") and not data.get("tokenizer") and (source := folder(config, weights=False)):
+        stored = ModelConfig.read(source)
+        data["vocab_size"] = stored.vocab_size if stored.has_tokenizer else data["vocab_size"]
+
+
 def _overlaid(stored: dict[str, Any], given: dict[str, Any], typed: set[str], group: str) -> dict[str, Any]:
     changed = {key: value for key, value in given.items() if f"{group}.{key}" in typed}
     for key in given.keys() - changed.keys():

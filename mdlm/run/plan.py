@@ -84,5 +84,7 @@ def show_execution(setup: Setup, stream: RowStream, how: Execution, device: str)
         "kernels",
         f"{'cut-cross-entropy' if how.cut_loss else 'chunked'} loss, {attention} attention, "
         f"{layers}, activation checkpointing {recompute}"
-        + (", one reduction a step" if how.defer_reduction else ""),
+        + ", one reduction a step" * how.defer_reduction
+        + ", asynchronous tensor parallel" * how.async_tensor
+        + ", gathers in float8" * bool(how.float8 and how.float8.all_gather),
     )

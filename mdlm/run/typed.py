@@ -24,6 +24,8 @@ def apply_typed(config: dict[str, Any], typed: set[str]) -> dict[str, Any]:
         if f"trainer.{one}" in typed and f"trainer.{other}" not in typed:
             config["trainer"][other] = None  # the recipe's length gives way
     config["model"] = origin.architecture(config, typed)
+    if "data.vocab_size" not in typed:
+        origin.inherit_vocab_size(config)
     return config
 
 

@@ -236,3 +236,15 @@ def test_a_dry_run_fetches_no_weights_and_a_real_one_fetches_them_once(hub):
     weights = [name for name in fetched if name.endswith(".safetensors")]
     assert len(weights) == len(set(weights)) > 1
     assert "consolidated.safetensors" not in weights
+
+
+def test_the_36b_recipe_tunes_a_small_model_of_its_family_and_exports_bfloat16(tmp_path):
+    saved(tmp_path / "base", "seed_oss", head_dim=10)
+    (tmp_path / "chat.json").write_text(json.dumps([{"instruction": f"{n}?", "output": "ab"} for n in range(40)]))
+    keys = f"recipe=sft_36b init_from={tmp_path}/base data.path={tmp_path}/chat.json trainer.epochs=1"
+    train(tmp_path / "run", *keys.split(), "trainer.seq_len=256", "data.answer_tail=4")
+    tuned = load_file(tmp_path / "run" / "model" / "model.safetensors")
+    assert {tensor.dtype for tensor in tuned.values()} == {torch.bfloat16}
+    base = mdlm.load(tmp_path / "base").model.state_dict()
+    for name, weight in mdlm.load(tmp_path / "run").model.state_dict().items():
+        torch.testing.assert_close(weight, base[name], atol=1e-3, rtol=2**-8)

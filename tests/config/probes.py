@@ -21,8 +21,10 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from PIL import Image
 from rich.console import Console
+from safetensors.torch import load_file
 from tokenizers import ByteLevelBPETokenizer
 
+import mdlm
 from mdlm import console, evaluate, export, prepare, report, sample
 from mdlm.config.command import CONF, compose
 from mdlm.config.instantiate import instantiate
@@ -101,6 +103,12 @@ def recorded(words):
     return sorted(_OUT.rglob("*")), [item for item in metrics if not item[0].startswith("perf/")], shown
 
 
+def final_dtype(words):
+    recorded(words)
+    mdlm.load("out/run")
+    return {tensor.dtype for tensor in load_file("out/run/model/model.safetensors").values()}
+
+
 def saving_threads(words):
     """Whether the training thread makes each save itself."""
     own = []
@@ -126,7 +134,7 @@ def hours(words):
 
 def without_peak_memory():
     """Simulating it is slow, and the tests of planning do."""
-    return mock.patch.object(dry, "peak_bytes", return_value=0)
+    return mock.patch.object(dry, "peak", return_value=dry.Peak(0, 0))
 
 
 def due(words):

@@ -39,12 +39,17 @@ CHANGES = {
         model.rope_theta=5
         model.rope_scaling={kind:linear,factor:2}
         model.rope_axes=2
-        model.learned_positions=true
+        model.learned_positions=true model=mnist
+        model.learned_positions=16 model=tiny
+        model.norm=layer
+        model.norm_gain=false
+        model.norm_bias=true
+        model.mlp=gelu
         model.embedding_std=0.5
         model.init_scale=2
         model.attention_every=1
         model.convolution_reach=1
-        model.qk_norm=true
+        model.qk_norm=true model.qk_norm=false
         model.qkv_bias=true
         model.out_bias=true
         model.mlp_bias=true
@@ -101,10 +106,13 @@ CHANGES = {
         data.document_rows=true data.path=records.jsonl
         data.random_shift=true data.path=records.jsonl data.document_rows=true
         data.answer_tail=1 data.path=chat.json trainer.seq_len=48
+        data.vary_tail=false data.path=chat.json trainer.seq_len=48 data.answer_tail=4
+        data.pack_conversations=true data.path=chat.json trainer.seq_len=96 data.answer_tail=4
         data.bins=4
         data.classes=5
         data.label_dropout=0.9
         hardware.precision=bf16 hardware=cpu
+        hardware.float8.skip=['*.down'] hardware=cpu hardware.precision=float8 hardware.float8.emulate=true
     """,
     probes.recorded: f"""
         run_dir=out/elsewhere
@@ -133,6 +141,11 @@ CHANGES = {
         hardware.processes=2 hardware=a100x4
         hardware.nodes=2 hardware=a100x4
         hardware.mesh.replicate=2 hardware=a100x4
+        hardware.mesh.tensor=2 hardware=a100x4
+        hardware.mesh.context=2 hardware=a100x4
+        hardware.mesh.pipeline=2 hardware=a100x4
+        hardware.async_tensor=true hardware=a100x4 hardware.mesh.tensor=2 hardware.compile=true
+        hardware.float8.all_gather=true hardware=h100x8 hardware.precision=float8 model.ff_dim=32
         hardware.compile=true hardware=a100x4
         hardware.micro_batch_size=1 hardware=a100x4
         hardware.activation_checkpoint=full hardware=a100x4
@@ -144,9 +157,11 @@ CHANGES = {
         hardware.deterministic=true hardware=a100x4
         hardware.accelerator=H100 hardware=a100x4
     """,
-    probes.refusal(
-        probes.planned
-    ): "hardware.mesh.shard=2 hardware=a100x4",  # it can only confirm what is left
+    probes.refusal(probes.planned): """
+        hardware.mesh.shard=2 hardware=a100x4
+        hardware.float8.emulate=true hardware=a100 hardware.precision=float8 model.ff_dim=32
+    """,
+    probes.final_dtype: "save.dtype=bfloat16",
     probes.saving_threads: "save.background=false save.every=1",
     probes.hours: "planned_mfu=0.2 hardware=a100",
     probes.due: """
@@ -294,6 +309,8 @@ NEEDS = {
     "model=mnist": IMAGES,
     "model=mnist_laptop": IMAGES,
     "model=smollm2_135m": "model.kv_heads=2",
+    "model=seed_oss_36b": "model.kv_heads=2",
+    "recipe=sft_36b": "data.path=chat.json trainer.seq_len=96 trainer.epochs=null model.kv_heads=2 data.vocab_size=257",
     "lr_schedule=torchdiff": "lr_schedule.decay_ratio=0.5",
     "objective=block": "objective.block_size=4",
     "tweaks=truncate": "tweaks.truncate.probability=1",

@@ -153,7 +153,12 @@ def test_validation_and_evaluate_give_the_likelihood_of_unpacked_rows(packed, tm
 def test_data_that_is_not_packed_keeps_the_fingerprint_that_checkpoints_hold(write):
     talk = write("chat.jsonl", [{"prompt": "q" * n, "completion": "a" * n} for n in range(1, 11)])
     text = Files(str(write("a.txt", "some text\n" * 9)))
-    layouts = Files(str(talk), vary_tail=False), text, replace(text, isolate_documents=True), replace(text, document_rows=True)
+    layouts = (
+        Files(str(talk), vary_tail=False),
+        text,
+        replace(text, isolate_documents=True),
+        replace(text, document_rows=True),
+    )
     stored = ["4589af17ae130aed", "32d0733179fdcb97", "1d4d43efaa9ce65a", "7e25e447a21491fb"]
     assert [files.open().fingerprint[:16] for files in layouts] == stored
     with pytest.raises(UserError, match=r"is for chat records, and data\.path=.*a\.txt has none"):
