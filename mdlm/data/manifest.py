@@ -12,8 +12,7 @@ from mdlm.errors import UserError
 
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
-VERSION = 1
-_FORMAT = "mdlm-shards"
+_FORMAT, VERSION = "mdlm-shards", 1
 
 
 class Written(pydantic.BaseModel):

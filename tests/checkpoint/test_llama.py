@@ -240,7 +240,9 @@ def test_a_dry_run_fetches_no_weights_and_a_real_one_fetches_them_once(hub):
 
 def test_the_36b_recipe_tunes_a_small_model_of_its_family_and_exports_bfloat16(tmp_path):
     saved(tmp_path / "base", "seed_oss", head_dim=10)
-    (tmp_path / "chat.json").write_text(json.dumps([{"instruction": f"{n}?", "output": "ab"} for n in range(40)]))
+    (tmp_path / "chat.json").write_text(
+        json.dumps([{"instruction": f"{n}?", "output": "ab"} for n in range(40)])
+    )
     keys = f"recipe=sft_36b init_from={tmp_path}/base data.path={tmp_path}/chat.json trainer.epochs=1"
     train(tmp_path / "run", *keys.split(), "trainer.seq_len=256", "data.answer_tail=4")
     tuned = load_file(tmp_path / "run" / "model" / "model.safetensors")

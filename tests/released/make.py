@@ -1,0 +1,116 @@
+"""Writes what a user of this release would have stored: python -m tests.released.make tests/released/NAME
+
+It also adds this release's public names to names.txt.
+"""
+
+import contextlib
+import importlib
+import inspect
+import json
+import os
+import pkgutil
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import mdlm
+from mdlm.config.files import CONF
+from mdlm.tracking import read_metrics
+from tests.hub import loopback
+
+TINY = """model.dim=8 model.layers=2 model.heads=2 model.ff_dim=8 trainer.seq_len=32 trainer.batch_size=4
+    trainer.log_every=1 trainer.eval_tokens=64 trainer.eval_draws=1 trainer.prompts=[] optimizer.lr=0.002
+    lr_schedule=constant lr_schedule.warmup_steps=2 hardware=cpu hardware.precision=fp32""".split()  # noqa: SIM905
+RUN = [*TINY, "data.path=shards", "optimizer=normuon_adamw", "trainer.ema_decay=0.5"]
+CURVES = [
+    "objective=mdlm optimizer=muon_adamw",
+    "objective=block objective.block_size=4 optimizer=adamw",
+    "objective=autoregressive optimizer=normuon_adamw",
+    "data.path=chat trainer.seq_len=64 data.answer_tail=4",
+]
+IDS = [[*b"To be, or not"]]
+PACKAGES = ("data", "diffusion", "models", "optim", "sampling", "tracking", "diagnostics")
+OTHERS = """mdlm.load mdlm.rows.Rows mdlm.batch.Batch mdlm.vocabulary.Vocabulary mdlm.errors.UserError
+    mdlm.lm.LanguageModel.logits mdlm.lm.LanguageModel.nelbo mdlm.lm.LanguageModel.generate
+    mdlm.lm.LanguageModel.generate_all mdlm.lm.LanguageModel.canvas mdlm.lm.LanguageModel.text"""
+
+
+def command(*words, **variables):
+    subprocess.run([sys.executable, "-m", "mdlm", *words], check=True, env=os.environ | variables)
+
+
+def curve_keys(curve):
+    return list({key.partition("=")[0]: key for key in [*TINY, "trainer.steps=25", *curve.split()]}.values())
+
+
+def store():
+    Path("corpus").mkdir()
+    Path("corpus/text.txt").write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(60)))
+    Path("chat.json").write_text(
+        json.dumps([{"instruction": f"{n}+1?", "output": f"{n + 1}"} for n in range(20)])
+    )
+    command("prepare", "input=corpus", "output=shards", "tokenizer=bytes")
+    command("prepare", "input=chat.json", "output=chat", "tokenizer=bytes")
+    split = ["hardware.processes=2", "hardware.mesh.tensor=2"]  # so that a rank has several files
+    with loopback.serving() as hub, tempfile.TemporaryDirectory() as home:
+        keys = [*RUN, *split, "trainer.steps=2", "run_dir=run", "hub.repo_id=me/model"]
+        command("train", *keys, **loopback.variables(hub, Path(home)))
+        for name, content in hub.files("me/model").items():
+            Path("hub", name).parent.mkdir(parents=True, exist_ok=True)
+            Path("hub", name).write_bytes(content)
+    command("export", "checkpoint=run", "output=export", "dtype=float32")
+    command("train", "-m", *TINY, "data.path=shards", "trainer.steps=1", "seed=0,1", "run_dir=sweep")
+    for heavy in [*Path("sweep").glob("*/checkpoints"), *Path("sweep").glob("*/model")]:
+        shutil.rmtree(heavy)
+
+    def losses(*keys):
+        command("train", *keys, "run_dir=scratch")
+        found = [record["train/loss"] for record in read_metrics(Path("scratch"))]
+        shutil.rmtree("scratch")
+        return found
+
+    expected = {
+        "logits": mdlm.load("run").logits(IDS)[0, :, 32:40].tolist(),
+        "losses": losses(*RUN, "trainer.steps=5"),  # of an unbroken run
+        "curves": {curve: losses(*curve_keys(curve)) for curve in CURVES},
+    }
+    Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+    for pattern in (
+        "*.png",
+        ".saved_in",
+        "multirun.yaml",
+        ".gitattributes",
+    ):  # large, or of this machine alone
+        for file in list(Path().rglob(pattern)):
+            file.unlink()
+
+
+def public_names():
+    packages = [importlib.import_module(f"mdlm.{name}") for name in PACKAGES]
+    names = {f"{package.__name__}.{name}" for package in packages for name in package.__all__}
+    targets = re.findall(
+        r"_target_: (mdlm[\w.]+)", "".join(file.read_text() for file in CONF.rglob("*.yaml"))
+    )
+    return sorted({*names, *targets, *OTHERS.split(), "mdlm.parallel.mesh.TorchCommsMesh"})
+
+
+def arguments_of(name):
+    thing = pkgutil.resolve_name(name)
+    with contextlib.suppress(TypeError, ValueError):
+        if inspect.isfunction(thing) or inspect.isfunction(thing.__init__):
+            return list(inspect.signature(thing).parameters)
+    return []
+
+
+if __name__ == "__main__":
+    listing = Path(__file__).with_name("names.txt")
+    lines = {" ".join([name, *arguments_of(name)]) for name in public_names()}
+    lines |= set(listing.read_text().splitlines() if listing.exists() else [])
+    listing.write_text("\n".join(sorted(lines)) + "\n")
+    Path(sys.argv[1]).mkdir()
+    os.environ.pop("HF_REPO_ID", None)
+    os.chdir(sys.argv[1])
+    store()

@@ -1,0 +1,85 @@
+"""What earlier releases stored still opens, what they learned is still learned, and their names still work."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import mdlm
+from mdlm import export, report
+from mdlm.config.command import compose
+from mdlm.run import entry
+from mdlm.tracking import read_metrics
+from mdlm.train import LITERAL
+from tests.hub.conftest import hub  # noqa: F401
+from tests.hub.loopback import Repo
+from tests.released import make
+from tests.toys import ROOT
+
+HERE = Path(__file__).parent
+RELEASES = sorted(file.parent for file in HERE.glob("*/expected.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def expected(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def losses(*keys, run_dir):
+    entry.train(compose("train", [*keys, f"run_dir={run_dir}"], LITERAL), list(keys))
+    return [record["train/loss"] for record in read_metrics(Path(run_dir))]
+
+
+def test_each_format_has_a_stored_example_of_its_present_version():
+    source = "".join(file.read_text() for file in (ROOT / "mdlm").rglob("*.py"))
+    current = {(kind, int(version)) for kind, version in re.findall(r'"(mdlm-[a-z]+)", (\d+)', source)}
+    stored = (json.loads(file.read_text()) for release in RELEASES for file in release.rglob("*.json"))
+    assert len(current) >= 7
+    assert current <= {(each.get("format"), each.get("version")) for each in stored if isinstance(each, dict)}
+
+
+def test_a_run_a_checkpoint_and_an_export_give_their_logits(expected):
+    export.main(compose("export", ["checkpoint=export", "output=again", "dtype=float32"]))
+    for folder in ("run", "run/checkpoints/step_00000002", "export", "again"):
+        logits = mdlm.load(folder).logits(make.IDS)[0, :, 32:40]
+        torch.testing.assert_close(logits, torch.tensor(expected["logits"]))
+
+
+def test_a_run_continues_from_its_shards_as_an_unbroken_one(expected):
+    before = read_metrics(Path("run"))
+    assert losses(*make.RUN, "trainer.steps=5", run_dir="run") == pytest.approx(expected["losses"], rel=1e-5)
+    assert read_metrics(Path("run"))[:2] == before
+
+
+def test_a_run_continues_from_its_copy_on_the_hub(hub, expected):  # noqa: F811
+    hub.repos["models", "me/model"] = repo = Repo()
+    repo.commit(
+        {str(file.relative_to("hub")): file.read_bytes() for file in Path("hub").rglob("*") if file.is_file()}
+    )
+    found = losses(*make.RUN, "trainer.steps=5", "hub.repo_id=me/model", run_dir="elsewhere")
+    assert found == pytest.approx(expected["losses"], rel=1e-5)
+    assert read_metrics(Path("elsewhere"))[:2] == read_metrics(Path("run"))
+
+
+def test_a_sweep_is_reported(expected):
+    report.main(compose("report", ["sweep=sweep", "output=report"]))
+    bounds = [read_metrics(file.parent)[-1]["val/nelbo"] for file in Path("sweep").glob("*/metrics.jsonl")]
+    assert f"{sum(bounds) / 2:.3f}"[:-1] in Path("report/report.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("curve", make.CURVES)
+def test_the_same_run_learns_the_same(expected, curve):
+    assert losses(*make.curve_keys(curve), run_dir="new") == pytest.approx(
+        expected["curves"][curve], rel=1e-4
+    )
+
+
+def test_public_names_keep_their_arguments_and_none_is_unlisted():
+    listed = [line.split() for line in (HERE / "names.txt").read_text().splitlines()]
+    for name, *arguments in listed:
+        assert make.arguments_of(name)[: len(arguments)] == arguments, name
+    assert set(make.public_names()) <= {name for name, *_ in listed}
