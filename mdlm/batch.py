@@ -10,6 +10,13 @@ import torch
 from torch import Tensor
 
 _MARGIN = 1e-6  # inside a band's edges, so that rounding never sends one rank's row to another band
+_BUCKETS = 32
+
+
+def padding_for(scored: int, positions: int) -> int:
+    """Entries to add to a list of scored positions, so that it has one of a few sizes and is never empty."""
+    bucket = -(-positions // _BUCKETS)
+    return -scored % bucket if scored else bucket
 
 
 @dataclass(frozen=True)

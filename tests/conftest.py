@@ -1,5 +1,7 @@
+import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -24,3 +26,14 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public test files are not in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_curves():
+    """Drawing them is half of a tiny run's time. Runs that are started as commands still do."""
+    with mock.patch("mdlm.tracking.curves.draw_curves"):
+        yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk through all that torch and transformers have imported

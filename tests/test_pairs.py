@@ -116,9 +116,9 @@ def trained(folder):
             starts[f"{number} resumed"] = [f"resume_from={folder}/{number}/checkpoints/step_00000001"]
         for name, start in starts.items():
             config = config_of(*keys(folder, options), f"run_dir={folder / name}", *start)
-            tasks["one" in options].append({"config": config})
-    launch.start(ranks.work_traced, tasks[False], Hardware(device="cpu", processes=2))
-    ranks.work_traced(tasks[True])
+            tasks["one" in options].append({"config": config, "traced": True})
+    launch.start(ranks.work, tasks[False], Hardware(device="cpu", processes=2))
+    ranks.work(tasks[True])
     return folder
 
 

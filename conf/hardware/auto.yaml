@@ -7,7 +7,7 @@ mesh:
   replicate: 1  # copies of the model
   shard: -1  # devices that share one copy; -1: all that are left
   tensor: 1  # devices that share each layer's heads and neurons
-  context: 1  # devices that share each row; auto: the fewest with which a row fits
+  context: 1  # devices that share each row; auto: enough for a row to fit
   pipeline: 1  # stages that the layers are dealt to
 precision: auto  # fp32, or tf32, bf16 or float8 products over float32 weights; auto: bf16 where it is native
 compile: auto  # true, false; auto: if the run is long enough to repay it

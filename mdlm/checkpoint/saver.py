@@ -206,10 +206,12 @@ def export(
 ) -> None:
     """Write the final model as whole tensors, gathered one at a time. Its config.json comes last, so an
     interrupted export is not taken for a model. Files that the user has put there stay."""
-    replica, final = learner.replica, learner.final_weights
-    weights = (
-        (name, replica.whole(name, final.get(name)).to(getattr(torch, dtype))) for name in replica.holdings
-    )
+
+    def gathered(name: str) -> tuple[str, torch.Tensor]:
+        learner.world.max(0)  # while rank 0 writes, the others wait here, where NCCL's timeout does not run
+        return name, learner.replica.whole(name, learner.final_weights.get(name)).to(getattr(torch, dtype))
+
+    weights = map(gathered, learner.replica.holdings)
     if not learner.world.is_main:
         for _ in weights:  # each gather needs every rank
             pass

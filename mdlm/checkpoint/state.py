@@ -12,7 +12,7 @@ from mdlm.checkpoint import tensors
 from mdlm.checkpoint.folders import Manifest
 from mdlm.errors import UserError
 from mdlm.learner import Learner
-from mdlm.parallel.holdings import Held
+from mdlm.parallel.holdings import Held, local
 
 TRAINING = "training"  # the subfolder with all that only a resume needs
 
@@ -37,21 +37,17 @@ def capture(learner: Learner) -> State:
     slots: dict[str, dict[str, Any]] = {}
     for name, weight in weights.items():
         for slot, value in learner.optimizer.state.get(weight, {}).items():
-            key = f"optimizer/{name}/{slot}"
-            if isinstance(value, Tensor) and value.shape == weight.shape:
-                training[key] = replica.held(name, value)
-            elif isinstance(value, DTensor):
-                raise UserError(
-                    f"The optimiser's state {slot} is sharded in a shape of its own, and cannot be saved. "
-                    "Give it the parameter's shape, or keep all of it on every rank."
-                )
-            elif isinstance(value, Tensor):
-                copied |= {key: value} if replica.holdings[name].has_corner(world.rank) else {}
+            if isinstance(value, Tensor):
+                key, tensor, value = f"optimizer/{name}/{slot}", value, _described(slot, value, weight)
+                if value.get("local") or (tensor.shape == weight.shape and not value.get("copied")):
+                    training[key] = replica.held(name, tensor)
+                elif replica.holdings[name].has_corner(world.rank):
+                    copied[key] = tensor
             elif not isinstance(value, int | float | str | None):
                 raise UserError(
                     f"The optimiser's state {slot} cannot be saved. Keep it in a tensor or a number."
                 )
-            slots.setdefault(name, {})[slot] = {"tensor": True} if isinstance(value, Tensor) else value
+            slots.setdefault(name, {})[slot] = value
     training |= {key: Held.whole(value.detach()) for key, value in copied.items()}
     slots = {name: held for of_rank in world.gather(slots) for name, held in of_rank.items()}
     # Some optimisers count steps in their groups. The settings themselves come from the config.
@@ -68,6 +64,18 @@ def capture(learner: Learner) -> State:
     ]
     model = {name: replica.held(name, learner.final_weights[name]) for name in weights}
     return State(model, training, {"slots": slots, "groups": groups})
+
+
+def _described(slot: str, state: Tensor, weight: Tensor) -> dict[str, bool]:
+    """Beside a sharded weight, a plain tensor is this rank's `local` part, or else `copied` on every rank."""
+    if isinstance(state, DTensor) and state.shape != weight.shape:
+        raise UserError(
+            f"The optimiser's state {slot} is sharded in a shape of its own, and cannot be saved. "
+            "Give it the parameter's shape, or keep all of it on every rank."
+        )
+    if isinstance(weight, DTensor) and not isinstance(state, DTensor):
+        return {"tensor": True, "local" if state.shape == local(weight).shape else "copied": True}
+    return {"tensor": True}
 
 
 def load_weights(learner: Learner, folder: Path) -> None:
@@ -98,8 +106,8 @@ def _make_optimizer_state(learner: Learner, saved: dict[str, Any], folder: Path)
             if isinstance(value, dict):
                 key = f"optimizer/{name}/{slot}"
                 shape, dtype = stored[key]
-                if shape == weight.shape:
-                    value = torch.zeros_like(weight, dtype=dtype)  # sharded as the weight is
+                if shape == weight.shape and not value.get("copied"):
+                    value = torch.zeros_like(local(weight) if value.get("local") else weight, dtype=dtype)
                     made[key] = learner.replica.held(name, value)
                 else:
                     # Torch's own rule: a step count stays on the host unless the kernel is fused.

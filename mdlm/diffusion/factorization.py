@@ -10,11 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mdlm.batch import Batch, Visibility
+from mdlm.batch import Batch, Visibility, padding_for
 from mdlm.errors import Count
 from mdlm.rows import Rows
-
-_BUCKETS = 32  # sizes that the list of scored positions can take, so that a step has few shapes
 
 
 @dataclass(frozen=True)
@@ -48,8 +46,7 @@ class Factorization(ABC):
     def batch(self, rows: Rows, masked: np.ndarray, weights: np.ndarray, mask_id: int) -> Batch:
         layout = self.layout(rows, masked, mask_id)
         row, column = np.nonzero(masked)
-        bucket = -(-masked.size // _BUCKETS)
-        padding = -len(row) % bucket if len(row) else bucket
+        padding = padding_for(len(row), masked.size)
         tail = np.zeros_like(masked) if rows.tail is None else rows.tail & rows.maskable
 
         def padded(values: np.ndarray) -> torch.Tensor:

@@ -49,7 +49,8 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
         return
     # On a CPU, adding bf16 to float32 first converts all of it; piece by piece, that stays in the cache.
-    piece = max(2**18, total.numel() // 128) if total.is_cpu else total.numel()
+    is_real = type(total) is Tensor  # a dry run plans for any device
+    piece = 2**18 if total.is_cpu and is_real else total.numel()
     for target, source in zip(total.view(-1).split(piece), (left @ right).view(-1).split(piece), strict=True):
         target += source
 

@@ -74,10 +74,10 @@ class Execution:
 
     def passes(self, rows: int, seq_len: int) -> int:
         passes = max(self.stages, -(-rows // max(1, self.pass_tokens // seq_len)))
-        return passes + -passes % rounds_of(passes, self.stages)
+        return passes + -passes % pipeline_rounds(passes, self.stages)
 
 
-def rounds_of(passes: int, stages: int) -> int:
+def pipeline_rounds(passes: int, stages: int) -> int:
     return -(-passes // (_MOST_PASSES_A_STAGE * stages)) if stages > 1 else 1
 
 
@@ -157,6 +157,7 @@ def with_working_kernels(how: Execution, hardware: Hardware, world: World, model
 
     if how.sdpa != "auto":
         works("sdpa", how.sdpa, "auto", lambda: kernels.sdpa_error(device, dtype, how.sdpa, head_dim))
+    compiled = how.compiled and works("compile", "true", "false", lambda: kernels.compile_error(device))
     return dataclasses.replace(
         how,
         graphed=how.graphed and works("cuda_graphs", "true", "false", lambda: kernels.graphs_error(device)),
@@ -164,7 +165,8 @@ def with_working_kernels(how: Execution, hardware: Hardware, world: World, model
         and works("loss", "cut", "chunked", lambda: kernels.cut_loss_error(device, dtype, classes)),
         flex=how.flex
         and works("attention", "flex", "sdpa", lambda: kernels.flex_error(device, dtype, head_dim)),
-        compiled=how.compiled and works("compile", "true", "false", lambda: kernels.compile_error(device)),
+        compiled=compiled,
+        async_tensor=how.async_tensor and compiled,
     )
 
 

@@ -11,7 +11,8 @@ from torch import nn
 
 from mdlm.errors import UserError
 from mdlm.models import Denoiser
-from mdlm.parallel import devices, layers
+from mdlm.parallel import devices, layers, tensor_parallel
+from mdlm.parallel.layout import Layout
 
 _TILE = 16  # the kernels need every width to be a multiple of this
 
@@ -41,7 +42,7 @@ class Float8:
         """The head is outside the layers, and so never among them."""
         return {name: module for name, module in _linears(model).items() if not self._skips(name)}
 
-    def check(self, model: Denoiser, tensor_ranks: int) -> None:
+    def check(self, model: Denoiser, layout: Layout) -> None:
         names = list(_linears(model))
         for pattern in self.skip:
             if not fnmatch.filter(names, pattern):
@@ -51,12 +52,18 @@ class Float8:
                 )
         if not self.chosen(model):
             raise UserError("hardware.float8.skip leaves nothing in float8. Use hardware.precision=bf16.")
-        tile = _TILE * tensor_ranks
+        tile, shards = _TILE * layout.tensor, layout.shard * layout.context
         for name, module in self.chosen(model).items():
             if not self.emulate and (module.in_features % tile or module.out_features % tile):
                 raise UserError(
                     f"float8 needs widths that are multiples of {tile}, and {name} is {module.out_features} × "
                     f"{module.in_features}. Change the model, or list it in hardware.float8.skip."
+                )
+            ways = layout.tensor if tensor_parallel.cut_dimension(f"{name}.weight") == 0 else 1
+            if self.all_gather and module.out_features % (ways * shards):  # torchao does not pad
+                raise UserError(
+                    f"hardware.float8.all_gather=true needs equal shards, and the {module.out_features} rows of "
+                    f"{name} do not divide by {ways * shards}. Turn it off, or change hardware.mesh."
                 )
 
     def convert(self, model: Denoiser, dtype: torch.dtype) -> None:

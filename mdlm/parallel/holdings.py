@@ -93,10 +93,10 @@ def holdings_of(model: Denoiser, layout: Layout) -> dict[str, Holding]:
         if in_layer := owner == "layers" and layout.splits_passes:
             layer = int(rest.partition(".")[0])
             stages = [s for s in range(last + 1) if layer in layout.layers_of(s, len(model.layers))]
+        elif parameter is model.head():
+            stages = sorted({0, last}) if owner == "embedding" else [last]
         else:
-            stages = (
-                [last] if owner in ("norm", "output") else sorted({0, last * (parameter is model.head())})
-            )
+            stages = [last if owner == "norm" else 0]
         tensor_dim = tensor_parallel.cut_dimension(name) if in_layer and layout.tensor > 1 else None
         parts = getattr(model.get_submodule(name.rpartition(".")[0]), "parts", parameter.shape[:1])
         holdings[name] = Holding(

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+Forward = Callable[..., Tensor]  # takes the layer, then its inputs
+
 SDPA_KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "flash4": SDPBackend.FLASH_ATTENTION,  # once activated, it stands in for torch's own
@@ -26,21 +28,30 @@ def prepare(
     sdpa: str = "auto",
     compiled: bool = False,
     graphed: bool = False,
+    has_dtensors: bool = False,
 ) -> None:
     plain = _forward if sdpa == "auto" else _forward_preferring(sdpa)
-
-    def recomputed(layer: nn.Module, *inputs: Any) -> Tensor:
-        if recompute == "ops":
-            return checkpoint(plain, layer, *inputs, use_reentrant=False, context_fn=_keep_products)
-        return checkpoint(plain, layer, *inputs, use_reentrant=False)
-
     # Inductor's patterns would fuse the attention again.
     options: Any = {"pattern_matcher": sdpa != "math", "triton.cudagraphs": graphed}
+
+    def fast(forward: Forward) -> Forward:
+        # Static, so that a shape's kernels do not depend on the shapes that came before it.
+        return torch.compile(forward, dynamic=False, options=options) if compiled else forward
+
+    def recomputed(forward: Forward) -> Forward:
+        kept: Any = {"context_fn": _keep_products} if recompute == "ops" else {}
+        return lambda layer, *inputs: checkpoint(forward, layer, *inputs, use_reentrant=False, **kept)
+
     every = recompute if isinstance(recompute, int) else 1
     for index, layer in enumerate(layers):
-        training = recomputed if recompute != "none" and index % every == 0 else plain
-        if compiled:  # static, so that a shape's kernels do not depend on the shapes that came before it
-            training = torch.compile(training, dynamic=False, options=options)
+        if recompute == "none" or index % every:
+            training = fast(plain)
+        elif (
+            has_dtensors and recompute != "ops"
+        ):  # a compiled checkpoint would have to save their mesh, and cannot
+            training = recomputed(fast(plain))
+        else:
+            training = fast(recomputed(plain))
         _replace_forward(layer, training, plain)
     if compiled:  # the layers share their compiled code, but each curriculum phase adds a shape or two
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_SHAPES)
@@ -69,7 +80,7 @@ def _forward(layer: nn.Module, *inputs: Any) -> Tensor:
     return type(layer).forward(layer, *inputs)
 
 
-def _forward_preferring(sdpa: str) -> Callable[..., Tensor]:
+def _forward_preferring(sdpa: str) -> Forward:
     activate(sdpa)
     # Only a preference, since the flash kernels take no mask, and validation and sampling bring masks.
     order = list(dict.fromkeys([SDPA_KERNELS[sdpa], SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
@@ -86,6 +97,8 @@ _keep_products = functools.partial(
     create_selective_checkpoint_contexts,
     [
         _aten.mm.default,
+        _aten.addmm.default,
+        _aten._scaled_mm.default,
         _aten._scaled_dot_product_flash_attention_for_cpu.default,
         _aten._scaled_dot_product_flash_attention.default,
         _aten._scaled_dot_product_efficient_attention.default,
@@ -94,9 +107,7 @@ _keep_products = functools.partial(
 )
 
 
-def _replace_forward(
-    layer: nn.Module, training: Callable[..., Tensor], inference: Callable[..., Tensor]
-) -> None:
+def _replace_forward(layer: nn.Module, training: Forward, inference: Forward) -> None:
     """Validation and sampling stay eager: they bring many shapes, and too little work to repay compiling."""
 
     def forward(self: nn.Module, *inputs: Any) -> Tensor:

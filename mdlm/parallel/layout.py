@@ -3,9 +3,11 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from mdlm.errors import UserError
 from mdlm.models import Denoiser, Transformer
+from mdlm.parallel import tensor_parallel
 
 
 @dataclass(frozen=True)
@@ -58,33 +60,55 @@ class Layout:
         """Why this model cannot be split so, with rows of these lengths."""
         if not self.splits_passes:
             return None
-        if not isinstance(model, Transformer) or type(model).forward is not Transformer.forward:
+        if not isinstance(model, Transformer) or not _keeps_its_plan(model, self.spans > 1):
             return (
                 f"hardware.mesh.tensor, context and pipeline cut mdlm's Transformer apart, and cannot cut a "
-                f"{type(model).__name__}. Leave them at 1, or choose another model."
+                f"{type(model).__name__}, whose layers or forward differ. Leave them at 1, or choose another model."
             )
+        return self._stage_obstacle(model) or self._span_obstacle(model, lengths)
+
+    def _stage_obstacle(self, model: Transformer) -> str | None:
         if self.pipeline > len(model.layers):
             return (
                 f"hardware.mesh.pipeline={self.pipeline} is more than model.layers={len(model.layers)}. "
                 "Every stage needs a layer, so lower it."
             )
-        heads, kv_heads, _ = (rows // model.head_dim for rows in model.get_submodule(_QKV).parts)  # type: ignore[union-attr]
-        ff_dim = model.get_parameter(_DOWN).shape[1]
+        first = [model.embedding, *model.layers[: len(self.layers_of(0, len(model.layers)))]]
+        if self.pipeline > 1 and not any(p.requires_grad for module in first for p in module.parameters()):
+            return f"With hardware.mesh.pipeline={self.pipeline}, the first stage has only frozen weights. Lower it."
+        return None
+
+    def _span_obstacle(self, model: Transformer, lengths: list[int]) -> str | None:
+        if self.spans == 1:
+            return None
+        layer: Any = model.layers[0]
+        heads, kv_heads, _ = (rows // model.head_dim for rows in layer.attention.qkv.parts)
+        ff_dim = layer.mlp.down.in_features
         if (most := math.gcd(kv_heads, ff_dim)) % self.tensor:
             return (
                 f"hardware.mesh.tensor={self.tensor} must divide the model's {heads} query heads, {kv_heads} "
                 f"key/value heads and model.ff_dim={ff_dim}. Use a divisor of {most}, or hardware.mesh.context."
             )
         if uneven := [length for length in lengths if length % self.spans]:
+            fix = f"Make trainer.seq_len, and the curriculum's lengths, a multiple of {self.spans}."
             return (
                 f"hardware.mesh.context={self.context} × hardware.mesh.tensor={self.tensor} cuts a row into "
                 f"{self.spans} equal spans, and rows have {uneven[0]:,} tokens. "
-                f"Make trainer.seq_len, and the curriculum's lengths, a multiple of {self.spans}."
+                + ("For these images, use shard or pipeline." if model.vocabulary.image else fix)
             )
         return None
 
 
-_QKV, _DOWN = "layers.0.attention.qkv", "layers.0.mlp.down.weight"
+def _keeps_its_plan(model: Transformer, cuts_layers: bool) -> bool:
+    """A subclass may change how tokens go in. To be cut through, its layers must be Transformer's own."""
+    if type(model).forward is not Transformer.forward or list(model.parameters(recurse=False)):
+        return False
+    if not cuts_layers:
+        return True
+    is_stock = all(
+        type(module).__module__.startswith(("mdlm.", "torch.")) for module in model.layers.modules()
+    )
+    return is_stock and not model.reads_neighbours and not any(map(tensor_parallel.unplanned, model.layers))
 
 
 def allowed(layouts: list[Layout], model: Denoiser, lengths: list[int]) -> list[Layout]:

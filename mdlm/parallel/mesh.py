@@ -53,34 +53,32 @@ class Mesh:
             "Change them, or hardware.processes."
         )
 
-    def check_available(self, layout: Layout) -> None:
-        """Before any work, raise a `UserError` if `connected` could not serve this layout here."""
+    def check_available(self) -> None:
+        """Before any work, raise a `UserError` if `connected` could not work here."""
 
     @contextmanager
     def connected(self, device: torch.device, layout: Layout) -> Iterator[Meshes]:
         """Every rank calls this, after joining torch.distributed's default group."""
 
         def grid(**sizes: int) -> DeviceMesh:
-            return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+            sizes = {"pipeline": layout.pipeline, "replicate": layout.replicate, **sizes}
+            used = {axis: size for axis, size in sizes.items() if size > 1 or axis == "shard"}
+            return init_device_mesh(device.type, tuple(used.values()), mesh_dim_names=tuple(used))
 
-        def axis(before: int, size: int) -> DeviceMesh:
-            return grid(before=before, axis=size, after=layout.ranks // (before * size))["axis"]
+        def among(size: int, stride: int) -> DeviceMesh:
+            groups = torch.arange(layout.ranks).view(-1, size, stride).mT.reshape(-1, size).tolist()
+            return DeviceMesh.from_group(dist.new_subgroups_by_enumeration(groups)[0], device.type)
 
-        outer, shards = (
-            {"pipeline": layout.pipeline, "replicate": layout.replicate},
-            layout.shard * layout.context,
-        )
-        fsdp = _fsdp_axes(layout)
         _clear_sharding_prop_cache()  # DTensor would take an earlier run's equal mesh, and its groups, for this one
-        whole = grid(**outer, shard=shards, tensor=layout.tensor)
-        has_tensor, has_pipeline = layout.tensor > 1, layout.pipeline > 1
+        fsdp, has_tensor, has_pipeline = _fsdp_axes(layout), layout.tensor > 1, layout.pipeline > 1
+        whole = grid(shard=layout.shard * layout.context, tensor=layout.tensor)
         yield Meshes(
             layers=whole[fsdp],
-            ends=grid(**outer, shard=shards * layout.tensor)[fsdp] if has_tensor else whole[fsdp],
+            ends=(grid(shard=layout.shard * layout.spans) if has_tensor else whole)[fsdp],
             tensor=whole["tensor"] if has_tensor else None,
-            context=axis(layout.pipeline * layout.readers, layout.context) if layout.context > 1 else None,
+            context=among(layout.context, stride=layout.tensor) if layout.context > 1 else None,
             pipeline=whole["pipeline"] if has_pipeline else None,
-            stage=axis(layout.pipeline, layout.readers * layout.spans) if has_pipeline else None,
+            stage=among(layout.readers * layout.spans, stride=1) if has_pipeline else None,
         )
 
 
@@ -90,14 +88,15 @@ class TorchCommsMesh(Mesh):
 
     backend: str | None = None  # such as ncclx; None: nccl on CUDA, and otherwise gloo
 
-    def check_available(self, layout: Layout) -> None:
-        if (
-            layout.splits_passes
-        ):  # each mesh that it makes takes the default group's place, so there is only one
+    def __post_init__(self) -> None:
+        # Each mesh that it makes takes the default group's place, so there can be only one.
+        if (self.tensor, self.context, self.pipeline) != (1, 1, 1):
             raise UserError(
-                f"The torchcomms mesh can only replicate and shard, and this one has {layout}. "
-                "Drop hardware.mesh._target_, or leave tensor, context and pipeline at 1."
+                "The torchcomms mesh can only replicate and shard. "
+                "Drop hardware.mesh._target_, or leave hardware.mesh.tensor, context and pipeline at 1."
             )
+
+    def check_available(self) -> None:
         _torchcomms()
 
     @contextmanager

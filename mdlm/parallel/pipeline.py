@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from mdlm.batch import Batch
-from mdlm.parallel.execution import rounds_of
+from mdlm.parallel.execution import pipeline_rounds
 from mdlm.parallel.stage import Stage
 
 
@@ -31,7 +31,7 @@ class Pipeline(nn.Module):
 
     def backward(self, batches: Sequence[Batch]) -> list[Tensor]:
         """On the last stage, returns each pass's shares of the loss."""
-        rounds = rounds_of(len(batches), self.count)
+        rounds = pipeline_rounds(len(batches), self.count)
         shape = (len(batches) // rounds, *max(map(self.stage.stream_shape, batches)))
         if self.schedule is None or shape != self.shape:
             self.schedule = None  # frees its buffers first

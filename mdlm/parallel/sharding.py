@@ -38,9 +38,8 @@ def parallelise(model: Denoiser, world: World, how: Execution) -> Replica:
             tensor_parallel.split(layer, meshes.tensor, how.dtype)
         if how.async_tensor:
             tensor_parallel.overlap_with_products(meshes.tensor)
-    layers.prepare(
-        mine, how.recompute, "math" if how.unfused_attention else how.sdpa, how.compiled, how.graphed
-    )
+    sdpa = "math" if how.unfused_attention else how.sdpa
+    layers.prepare(mine, how.recompute, sdpa, how.compiled, how.graphed, has_dtensors=world.layout.tensor > 1)
     if meshes:
         before_pass = _shard(scorer, mine, meshes, how.defer_reduction)
         scorer.to_empty(device=world.device)

@@ -13,14 +13,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
-from mdlm.batch import Batch
+from mdlm.batch import Batch, padding_for
 from mdlm.loss import Scorer
 from mdlm.loss.scorer import autocast
 from mdlm.models import Transformer
 from mdlm.models.shift import predecessors
 from mdlm.parallel.world import World
-
-_BUCKETS = 32  # sizes that a span's list of scored positions can take
 
 
 @dataclass(frozen=True)
@@ -64,8 +62,7 @@ class Stage(Scorer):
             column = predecessors(self._positions(batch).expand(rows, length), batch.visibility)[row, column]
         is_mine = (span.start <= column) & (column < span.stop) & (batch.weights != 0)
         places = is_mine.nonzero()[:, 0]
-        bucket = -(-rows * width // _BUCKETS)
-        padding = (0, -len(places) % bucket if len(places) else bucket)
+        padding = (0, padding_for(len(places), rows * width))
         lists = {
             "scored": row * width + column - span.start,
             "targets": batch.targets,

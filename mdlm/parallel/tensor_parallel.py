@@ -31,6 +31,12 @@ def cut_dimension(parameter: str) -> int | None:
     return 1 if module in _CLOSING and leaf == "weight" else None
 
 
+def unplanned(layer: nn.Module) -> list[str]:
+    """The parameters that `split` would not know how to treat."""
+    known = {*_OPENING, *_CLOSING, *_NORMS}
+    return [name for name, _ in layer.named_parameters() if f".{name}".split(".")[-2] not in known]
+
+
 def split(layer: nn.Module, mesh: DeviceMesh, dtype: torch.dtype) -> None:
     """A rank's rows of a fused projection are its share of each part, as `Holding.boxes` fills them. So its
     product splits as the whole one did, and its query heads meet their own keys."""
@@ -46,7 +52,10 @@ def split(layer: nn.Module, mesh: DeviceMesh, dtype: torch.dtype) -> None:
             plan[name] = RowwiseParallel(output_layouts=Shard(1))
         elif kind in _NORMS and list(module.parameters()):
             plan[name] = SequenceParallel(sequence_dim=_NORMS[kind], use_local_output=True)
+    frozen = [name for name, parameter in layer.named_parameters() if not parameter.requires_grad]
     parallelize_module(layer, mesh, plan, src_data_rank=None)
+    for name in frozen:  # it thaws the norms
+        layer.get_parameter(name).requires_grad_(False)
 
 
 def overlap_with_products(mesh: DeviceMesh) -> None:

@@ -45,7 +45,12 @@ def dry_run(setup: Setup) -> float:
         f"the largest has {most.largest:,} entries",
     )
     hours = work.flops / (flops * setup.run.planned_mfu) / 3600
-    plan.line("time", f"{hours:,.2f} hours at {setup.run.planned_mfu:.0%} MFU (planned_mfu)")
+    step, every = hours / stream.steps, min(setup.save.every or stream.steps, stream.steps)
+    plan.line(
+        "time",
+        f"{hours:,.2f} hours at {setup.run.planned_mfu:.0%} MFU (planned_mfu): {3600 * step:,.2f} s a step, "
+        f"and {step * every:,.2f} hours between saves (save.every)",
+    )
     if most.bytes > memory:
         log.warning(
             "This does not fit. Lower hardware.micro_batch_size, set hardware.activation_checkpoint=full or "
@@ -76,6 +81,6 @@ def _peak_on(number: int, setup: Setup, stream: RowStream, how: Execution) -> Pe
         learner.update(1, batches)
     batch_size, seq_len = stream.shape(step)
     passes = how.passes(-(-batch_size // layout.readers), seq_len)
-    unseen = passes // execution.rounds_of(passes, stages) - len(batches) if stages > 1 else 0
+    unseen = passes // execution.pipeline_rounds(passes, stages) - len(batches) if stages > 1 else 0
     buffer = 4 * setup.blueprint.head().shape[1] * batches[0].tokens.numel() // layout.spans
     return Peak(run.memory.peak + 2 * max(unseen, 0) * buffer, run.memory.largest)

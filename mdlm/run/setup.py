@@ -87,12 +87,12 @@ class Setup:
         self.make_optimizer(sketch, WholeMatrices())
         allowed(layouts, sketch, [self.trainer.seq_len])
         if self.hardware.precision == "float8":
-            self.hardware.float8.check(sketch, layouts[0].tensor)
+            self.hardware.float8.check(sketch, layouts[0])
         if not self.run.dry_run:
             if corpus is None and isinstance(data, Files):
                 data.required_path()  # before any weights are fetched
             self.hardware.check_available()
-            self.hardware.mesh.check_available(layouts[0])
+            self.hardware.mesh.check_available()
         self.origin = origin.folder(config)
         inherited = read_tokenizer(self.origin) if self.origin else None
         self.corpus: Corpus = corpus or data.open(inherited=inherited, download=not self.run.dry_run)

@@ -74,7 +74,7 @@ def test_the_command_line_replaces_the_recipes_option_whole():
         ("masking=polynomial masking.power=0", "masking.power=0"),
         ("masking._target_=nowhere.Schedule", "masking._target_=nowhere.Schedule cannot be imported"),
         ("masking._target_=mdlm.diffusion.Schedule", "lacks rate and slope"),
-        ("hardware.precision=fp16", "'fp32', 'tf32' or 'bf16'"),
+        ("hardware.precision=fp16", "'tf32', 'bf16' or 'float8'"),
         ("hardware=cpu4 hardware.mesh.replicate=3", "does not make the 4 processes"),
         ("hardware=a100x8 hardware.processes=999", "needs 999 CUDA GPU.*hardware.device=cpu"),
         ("data.path=missing.txt", "missing.txt"),

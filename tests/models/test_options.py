@@ -123,7 +123,7 @@ def test_a_checkpoint_without_the_newer_keys_resumes_and_starts_a_run(tmp_path):
         ("model.rope_theta=null model.rope_scaling={kind:linear,factor:2}", "turns it off"),
         ("recipe=mnist_laptop model.rope_theta=null", "turns it off"),
         ("recipe=mnist_laptop model.norm=batch", "'rms' or 'layer'"),
-        ("recipe=mnist_laptop +model.norms=layer", "Did you mean norm"),
+        ("recipe=mnist_laptop +model.norms=layer", "Did you mean model.norm"),
     ],
 )
 def test_a_mistake_is_named(mistake, message):

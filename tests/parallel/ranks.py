@@ -1,8 +1,10 @@
 """What the ranks of the multi-process tests run. One launch serves many checks."""
 
+import gc
 import os
 import signal
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +14,7 @@ from safetensors.torch import save_file
 
 from mdlm import diffusion
 from mdlm.checkpoint import state
+from mdlm.models import Transformer
 from mdlm.optim import muon
 from mdlm.parallel import replica
 from mdlm.parallel.holdings import local
@@ -81,31 +84,59 @@ def restore(config, checkpoints, file):
 
 
 def work(tasks):
+    gc.freeze()
     for task in tasks:
-        # On a CPU, Cut Cross-Entropy would compile itself for each shape.
-        torch.compiler.set_stance(
-            "default" if task["config"]["hardware"]["compile"] is True else "force_eager"
-        )
-        if "trace" in task:
-            trace(task["config"], task["trace"])
-        elif "restore" in task:
-            restore(task["config"], task["checkpoints"], task["restore"])
-        elif "layer by layer" in task:
-            with mock.patch.object(replica, "_GATHERED_AT_ONCE", 0):
+        with ExitStack() as patches:
+            patches.enter_context(mock.patch("mdlm.tracking.curves.draw_curves"))
+            if task.get("traced"):
+                patches.enter_context(mock.patch.object(torch, "compile", _traced))
+            if task.get("layer by layer"):
+                patches.enter_context(mock.patch.object(replica, "_GATHERED_AT_ONCE", 0))
+            if "trace" in task:
+                trace(task["config"], task["trace"])
+            elif "restore" in task:
+                restore(task["config"], task["checkpoints"], task["restore"])
+            else:
                 job.train(Setup(task["config"]), ["test"])
-        else:
-            job.train(Setup(task["config"]), ["test"])
 
 
-def work_traced(tasks):
-    """Compiled layers are traced and split into a forward and a backward graph, but no C++ is made of them."""
-    real = torch.compile
+def _traced(function, dynamic=None, compile=torch.compile, **_):
+    """It is split into a forward and a backward graph, but no C++ is made of them."""
+    return compile(function, dynamic=dynamic, backend="aot_eager")
 
-    def traced(function, dynamic=None, **_):
-        return real(function, dynamic=dynamic, backend="aot_eager")
 
-    with mock.patch.object(torch, "compile", traced), mock.patch("mdlm.tracking.curves.draw_curves"):
-        work(tasks)
+class OwnHead(Transformer):
+    """With a head of its own, and a frozen norm."""
+
+    def __init__(self, vocabulary, **keys):
+        super().__init__(vocabulary, **keys)
+        self.scores = torch.nn.Linear(keys["dim"], vocabulary.size, bias=False)
+        self.layers[0].mlp_norm.requires_grad_(False)
+
+    def head(self):
+        return self.scores.weight
+
+
+class ExtraNorm(Transformer):
+    def __init__(self, vocabulary, **keys):
+        super().__init__(vocabulary, **keys)
+        self.layers[1].mlp_norm = torch.nn.Sequential(self.layers[1].mlp_norm, torch.nn.RMSNorm(keys["dim"]))
+
+
+class PlainState(torch.optim.Optimizer):
+    """Keeps its momentum as this rank's plain part, and a tensor of the whole shape on every rank."""
+
+    def __init__(self, params, lr, **_):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                gradient, slots = local(weight.grad), self.state[weight]
+                slots.setdefault("steps", torch.zeros(weight.shape)).add_(1)
+                slots.setdefault("momentum", torch.zeros_like(gradient)).lerp_(gradient, 0.5)
+                local(weight).sub_(slots["momentum"] * slots["steps"].mean() * group["lr"])
 
 
 class Hazard(diffusion.Stratified):

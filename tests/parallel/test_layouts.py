@@ -51,6 +51,9 @@ CASES = {
         ("pipeline=2", ""),
     ],
     "optimizer=adamw optimizer._target_=torch.optim.AdamW +optimizer.foreach=true": [("tensor=2", "")],
+    "model._target_=tests.parallel.ranks.OwnHead": [
+        ("pipeline=2 tensor=2", "compile=true activation_checkpoint=full")
+    ],
     "hardware.precision=bf16": [("tensor=2 context=2", ""), ("pipeline=2", "")],
     FLOAT8: [("shard=4", ""), SAME_ROUNDING, ("tensor=2", "float8.all_gather=true")],
 }
@@ -62,7 +65,8 @@ RUN = """optimizer=normuon_adamw trainer.ema_decay=0.5 trainer.steps=3 save.ever
 def keys(learned, mesh=None, hardware=""):
     steps = [] if "trainer.steps" in learned else ["trainer.steps=2"]
     layout = ["processes=4", *(f"mesh.{axis}" for axis in mesh.split()), *hardware.split()] if mesh else []
-    return [*MODEL.split(), *learned.split(), *steps, *(f"hardware.{key}" for key in layout)]
+    words = [*MODEL.split(), *learned.split(), *steps, *(f"hardware.{key}" for key in layout)]
+    return list({word.partition("=")[0]: word for word in words}.values())
 
 
 @pytest.fixture(scope="module")
@@ -80,13 +84,19 @@ def launched(tmp_path_factory):
     train(folder / "one", *keys(RUN))
     saved = {name: str(folder / name / "checkpoints" / "step_00000002") for name in ("one", *MAIN)}
     tasks = [
-        {"config": config(*trace), "trace": str(folder / f"trace {n}")} for n, trace in enumerate(TRACES)
+        {"config": config(*trace), "trace": str(folder / f"trace {n}"), "traced": True}
+        for n, trace in enumerate(TRACES)
     ]
     tasks += [run(mesh, mesh) for mesh in MAIN]
     tasks += [run("resumed", MAIN[-1], f"resume_from={saved[MAIN[-1]]}") | {"layer by layer": True}]
     tasks += [
         {"config": config(RUN, m), "checkpoints": saved, "restore": str(folder / f"on {m}")} for m in MAIN
     ]
+    plain = "optimizer._target_=tests.parallel.ranks.PlainState trainer.steps=2 save.every=1 trainer.eval_tokens=16"
+    for name, start in (("plain", "null"), ("plain resumed", folder / "plain/checkpoints/step_00000001")):
+        tasks += [
+            {"config": config_of(*keys(plain, "shard=4"), f"run_dir={folder / name}", f"resume_from={start}")}
+        ]
     launch.start(ranks.work, tasks, Hardware(device="cpu", processes=4))
     for number, learned in enumerate(CASES):
         ranks.trace(config(learned), folder / f"one {number}")
@@ -150,9 +160,15 @@ def test_a_split_run_resumes_bit_for_bit_and_samples_a_layer_at_a_time(launched)
     assert resumed.read_bytes() == unbroken.read_bytes()
 
 
+def test_an_optimisers_plain_state_resumes_on_every_rank(launched):
+    assert weights_of(launched / "plain resumed") == weights_of(launched / "plain")
+
+
 @pytest.mark.parametrize(
     ("mesh", "learned", "message"),
     [
+        ("tensor=2", "model._target_=tests.parallel.ranks.ExtraNorm", "cannot cut a ExtraNorm"),
+        ("shard=4", f"{FLOAT8} hardware.float8.all_gather=true model.head_dim=6 model.ff_dim=15", "30 rows"),
         ("tensor=3", "", "tensor=3, which does not make the 4 processes"),
         (
             "tensor=4",
