@@ -12,24 +12,19 @@ AutoModel.from_pretrained(FOLDER, trust_remote_code=True). See docs/pretrained.m
 """
 
 import logging
-from pathlib import Path
 from typing import Literal
 
 from mdlm import outputs
 from mdlm.checkpoint.names import on_disk
 from mdlm.config.command import Config, run
 from mdlm.config.instantiate import checked
-from mdlm.errors import UserError
 
 log = logging.getLogger("mdlm.export")
 
 
 def export(checkpoint: str, output: str, dtype: Literal["float32", "bfloat16", "float16"]) -> None:
-    if not output:
-        raise UserError("output= is empty. Name a new or empty folder.")
-    folder = Path(output).expanduser()
     on_disk(checkpoint)
-    outputs.check_writable(folder, "output")
+    folder = outputs.writable_folder(output, "output")
     import torch
 
     from mdlm.checkpoint.locate import locate

@@ -1,6 +1,7 @@
-"""Files that commands write: checked before the work starts, and stamped with its settings."""
+"""Files that commands write: checked before the work starts, stamped with its settings, and written whole."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,8 +19,8 @@ def claim(name: str | None, key: str, mark: bytes) -> Path | None:
     """Make sure that `name` can be written. A file is replaced only if it holds `mark`, as our own do."""
     if name is None:
         return None
-    path = Path(name).expanduser()
-    try:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for unknown users)
+    with writing(path, key):
         if path.is_dir() or name.endswith(os.sep):
             raise UserError(f"{key}={name} is a folder. Name a file in it.")
         if path.is_file():
@@ -31,10 +32,8 @@ def claim(name: str | None, key: str, mark: bytes) -> Path | None:
                     "Name another file, or delete that one."
                 )
         elif not path.exists():  # what is left is a device or a pipe, such as /dev/stdout
-            check_writable(path, key)
+            writable_folder(name, key)
             path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"{key}={name} cannot be written: {error.strerror}. Name another place.") from None
     return path
 
 
@@ -47,11 +46,20 @@ def provenance(config: dict[str, Any], folder: Path, step: int, device: str) -> 
     }
 
 
-def check_writable(folder: Path, key: str) -> None:
-    """Make sure that files can be written in `folder`, without making it."""
+def writable_folder(name: str | Path, key: str) -> Path:
+    """The folder that `key` names, if it can be made and written. Nothing is left behind."""
+    folder, fix = Path(os.path.expanduser(name)), "Name a local folder that is writable."  # noqa: PTH111
+    if scheme := re.match(r"\w+://", str(name)):  # the rest of an address may hold a password
+        raise UserError(f"{key}={scheme[0]}... is an address. {fix}")
+    if not str(name).strip() or str(folder).startswith("~"):
+        raise UserError(f"{key}={name} names no folder. {fix}")
     with writing(folder, key):
-        nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
-        tempfile.TemporaryFile(dir=nearest).close()
+        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
+    return folder
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
 
 
 @contextmanager
@@ -62,3 +70,18 @@ def writing(path: Path, key: str) -> Iterator[None]:
         raise UserError(
             f"{key}={path} cannot be written: {error.strerror or error}. Make room, or name another place."
         ) from None
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """A reader sees the old file or the new one, never a part. It is for one writer at a time."""
+    data = content.encode() if isinstance(content, str) else content
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    try:
+        partial.replace(path)
+    except OSError:  # a mounted bucket cannot rename, but shows a file only once it is closed
+        path.write_bytes(data)
+        partial.unlink()

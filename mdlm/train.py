@@ -18,8 +18,6 @@ Common keys:
 --cfg job prints every key with its value; docs/keys.md explains them.
 """
 
-from pathlib import Path
-
 from mdlm import outputs
 from mdlm.config import command
 from mdlm.parallel import cluster
@@ -40,7 +38,9 @@ LITERAL = (
 def train(config: command.Config) -> float | None:
     """Returns the final val/nelbo."""
     if cluster.is_only_task() and not config["dry_run"]:  # before waiting for torch and the data
-        outputs.check_writable(Path(str(config["run_dir"] or "runs")).expanduser(), "run_dir")
+        outputs.writable_folder(str(config["run_dir"] or "runs"), "run_dir")
+        if save_dir := config["save"]["dir"]:
+            outputs.writable_folder(str(save_dir), "save.dir")
     from mdlm.parallel import launch
     from mdlm.run import entry
 

@@ -1,27 +1,13 @@
-"""Small files that are never seen half written, and JSON that carries a format version."""
+"""JSON that carries a format version."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from mdlm.errors import UserError
+from mdlm.outputs import write_whole
 
 _MAX_JSON_BYTES = 64 * 2**20
-
-
-def write_whole(path: Path, content: str | bytes) -> None:
-    data = content.encode() if isinstance(content, str) else content
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    try:
-        partial.replace(path)
-    except OSError:  # a mounted bucket cannot rename, but shows a file only once it is closed
-        path.write_bytes(data)
-        partial.unlink()
 
 
 def write_versioned(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:

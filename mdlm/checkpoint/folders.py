@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mdlm.checkpoint.files import read_versioned, write_versioned, write_whole
+from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.errors import UserError
+from mdlm.outputs import write_whole
 
 MANIFEST = "checkpoint.json"
 RUN_ID = "run_id"  # among its settings, since the checkpoints may be all that outlives a job

@@ -14,6 +14,7 @@ import yaml
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.errors import UserError
+from mdlm.hub_client import is_repo_id
 from mdlm.tracking import read_metrics
 
 RECORD = "training.json"
@@ -74,10 +75,9 @@ def public_place(name: str) -> str:
 
     if re.fullmatch(r"bytes|bundled:\w+|hf://datasets/[\w./@*-]+", name):
         return name
-    if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not Path(name).exists():
-        with suppress(ValueError):
-            files = (try_to_load_from_cache(name, file) for file in ("config.json", "tokenizer.json"))
-            return name if any(isinstance(file, str) for file in files) else WITHHELD
+    if is_repo_id(name, needs_owner=False) and not Path(name).exists():
+        files = (try_to_load_from_cache(name, file) for file in ("config.json", "tokenizer.json"))
+        return name if any(isinstance(file, str) for file in files) else WITHHELD
     return WITHHELD
 
 

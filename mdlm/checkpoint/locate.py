@@ -10,6 +10,7 @@ from mdlm.checkpoint.llama import Llama
 from mdlm.checkpoint.model import CONFIG, ModelConfig
 from mdlm.checkpoint.names import on_disk
 from mdlm.errors import UserError
+from mdlm.hub_client import explained
 
 log = logging.getLogger(__name__)
 
@@ -88,12 +89,7 @@ def _download(name: str, key: str, patterns: list[str], quiet: bool) -> Path:
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | ({"disable": True} if quiet else {}))
 
-    try:
+    with explained(f"{key}={name} does not exist on disk, and", "Check the name."):
         unwanted = ["*/*", "consolidated*"]  # Mistral's repos hold their weights a second time
         top = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=unwanted, tqdm_class=Bar))
         return top if (top / CONFIG).exists() else remote.newest_checkpoint(name) or top
-    except Exception as error:  # the client raises its HTTP library's errors too, which differ by version
-        raise UserError(
-            f"{key}={name} does not exist on disk, and the Hub did not serve it ({type(error).__name__}). "
-            "Check the name; for a private repo, run `hf auth login`."
-        ) from None

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from mdlm.checkpoint import tensors
-from mdlm.checkpoint.files import read_versioned, write_versioned, write_whole
+from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.config.instantiate import checked, instantiate
 from mdlm.data import Tokenizer, load_tokenizer
 from mdlm.data.decoding import first_bytes
 from mdlm.diffusion import Factorization, NextToken
 from mdlm.errors import Count, Natural, UserError
 from mdlm.models import Denoiser
+from mdlm.outputs import write_whole
 from mdlm.pixels import ImageFormat
 from mdlm.vocabulary import Vocabulary
 

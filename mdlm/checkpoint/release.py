@@ -93,7 +93,6 @@ def _replace(output: Path, draft: Path) -> None:
 
 
 def check_output(output: Path) -> None:
-    outputs.check_writable(output, "output")
     if (output / RECORD).exists():
         written = History.read(output).card
         if (output / CARD).exists() and folders.summary(output / CARD) != written:

@@ -17,7 +17,7 @@ from mdlm.config import command
 from mdlm.config.instantiate import checked
 from mdlm.config.multirun import Multirun
 from mdlm.errors import UserError
-from mdlm.hub.client import arm_repo, check_id
+from mdlm.hub_client import arm_repo, check_id
 from mdlm.run.folder import without_secrets
 from mdlm.sweeps import arm, settings
 

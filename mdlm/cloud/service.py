@@ -15,7 +15,7 @@ from mdlm.cloud.job import BUNDLE, Job
 from mdlm.cloud.machines import Machine
 from mdlm.data.discovery import matches_pattern
 from mdlm.errors import UserError
-from mdlm.hub.client import HubError, Unreachable, retried, token
+from mdlm.hub_client import HubError, Unreachable, retried, token
 
 log = logging.getLogger(__name__)
 

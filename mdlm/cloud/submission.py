@@ -13,7 +13,7 @@ from mdlm.cloud.order import Order
 from mdlm.cloud.service import Service
 from mdlm.cloud.wheel import write_wheel
 from mdlm.errors import UserError
-from mdlm.hub.client import HubError
+from mdlm.hub_client import HubError
 
 if TYPE_CHECKING:
     from mdlm.run.setup import Setup

@@ -12,8 +12,8 @@ from mdlm.checkpoint import folders
 from mdlm.checkpoint.remote import Snapshot, checkpoint_steps, is_torchdiffs
 from mdlm.checkpoint.torchdiff_files import CONTINUED, SIZES, band_in, is_its_folder, step_in
 from mdlm.compat.command import Keys
-from mdlm.data.hub import Unreachable, explained
 from mdlm.errors import UserError
+from mdlm.hub_client import Unreachable, explained, is_repo_id
 
 if TYPE_CHECKING:
     from mdlm.checkpoint.model import ModelConfig
@@ -67,7 +67,7 @@ def find(name: str, repo_id: str | None = None) -> Checkpoint:
         raise UserError(
             f"{name} is a pickle, which is never read. Name the weights: model_step_N.safetensors."
         )
-    may_be_repo = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and path.suffix != ".safetensors"
+    may_be_repo = is_repo_id(name) and path.suffix != ".safetensors"
     if not path.exists() and not may_be_repo:
         found = _saved_here(path) or (_on_hub(path, repo_id) if repo_id else None)
         if not found:

@@ -4,10 +4,7 @@ import hashlib
 import json
 import logging
 import os
-import re
 import shutil
-import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +12,7 @@ from pathlib import Path
 import filelock
 
 from mdlm.errors import UserError
+from mdlm.outputs import nearest_existing, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -51,16 +49,6 @@ def content_digest(path: Path) -> str:
     return hasher.hexdigest()
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.part")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-
-
 @contextmanager
 def writing_to(folder: Path, fix: str) -> Iterator[None]:
     """Make `folder`, and keep other processes out of it meanwhile."""
@@ -80,28 +68,8 @@ def writing_to(folder: Path, fix: str) -> Iterator[None]:
         raise UserError(f"Cannot write to {folder}: {error.strerror or error}. {fix}") from None
 
 
-def writable_folder(text: str, key: str) -> Path:
-    """The folder that `key` names, if it can be made and written. Nothing is left behind."""
-    folder, fix = Path(os.path.expanduser(text)), "Name a local folder that is writable."  # noqa: PTH111
-    if scheme := re.match(r"\w+://", text):  # the rest of an address may hold a password
-        raise UserError(f"{key}={scheme[0]}... is an address. {fix}")
-    if not text.strip() or str(folder).startswith("~"):
-        raise UserError(f"{key}={text} names no folder. {fix}")
-    try:
-        if folder.is_file():
-            raise UserError(f"{key}={text} is a file. {fix}")
-        tempfile.TemporaryFile(dir=_nearest_existing(folder)).close()
-    except OSError as error:
-        raise UserError(f"{key}={text} cannot be written: {error.strerror}. {fix}") from None
-    return folder
-
-
 def check_room(folder: Path, needed: int, fix: str) -> None:
-    if needed > (free := shutil.disk_usage(_nearest_existing(folder)).free):
+    if needed > (free := shutil.disk_usage(nearest_existing(folder)).free):
         raise UserError(
             f"The data needs {needed / 1e9:,.1f} GB, and {folder} has {free / 1e9:,.1f} GB free. {fix}"
         )
-
-
-def _nearest_existing(folder: Path) -> Path:
-    return next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from mdlm.data.assembly import Assembled, Assembly
-from mdlm.data.cache import digest, writable_folder
+from mdlm.data.cache import digest
 from mdlm.data.corpus import Corpus
 from mdlm.data.discovery import Found, discover
 from mdlm.data.documents import Reader
@@ -21,6 +21,7 @@ from mdlm.data.stand_in import stand_in
 from mdlm.data.tokenizer import ByteTokenizer, Tokenizer
 from mdlm.data.tokenizer_files import load_tokenizer
 from mdlm.errors import Count, Natural, NonNegative, UserError, did_you_mean
+from mdlm.outputs import writable_folder
 from mdlm.vocabulary import Vocabulary
 
 MOST_HELD_OUT = 2**22  # tokens

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mdlm.data.cache import MOVE_CACHE, cache_path, stamp, write_whole, writing_to
+from mdlm.data.cache import MOVE_CACHE, cache_path, stamp, writing_to
 from mdlm.data.decoding import first_bytes
 from mdlm.data.shard import MappedArray, Shard
 from mdlm.errors import UserError
+from mdlm.outputs import write_whole
 
 _U8, _U16, _U32, _I32, _I64 = map(np.dtype, ("u1", "<u2", "<u4", "<i4", "<i8"))
 # By magic number: the version, the type of the ids, and the token that opens a document.

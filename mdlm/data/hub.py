@@ -3,19 +3,19 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from mdlm.data.cache import MOVE_CACHE, cache_path, check_room, digest, write_whole, writing_to
+from mdlm.data.cache import MOVE_CACHE, cache_path, check_room, digest, writing_to
 from mdlm.data.discovery import matches_pattern
 from mdlm.data.formats import sidecars
 from mdlm.data.listing import Chooser, Listing, chosen, list_local
 from mdlm.data.manifest import MANIFEST, TOKENIZER_FOLDER
 from mdlm.data.progress import progress
 from mdlm.errors import UserError
+from mdlm.hub_client import Unreachable, explained
+from mdlm.outputs import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -41,41 +41,6 @@ def parse_address(address: str, key: str) -> re.Match[str]:
             "by @REVISION and by /PATTERN."
         )
     return parts
-
-
-class Unreachable(UserError):
-    """The network failed, so a copy from earlier may be used."""
-
-
-@contextmanager
-def explained(subject: str, fix: str) -> Iterator[None]:
-    """Turn the client's errors into a `UserError`. Their text is dropped: it can hold a signed address."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise UserError(f"{subject} is gated. Accept its terms on the Hub, and run: hf auth login") from None
-    except errors.RevisionNotFoundError:
-        raise UserError(f"{subject} has no such revision. Name a branch, a tag or a commit.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(
-            f"{subject} is not on the Hub, or is private and needs `hf auth login`. {fix}"
-        ) from None
-    except Exception as error:
-        # The client's HTTP library differs between its versions.
-        if not isinstance(error, OSError) and not type(error).__module__.startswith(("http", "huggingface")):
-            raise
-        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        if status in (401, 403, 404):
-            raise UserError(
-                f"{subject} is refused by the Hub (HTTP {status}): try `hf auth login`. {fix}"
-            ) from None
-        cause = f"HTTP {status}" if status else getattr(error, "strerror", None) or type(error).__name__
-        raise Unreachable(
-            f"{subject} could not be downloaded ({cause}). Check the connection and run the command again; "
-            "finished files are kept."
-        ) from None
 
 
 def _download(address: str, key: str, choose: Chooser) -> Listing:

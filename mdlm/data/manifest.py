@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pydantic
 
-from mdlm.data.cache import write_whole
 from mdlm.errors import UserError
+from mdlm.outputs import write_whole
 
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from mdlm.data.cache import digest, writable_folder, writing_to
+from mdlm.data.cache import digest, writing_to
 from mdlm.data.discovery import discover
 from mdlm.data.documents import Reader
 from mdlm.data.hub import list_files
@@ -12,6 +12,7 @@ from mdlm.data.manifest import Manifest, notes_on
 from mdlm.data.tokenising import SHARD_TOKENS, Input, Tokenising
 from mdlm.data.tokenizer_files import load_tokenizer
 from mdlm.errors import Count, UserError
+from mdlm.outputs import writable_folder
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import Any
 
 import tokenizers
 
-from mdlm.data.hub import explained
 from mdlm.data.tokenizer import BYTES, ByteTokenizer, Tokenizer
 from mdlm.errors import UserError
+from mdlm.hub_client import explained, is_repo_id
 
 _NAMED_TOKENS = ("eos_token", "bos_token", "unk_token", "sep_token", "cls_token", "pad_token")
 # Tried in this order where the files do not say which token ends a document.
@@ -45,7 +44,7 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
 
 
 def _on_hub(repo_id: str) -> Callable[[str], Path | None]:
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repo_id) or repo_id.endswith(".json"):
+    if not is_repo_id(repo_id, needs_owner=False) or repo_id.endswith(".json"):
         raise UserError(f"The tokenizer {repo_id} does not exist. {_CHOICES}")
     import huggingface_hub
     from huggingface_hub import errors

@@ -12,10 +12,11 @@ from pathlib import Path
 import pydantic
 
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.files import NewerFormat, read_versioned, write_whole
+from mdlm.checkpoint.files import NewerFormat, read_versioned
 from mdlm.checkpoint.remote import checkpoint_steps, place_of
 from mdlm.errors import UserError
-from mdlm.hub.client import HubError, check_id, retried, token
+from mdlm.hub_client import HubError, check_id, retried, token
+from mdlm.outputs import write_whole
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from mdlm.checkpoint.release import CARD
 from mdlm.checkpoint.remote import checkpoint_steps, place_of
 from mdlm.checkpoint.saver import SaveSettings
 from mdlm.errors import UserError
-from mdlm.hub.client import retried
 from mdlm.hub.repo import RECORD, Contents, Index, Repo
+from mdlm.hub_client import retried
 
 log = logging.getLogger(__name__)
 

@@ -19,8 +19,9 @@ import yaml
 
 import mdlm
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.files import read_versioned, write_versioned, write_whole
+from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.errors import UserError
+from mdlm.outputs import write_whole, writing
 
 log = logging.getLogger(__name__)
 
@@ -76,11 +77,9 @@ def record(run_dir: Path, config: Mapping[str, Any], command: list[str], first_s
 
 @contextmanager
 def _lock(folder: Path, key: str) -> Iterator[None]:
-    try:
+    with writing(folder, key):
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".lock").open("w")
-    except OSError as error:
-        raise UserError(f"{key}={folder} cannot be written: {error.strerror}. Name another folder.") from None
     with file:
         deadline = time.monotonic() + _LOCK_PATIENCE
         while True:

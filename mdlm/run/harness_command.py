@@ -25,7 +25,7 @@ def check_flags(arguments: list[str]) -> list[str]:
         return check_flags([*arguments, "--model", "mdlm"])
     if typed.output_path:  # the harness only warns, and after all the work
         path = Path(typed.output_path)
-        outputs.check_writable(path.parent if path.suffix == ".json" else path, "--output_path")
+        outputs.writable_folder(path.parent if path.suffix == ".json" else path, "--output_path")
     if typed.model == "mdlm":
         if typed.apply_chat_template:
             raise UserError(

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from mdlm.checkpoint.locate import checkpoints_of, locate
 from mdlm.checkpoint.model import ModelConfig
 from mdlm.data import RowStream
 from mdlm.errors import UserError
-from mdlm.hub.client import retried
+from mdlm.hub_client import is_repo_id, retried
 from mdlm.learner import Learner
 from mdlm.parallel.world import World
 from mdlm.run.setup import Setup
@@ -112,7 +111,7 @@ def _vet(setup: Setup, dtype: torch.dtype, manifest: folders.Manifest, repo_id: 
 
 def _checkpoints_in(name: str) -> list[Path]:
     path = Path(name).expanduser()
-    if not path.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+    if not path.exists() and is_repo_id(name):
         download = functools.partial(remote.newest_checkpoint, name, whole_state=True)
         path = retried(f"Downloading resume_from={name}", download) or path
     found = [path] if (path / folders.MANIFEST).exists() else folders.finished(checkpoints_of(path))

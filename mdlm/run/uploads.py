@@ -12,9 +12,9 @@ from mdlm.checkpoint.folders import Manifest, step_of
 from mdlm.checkpoint.release import write_release
 from mdlm.checkpoint.saver import SaveSettings
 from mdlm.errors import UserError
-from mdlm.hub.client import HubError, Unreachable
 from mdlm.hub.repo import HubSettings, Repo
 from mdlm.hub.uploader import Uploader
+from mdlm.hub_client import HubError, Unreachable
 from mdlm.parallel.signals import on_stop_signal
 
 log = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ import pydantic
 
 from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.errors import UserError
+from mdlm.outputs import writing
 from mdlm.sweeps import settings
 
 RECORD, _FORMAT, _VERSION = "arm.json", "mdlm-arm", 1
@@ -35,13 +36,9 @@ class Arm:
     ending: Ending
 
     def write(self, folder: Path) -> None:
-        try:
+        with writing(folder, "run_dir"):
             folder.mkdir(parents=True, exist_ok=True)
             write_versioned(folder / RECORD, _FORMAT, _VERSION, asdict(self))
-        except OSError as error:
-            raise UserError(
-                f"{folder} cannot be written: {error.strerror}. Mend that, and run again."
-            ) from None
 
     @staticmethod
     def read(folder: Path) -> "Arm | None":

@@ -10,7 +10,7 @@ from pathlib import Path
 from mdlm.config import command
 from mdlm.config.multirun import Multirun
 from mdlm.errors import UserError
-from mdlm.hub.client import arm_repo
+from mdlm.hub_client import arm_repo
 from mdlm.parallel import cluster
 from mdlm.run.folder import without_secrets
 from mdlm.sweeps import locks, process, settings

@@ -11,8 +11,8 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from mdlm import console
-from mdlm.checkpoint.files import write_whole
 from mdlm.config.multirun import Multirun
+from mdlm.outputs import write_whole
 from mdlm.sweeps.arm import Ending
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from mdlm import console
+from mdlm import console, outputs
 from mdlm.config import command
 from mdlm.config.multirun import Multirun
 from mdlm.errors import UserError
@@ -45,13 +45,9 @@ def sweeping(plan: Multirun) -> Iterator[tuple["Sweep", dict[str, Any]]]:
         jobs = plan.n_jobs if plan.n_jobs > 0 else len(gpus) or _cores()
         # joblib would hand several arms to one worker after seeing how fast finished ones go by.
         hydra |= {"hydra.launcher.n_jobs": min(jobs, plan.batch), "hydra.launcher.batch_size": 1}
-    try:
+    with outputs.writing(plan.folder, "run_dir"):
         plan.folder.mkdir(parents=True, exist_ok=True)
         mailbox = Path(tempfile.mkdtemp(prefix=".sweep-", dir=plan.folder)).absolute()
-    except OSError as error:
-        raise UserError(
-            f"run_dir={plan.folder} cannot be written: {error.strerror}. Name another folder."
-        ) from None
     if "submitit" in plan.launcher:
         log.info(
             f"Each arm is a job, and writes its output under {plan.folder / '.submitit'}. Waiting for them."

@@ -13,8 +13,8 @@ import mdlm
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.remote import checkpoint_steps
 from mdlm.errors import UserError
-from mdlm.hub.client import arm_repo
 from mdlm.hub.repo import HubSettings
+from mdlm.hub_client import arm_repo
 from mdlm.sweeps import settings
 from mdlm.tracking import read_metrics
 from mdlm.trainer import SIGNAL, Trainer

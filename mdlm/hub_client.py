@@ -1,9 +1,10 @@
-"""Calls to the Hub that are tried again while there is hope, and that fail with one line free of secrets."""
+"""The names of Hub repos, and calls to the Hub that fail with one line free of secrets."""
 
 import logging
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from mdlm.errors import UserError
@@ -28,8 +29,14 @@ class Unreachable(HubError):
     """Every try failed, for a reason that may pass."""
 
 
+def is_repo_id(name: str, needs_owner: bool = True) -> bool:
+    """The oldest models, such as gpt2, also go by their name alone."""
+    pattern = f"({_PART}/){'' if needs_owner else '?'}{_PART}"
+    return bool(re.fullmatch(pattern, name, re.ASCII)) and not re.search(r"--|\.\.|\.git$", name)
+
+
 def check_id(key: str, name: str) -> None:
-    if not re.fullmatch(f"{_PART}/{_PART}", name, re.ASCII) or re.search(r"--|\.\.|\.git$", name):
+    if not is_repo_id(name):
         # Not shown: it may be an address with a token in it.
         raise UserError(
             f"{key} must be OWNER/NAME, each of at most 96 letters, digits, _, and single - or . between them."
@@ -52,7 +59,7 @@ def token() -> str:
 
 
 def retried(what: str, call: Callable[[], T], tries: int | None = None) -> T:
-    """`what` begins a sentence, as in "Uploading to me/model". `call` must be safe to repeat."""
+    """Repeats `call` while there is hope. `what` begins a sentence, as in "Uploading to me/model"."""
     from huggingface_hub import constants, get_session
 
     if constants.HF_HUB_OFFLINE:
@@ -64,10 +71,7 @@ def retried(what: str, call: Callable[[], T], tries: int | None = None) -> T:
             get_session().timeout = _SILENCE
             return call()
         except Exception as error:
-            # The client's HTTP library differs between its versions, Xet raises RuntimeError,
-            # and the check of a model card parses an error page as JSON.
-            theirs = type(error).__module__.startswith(("http", "huggingface", "hf_xet", "json"))
-            if not theirs and not isinstance(error, OSError | RuntimeError):
+            if not _is_the_clients(error):
                 raise
             status, cause, asked = _diagnosis(error)
         if status and status < 500 and status not in _PASSING:
@@ -77,6 +81,39 @@ def retried(what: str, call: Callable[[], T], tries: int | None = None) -> T:
         wait = max(waits.pop(0), min(asked, _SILENCE))
         log.warning(f"{what} failed ({cause}). Trying again in {wait} s.")
         time.sleep(wait)
+
+
+@contextmanager
+def explained(subject: str, fix: str) -> Iterator[None]:
+    """For reading what a user has named. The client's own tries and its cache have to do."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise HubError(f"{subject} is gated. Accept its terms on the Hub, and run: hf auth login") from None
+    except errors.RevisionNotFoundError:
+        raise HubError(f"{subject} has no such revision. Name a branch, a tag or a commit.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise HubError(
+            f"{subject} is not on the Hub, or is private and needs `hf auth login`. {fix}"
+        ) from None
+    except Exception as error:
+        if not _is_the_clients(error):
+            raise
+        status, cause, _ = _diagnosis(error)
+        if status in (401, 403, 404):
+            raise HubError(f"{subject} is refused by the Hub ({cause}): try `hf auth login`. {fix}") from None
+        raise Unreachable(
+            f"{subject} could not be downloaded ({cause}). Check the connection and run the command again; "
+            "finished files are kept."
+        ) from None
+
+
+def _is_the_clients(error: Exception) -> bool:
+    """Its HTTP library differs by version, Xet raises RuntimeError, and a card's check reads an error page as JSON."""
+    theirs = type(error).__module__.startswith(("http", "huggingface", "hf_xet", "json"))
+    return theirs or isinstance(error, OSError | RuntimeError)
 
 
 def _diagnosis(error: Any) -> tuple[int | None, str, int]:
