@@ -61,6 +61,14 @@ class Files:
             )
         return self.path
 
+    def check_paths(self) -> None:
+        """As far as can be told without reading or fetching a file."""
+        for key, path in ("data.path", self.path), ("data.val_path", self.val_path):
+            if path and on_hub(path):
+                parse_address(path, key)
+            elif path is not None:
+                list_files(path, key)
+
     def open(self, inherited: Tokenizer | None = None, download: bool = True) -> Corpus:
         """`inherited` is the tokenizer of the model that the run starts from.
 
@@ -229,22 +237,15 @@ class Files:
         for name in sorted(set(sources) - self.weights.keys()):
             raise UserError(f"The source {name} has no weight. Add it to data.weights; 0 leaves it out.")
 
-    def _check_paths(self) -> None:
-        for key, path in ("data.path", self.path), ("data.val_path", self.val_path):
-            if path and on_hub(path):
-                parse_address(path, key)
-            elif path is not None:
-                list_files(path, key)
-
     def _check_before_download(self) -> None:
-        self._check_paths()
+        self.check_paths()
         if self.stage_dir:
             writable_folder(self.stage_dir, "data.stage_dir")
         if self.tokenizer:
             self._vocabulary(load_tokenizer(self.tokenizer))
 
     def _stand_in(self, inherited: Tokenizer | None) -> Corpus:
-        self._check_paths()
+        self.check_paths()
         why = "data.path is not set, and a real run needs it" if self.path is None else "Not downloaded"
         note = f"{why}: random tokens stand in for the data, so all that follows from its size is a guess."
         tokenizer = inherited

@@ -39,6 +39,11 @@ class Images:
     # A model's keys are checked against it before any file is read.
     stand_in: ClassVar[Vocabulary] = Vocabulary.of_images(ImageFormat(2, 2, 2, 2))
 
+    def check_paths(self) -> None:
+        for key, path in ("data.path", self.path), ("data.val_path", self.val_path):
+            if path is not None:
+                (parse_address if on_hub(path) else find_splits)(path, key)
+
     def open(self, inherited: Tokenizer | None = None, download: bool = True) -> Corpus:
         """Without `download`, blank images of MNIST's shape stand in for a Hub dataset."""
         paths = {"data.path": self.path, "data.val_path": self.val_path or ""}

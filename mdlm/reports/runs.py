@@ -78,6 +78,13 @@ def find_runs(folder: str | Path) -> list[Run]:
     runs = [_read(found) for found in _run_folders(root)]
     if not runs:
         raise UserError(f"sweep={folder} holds no run. Name a folder that mdlm train -m has filled.")
+    for (
+        run
+    ) in runs:  # one from before an upgrade lacks the keys that came with it, and is no other arm for that
+        alike = {key for other in runs if other.options == run.options for key in other.values}
+        if lacking := alike - run.values.keys():
+            shipped = settings.shipped(run.options)
+            run.values.update({key: shipped[key] for key in sorted(lacking & shipped.keys())})
     return runs
 
 

@@ -103,17 +103,17 @@ def _lock(folder: Path, key: str) -> Iterator[None]:
 def without_secrets(value: Any) -> Any:
     """No key of ours takes one, but a user's own class may."""
     if isinstance(value, Mapping):
-        return {key: "***" if _is_secret(str(key)) else without_secrets(item) for key, item in value.items()}
+        return {key: "***" if is_secret(str(key)) else without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):
         return [without_secrets(item) for item in value]
     if isinstance(value, str):  # an override, or a run's name that lists several
         for key in re.finditer(r"(?:^|,)([^,=]+)=", value):
-            if _is_secret(key[1]):
+            if is_secret(key[1]):
                 return f"{value[: key.end()]}***"
     return value
 
 
-def _is_secret(key: str) -> bool:
+def is_secret(key: str) -> bool:
     return bool(re.search(r"(api_key|password|secret|(^|\.|hf_|auth_|access_)token)$", key.lower()))
 
 

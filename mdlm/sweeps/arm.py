@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -46,9 +47,38 @@ class Arm:
         if not path.exists():
             return None
         try:
-            return pydantic.TypeAdapter(Arm).validate_python(read_versioned(path, _FORMAT, _VERSION))
+            return _ADAPTER.validate_python(read_versioned(path, _FORMAT, _VERSION))
         except pydantic.ValidationError:
             raise UserError(f"{path} is damaged. Delete it; the sweep will write it again.") from None
+
+
+_ADAPTER = pydantic.TypeAdapter(Arm)
+
+
+def as_stored(arm: Arm, config: Mapping[str, Any], swept: list[str], folder: Path) -> Arm:
+    """`arm` as an earlier release knew it, if that ran it in or beside `folder`: without the keys added since.
+
+    `config` is the arm's, with its secrets. A key that the user has set is always a difference.
+    """
+    now, typed = settings.flat(config), [word.partition("=")[0].lstrip("+") for word in arm.overrides]
+    for record in (
+        [folder / RECORD] if (folder / RECORD).exists() else sorted(folder.parent.glob(f"*/{RECORD}"))
+    ):
+        with suppress(UserError):  # a damaged record is reported in its own arm's turn
+            earlier = Arm.read(record.parent) or arm
+            lacking = now.keys() - settings.flat(earlier.config).keys()
+            if (
+                not lacking
+                or settings.fingerprint(settings.without(config, lacking), swept) != earlier.fingerprint
+            ):
+                continue
+            shipped = settings.shipped(earlier.choices)
+            newer = {key for key in lacking - {*typed} if shipped.get(key) == settings.text(now[key])}
+            if settings.fingerprint(settings.without(config, newer), swept) == earlier.fingerprint:
+                return replace(
+                    arm, fingerprint=earlier.fingerprint, config=settings.without(arm.config, newer)
+                )
+    return arm
 
 
 def name_of(config: Mapping[str, Any], choices: Mapping[str, str], swept: list[str]) -> str:

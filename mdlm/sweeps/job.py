@@ -14,7 +14,7 @@ from mdlm.hub_client import arm_repo
 from mdlm.parallel import cluster
 from mdlm.run.folder import without_secrets
 from mdlm.sweeps import locks, process, settings
-from mdlm.sweeps.arm import Arm, Ending, folder_of, name_of
+from mdlm.sweeps.arm import Arm, Ending, as_stored, folder_of, name_of
 from mdlm.sweeps.summary import Line
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class Job:
             (self.plan.folder / "multirun.yaml").unlink(missing_ok=True)
         arm = Arm(name, fingerprint, without_secrets(overrides), choices, stored, Ending("running"))
         try:
+            arm = as_stored(arm, config, swept, self._folder(arm))
             with self._turn(arm) as mine:
                 if not mine:
                     return Line(name, process.INTERRUPTED)
@@ -57,16 +58,18 @@ class Job:
         with locks.taken(self.plan.folder / ".locks", [arm.fingerprint], 1, self.stopping) as held:
             yield bool(held)
 
+    def _folder(self, arm: Arm) -> Path:
+        run_dir, plan, hydras = self.config["run_dir"], self.plan, command.job().folder
+        parent = plan.folder if run_dir is None else Path(str(run_dir)).expanduser()
+        if "run_dir" in plan.per_job:
+            return parent
+        if not hydras.samefile(plan.folder):
+            return parent / os.path.relpath(hydras, plan.folder)  # hydra.sweep.subdir was set
+        return folder_of(parent, arm.name, arm.fingerprint)
+
     def _place(self, arm: Arm) -> Path:
         """Give the config the arm's own folders and names."""
-        config, plan, hydras = self.config, self.plan, command.job().folder
-        parent = plan.folder if config["run_dir"] is None else Path(str(config["run_dir"])).expanduser()
-        if "run_dir" in plan.per_job:
-            folder = parent
-        elif not hydras.samefile(plan.folder):
-            folder = parent / os.path.relpath(hydras, plan.folder)  # hydra.sweep.subdir was set
-        else:
-            folder = folder_of(parent, arm.name, arm.fingerprint)
+        config, plan, folder = self.config, self.plan, self._folder(arm)
         config["run_dir"] = str(folder)
         if "save.dir" not in plan.per_job and settings.flat(config).get("save.dir") is not None:
             config["save"]["dir"] = f"{config['save']['dir']}/{folder.name}"

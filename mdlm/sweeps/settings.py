@@ -1,9 +1,13 @@
 """A config as flat settings, and which of them tell one arm from another."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
+
+from mdlm.config import command
+from mdlm.config.files import CONF
 
 # Names and places. They are never a difference between two runs.
 LABELS = ("run_dir", "save.dir", "hub", "name", "group", "tags", "grid", "dry_run", "allow_changes")
@@ -23,6 +27,27 @@ def flat(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             settings[f"{prefix}{key}"] = value
     return settings
+
+
+def without(node: Mapping[str, Any], keys: Collection[str], prefix: str = "") -> dict[str, Any]:
+    return {
+        key: without(value, keys, f"{prefix}{key}.") if isinstance(value, Mapping) else value
+        for key, value in node.items()
+        if f"{prefix}{key}" not in keys
+    }
+
+
+def shipped(choices: Mapping[str, str]) -> dict[str, str]:
+    """What this release's own files set under these options. A run that lacks one of the keys is older than it."""
+    ours = (
+        group for group in choices if group != "grid" and (CONF / group / f"{choices[group]}.yaml").exists()
+    )
+    return _composed(*(f"{group}={choices[group]}" for group in ours))
+
+
+@functools.cache
+def _composed(*overrides: str) -> dict[str, str]:
+    return {key: text(value) for key, value in flat(command.compose("train", overrides)).items()}
 
 
 def is_under(key: str, parents: Collection[str]) -> bool:

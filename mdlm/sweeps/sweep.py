@@ -19,7 +19,7 @@ from mdlm.config import command
 from mdlm.config.multirun import Multirun
 from mdlm.errors import UserError
 from mdlm.parallel import cluster, signals
-from mdlm.sweeps import locks, process, summary
+from mdlm.sweeps import checks, locks, process, summary
 from mdlm.sweeps.job import Job
 
 log = logging.getLogger(__name__)
@@ -29,15 +29,7 @@ log = logging.getLogger(__name__)
 def sweeping(plan: Multirun) -> Iterator[tuple["Sweep", dict[str, Any]]]:
     if cluster.place(plan.nodes):
         plan = replace(plan, folder=_agreed(plan.folder))
-    if any(plan.folder.glob("metrics.jsonl")):
-        raise UserError(
-            f"{plan.folder} is one run's folder, and a sweep needs one for all its runs. "
-            f"If that run is one of them, use run_dir={plan.folder.parent}"
-        )
-    if plan.launcher.endswith("SlurmLauncher") and not shutil.which("srun"):
-        raise UserError(
-            "This machine has no Slurm. Use a login node, or rehearse with hydra/launcher=submitit_local."
-        )
+    checks.check(plan)
     hydra: dict[str, Any] = {"hydra.sweep.dir": plan.folder}
     gpus = []
     if "joblib" in plan.launcher:

@@ -10,7 +10,7 @@ from mdlm.parallel import signals
 
 
 class Once(diffusion.Stratified):
-    def __init__(self, what: str):
+    def __init__(self, what: str, api_key: str = ""):
         self.what = what
 
     def times(self, draw, blocks):

@@ -14,6 +14,7 @@ import mdlm.train
 from mdlm.config import command, multirun
 from mdlm.errors import UserError
 from mdlm.parallel import launch, worker
+from mdlm.reports import factors, find_runs
 from mdlm.sweeps import locks, process, settings
 from mdlm.sweeps.arm import Arm, Ending, folder_of
 from mdlm.tracking import read_metrics
@@ -105,6 +106,30 @@ def test_failures_stay_with_their_arms_and_a_second_run_does_only_what_is_left(s
     assert not list(tmp_path.glob("*/.sweep-*"))
 
 
+def test_a_sweep_goes_on_after_a_release_that_adds_keys(sweep, tmp_path, monkeypatch):
+    def once(config, overrides, *_):
+        trained.append(config["run_dir"])
+        return Ending("stopped" if len(trained) == 1 else "finished", 1.0)
+
+    trained, added = [], {"data.vary_tail", "optimizer.cautious", "save.best"}
+    monkeypatch.setattr(process, "train_apart", once)
+    keys = ["-m", "run_dir=sweep", "seed=0,1"]
+    with monkeypatch.context() as earlier_release:
+        plain = command._plain
+        earlier_release.setattr(command, "_plain", lambda config: settings.without(plain(config), added))
+        sweep(*keys)
+    assert "ended earlier" not in sweep("-m", "run_dir=sweep", "seed=0,1,2")[1]
+    assert "Arms: 2 finished earlier" in sweep(*keys)[1]
+    assert (len(trained), len(set(trained)), trained[2]) == (4, 3, trained[0])
+    assert factors.varied(find_runs("sweep")) == []
+
+    (tmp_path / "mine/recipe").mkdir(parents=True)
+    demo = (command.CONF / "recipe/shakespeare.yaml").read_text()
+    (tmp_path / "mine/recipe/mine.yaml").write_text(demo + "data: {vary_tail: false}")
+    for change in (["optimizer.cautious=true"], ["tweaks=truncate"], ["--config-dir=mine", "recipe=mine"]):
+        assert "Arms: 1 finished\n" in sweep("-m", "run_dir=sweep", *change)[1]
+
+
 def test_a_folder_that_the_user_names_is_not_taken_for_another_arms(sweep, tmp_path):
     code, output = sweep("-m", "optimizer.lr=0.1,0.2", "run_dir='runs/${seed}'", "trainer.steps=1")
     assert code == 1
@@ -126,9 +151,12 @@ def test_optuna_goes_on_after_a_diverged_trial(sweep, tmp_path):
     assert best["best_value"] == read_metrics(arms["0.01"][0])[-1]["val/nelbo"]
 
 
-def test_submitit_requeues_a_preempted_arm_after_it_has_saved(sweep, alone, tmp_path):
+def test_submitit_requeues_a_preempted_arm_after_it_has_saved(sweep, alone, tmp_path, monkeypatch):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
-    code, output = sweep("-m", "hydra/launcher=submitit_local", HAZARD, "+time_sampling.what=SIGUSR2")
+    monkeypatch.setenv("MINE", "s3cret")
+    keys = [HAZARD, "+time_sampling.what=SIGUSR2", "+time_sampling.api_key=${oc.env:MINE}"]
+    code, output = sweep("-m", "hydra/launcher=submitit_local", *keys)
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
     ((run, ending),) = arms_in(tmp_path).values()
     assert (code, ending.status) == (0, "finished"), output
     assert first_steps(run)[1] > 1
