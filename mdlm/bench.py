@@ -3,7 +3,8 @@
   mdlm bench model=small trainer.seq_len=512 trainer.batch_size=8 data.vocab_size=49152 output=bench.json
   mdlm bench hardware=a100x4 model=base trainer.seq_len=2048 trainer.batch_size=128
 
-It takes train's keys, and uses random tokens of data.vocab_size unless data.path is given.
+It takes those of train's keys that shape a step, and refuses the others.
+It uses random tokens of data.vocab_size unless data.path is given.
 warmup= and timed= count the steps; output= names a JSON file for the figures.
 """
 
@@ -12,20 +13,32 @@ import logging
 
 from mdlm import outputs
 from mdlm.config import command
+from mdlm.config.mistakes import refuse_idle
 from mdlm.train import LITERAL
 
 log = logging.getLogger("mdlm.bench")
 
+_OF_A_RUN = """run_dir name group tags resume_optimizer start_step allow_changes dry_run planned_mfu
+    save hub tracker diagnostics sampler grid""".split()  # noqa: SIM905
+_OF_A_STEP = ("batch_size", "seq_len", "grad_clip", "ema_decay")  # in `trainer`
+_OF_RANDOM_TOKENS = ("path", "vocab_size", "tokenizer")  # in `data`
+
 
 def bench(config: command.Config) -> None:
+    overrides = command.job().overrides
+    idle = [*_OF_A_RUN, *(f"trainer.{key}" for key in config["trainer"] if key not in _OF_A_STEP)]
+    refuse_idle(overrides, idle, "bench only times steps, as many as warmup= and timed= say")
+    real_data = any(word.lstrip("+").startswith("data.path=") for word in {*overrides} - {"data.path=null"})
+    if not real_data:
+        idle = [f"data.{key}" for key in config["data"] if key not in _OF_RANDOM_TOKENS]
+        refuse_idle(overrides, idle, "without data.path, bench draws random tokens")
     output = outputs.claim(config.pop("output"), "output", mark=b'"tokens_per_s"')
     from mdlm.parallel import launch
     from mdlm.run import timing
     from mdlm.run.typed import apply_typed, typed_keys
 
-    typed = typed_keys(command.job()[0])
     job = {key: config.pop(key) for key in ("warmup", "timed")}
-    job |= {"config": apply_typed(config, typed), "real_data": "data.path" in typed}
+    job |= {"config": apply_typed(config, typed_keys(overrides)), "real_data": real_data}
     with launch.under_launcher(config["hardware"].get("nodes", 1)):
         hardware = timing.setup_of(job).hardware
         if launch.starts_processes(hardware):

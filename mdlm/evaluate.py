@@ -11,15 +11,16 @@ Add `--cfg job` to list every key. docs/evaluation.md explains them.
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from mdlm import console, outputs
 from mdlm.checkpoint.names import on_disk
-from mdlm.config.command import Config, run
+from mdlm.config.command import Config, job, run
 from mdlm.config.instantiate import checked, instantiate
+from mdlm.config.mistakes import refuse_idle
 from mdlm.errors import Count, Natural, Seed, UserError
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 _DATA_TEXT = ("path", "tokenizer", "stage_dir", "separator", "text_field")
 LITERAL = ("checkpoint", "judge", "output", *(f"data.{key}" for key in _DATA_TEXT))
+_OF_TRAINING = [f"data.{key}" for key in ("val_fraction", "weights", "random_shift", "label_dropout")]
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,12 @@ class Settings:
             )
 
 
-def main(config: Config) -> dict[str, Any]:
+def main(config: Config, typed: Sequence[str] = ()) -> dict[str, Any]:
     # The quickest checks come first: the sampler waits for torch, and the model for its weights.
     s = Settings(**checked(Settings, {key: config[key] for key in config if key not in ("data", "sampler")}))
+    refuse_idle(typed, _OF_TRAINING, "evaluate scores all of data.path, and trains on nothing")
+    if not s.samples:
+        refuse_idle(typed, ["sampler", "judge"], "without samples=, none are drawn")
     on_disk(s.checkpoint)
     _check_path(config["data"])
     output = outputs.claim(s.output, "output", mark=b'"nelbo_stderr": ')
@@ -80,6 +85,9 @@ def main(config: Config) -> dict[str, Any]:
     image = lm.model.vocabulary.image
     if image and (s.samples or seq_len != image.length):
         raise UserError("samples= and seq_len= are for text, and this is a model of images. Drop them.")
+    if image:
+        idle = [f"data.{key}" for key in config["data"] if key != "path"]
+        refuse_idle(typed, idle, "images are read in the model's own format")
     corpus = _images(config["data"], image) if image else _corpus(config["data"], lm)
     lm.tokenizer = lm.tokenizer or corpus.tokenizer  # prepared shards bring their own
     length = (s.length or lm.context) if s.samples else None
@@ -202,4 +210,4 @@ def _shown(value: float | None) -> str:
 
 
 if __name__ == "__main__":
-    run("evaluate", main, __doc__, LITERAL)
+    run("evaluate", lambda config: main(config, job().overrides), __doc__, LITERAL)

@@ -247,7 +247,9 @@ def usable_device(name: str | torch.device) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
-        return torch.empty(0, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.item()  # the meta device holds no values
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on how torch was built
         cause = str(error).split(". ")[0].splitlines()[0]
         raise UserError(f"device={name} cannot be used: {cause}. Set device=auto or device=cpu.") from None

@@ -38,7 +38,7 @@ log = logging.getLogger("mdlm.sample")
 
 LITERAL = ("checkpoint", "tokenizer", "prompt", "prompt_file", "system", "gap", "output", "gif", "image")
 _TEXT_KEYS = ("tokenizer", "prompt", "prompt_file", "interactive", "chat", "gap", "length")
-_IMAGE_KEYS = ("labels", "image", "erase")
+_IMAGE_KEYS = ("labels", "image", "erase", "zoom")
 _OUTPUT_MARK, _GIF_MARK = b'"prompt_file": ', b"GIF89a"
 
 
@@ -99,7 +99,7 @@ class Settings:
         lm = load(self.checkpoint, self.device, self.trust_code, self.precision, self.tokenizer)
         kind, foreign = ("images", _TEXT_KEYS) if lm.model.vocabulary.image else ("text", _IMAGE_KEYS)
         for key in foreign:
-            if (value := getattr(self, key)) is not None and value is not False:
+            if (value := getattr(self, key)) is not False and value != getattr(Settings, key, None):
                 raise UserError(
                     f"{key}= does not apply: checkpoint={self.checkpoint} is a model of {kind}. Drop it."
                 )

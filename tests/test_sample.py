@@ -127,6 +127,8 @@ def test_the_gif_has_a_frame_for_each_step(run, tmp_path):
         (["length=0"], "length=0"),
         (["count=many"], "count=many"),
         (["device=abacus"], "device=abacus"),
+        (["device=meta"], "device=meta cannot be used"),
+        (["zoom=2"], "zoom= does not apply"),
         (["prompt=caf\udce9"], "not valid Unicode"),
         (["output={tmp}"], "is a folder"),
         (["output={model}/config.json/x"], "cannot be written"),

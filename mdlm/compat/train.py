@@ -67,7 +67,9 @@ def translate(arguments: list[str] | None = None) -> Command:
     keys: Keys = {"recipe": "slm388", **_model(flags, start), **optimizer, **_hardware(flags)}
     keys |= {"seed": flags.seed, "trainer.batch_size": flags.batch_size, "trainer.seq_len": flags.seq_len}
     if start:
-        keys |= {"data.vocab_size": start.config.vocab_size, "data.mask_id": start.config.mask_id}
+        keys["data.vocab_size"] = start.config.vocab_size
+    if start and data:
+        keys["data.mask_id"] = start.config.mask_id
     if start or bench or not usual_tokenizer():  # a checkpoint brings its own
         keys["data.tokenizer"] = None
     if data:
@@ -168,7 +170,7 @@ def _uploads(flags: Namespace, typed: Keys) -> Keys:
     if not flags.repo_id or "hub.repo_id" in typed:
         return keep_all
     if typed.get("dry_run") != "true":
-        token()  # training asks only after the corpus has been downloaded
+        token()  # without one, a private repo of TorchDiff's would pass for a new one
     if (repo_id := run_repo(flags.repo_id, flags.train_block)) != flags.repo_id:
         log.info(f"A repo holds one run, so this one uploads to {repo_id}.")
     return {"hub.repo_id": repo_id} | (keep_all if os.environ.get("KEEP_LOCAL_CHECKPOINTS") else {})

@@ -11,7 +11,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from mdlm.config.instantiate import check_group, check_name, validated
+from mdlm.config.instantiate import NO_KEYS, check_group, validated
+from mdlm.config.mistakes import key_hint
+from mdlm.errors import UserError
 
 _TRAIN = [
     ("", "mdlm.run.setup.RunSettings"),
@@ -31,31 +33,35 @@ TAKERS = {
 
 def check(command: str, config: Mapping[str, Any], added: Collection[str]) -> None:
     """`added` are the top-level keys under which something was typed with a +, less the groups of options."""
+
+    def check_name(name: str, known: Collection[str], key: str) -> None:
+        if name not in known:
+            raise UserError(f"Unknown key {key}. {key_hint(key, {*known} - {*NO_KEYS}, config)}")
+
+    def check_keys(node: Mapping[str, Any], hints: Mapping[str, Any], prefix: str) -> None:
+        for name, value in node.items():
+            if name not in ("_target_", "_partial_"):
+                check_name(name, hints, f"{prefix}{name}")
+                if "_target_" not in str(value) and "${" not in str(value):
+                    validated(value, hints[name], f"{prefix}{name}")
+
     takers = TAKERS.get(command, [])
     if top := {
         name: hint for key, taker in takers if not key for name, hint in (declared(taker) or {}).items()
     }:
         for name in added:
             check_name(name, [*top, *(key for key, _ in takers if key)], name)
-        _check_keys({name: config[name] for name in config if name in top}, top, "")
+        check_keys({name: config[name] for name in config if name in top}, top, "")
     for key, taker in takers:
         if key in config and (hints := declared(taker)):
-            _check_keys(check_group(config[key], key), hints, f"{key}.")
+            check_keys(check_group(config[key], key), hints, f"{key}.")
     inherits_model = config.get("init_from") or config.get("resume_from")
     nodes = [(key, node) for key, node in config.items() if not (key == "model" and inherits_model)]
     for key, node in nodes:  # it grows, so that a group comes before the objective's copy of it
         if isinstance(node, Mapping):
             if (hints := declared(str(node.get("_target_")))) is not None:
-                _check_keys(node, hints, f"{key}.")
+                check_keys(node, hints, f"{key}.")
             nodes += [(f"{key}.{name}", child) for name, child in node.items()]
-
-
-def _check_keys(node: Mapping[str, Any], hints: Mapping[str, Any], prefix: str) -> None:
-    for name, value in node.items():
-        if name not in ("_target_", "_partial_"):
-            check_name(name, hints, f"{prefix}{name}")
-            if "_target_" not in str(value) and "${" not in str(value):
-                validated(value, hints[name], f"{prefix}{name}")
 
 
 def declared(target: str) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ import functools
 import inspect
 import pkgutil
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pydantic
@@ -16,7 +16,7 @@ import pydantic
 from mdlm.errors import UserError, did_you_mean
 
 _LENIENT = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
-_NO_KEYS = ("params", "vocabulary")  # the run gives these to an optimiser and to a model
+NO_KEYS = ("params", "vocabulary")  # the run gives these to an optimiser and to a model
 
 
 def instantiate(node: Any, key: str, **given: Any) -> Any:
@@ -49,18 +49,13 @@ def checked(target: Callable[..., Any], values: Mapping[str, Any], key: str = ""
     arguments = {}
     for name, value in values.items():
         path = f"{key}.{name}" if key else name
-        if not takes_any:
-            check_name(name, parameters, path)
+        if not takes_any and name not in parameters:
+            offered = [each for each in parameters if each not in NO_KEYS]
+            raise UserError(f"Unknown key {path}. {did_you_mean(name, offered, path.removesuffix(name))}")
         arguments[name] = instantiate(value, path)
         if name in hints and not (isinstance(value, Mapping) and "_target_" in value):
             arguments[name] = validated(arguments[name], hints[name], path)
     return arguments
-
-
-def check_name(name: str, known: Collection[str], path: str) -> None:
-    if name not in known:
-        offered = [each for each in known if each not in _NO_KEYS]
-        raise UserError(f"Unknown key {path}. {did_you_mean(name, offered, path.removesuffix(name))}")
 
 
 def check_group(node: Any, key: str) -> dict[str, Any]:

@@ -1,8 +1,9 @@
-"""Says what is wrong with a command line that Hydra cannot compose, and how to mend it."""
+"""Says what is wrong with a command line, and how to mend it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from difflib import get_close_matches
 from typing import Any
 
 from mdlm.config.files import CONF, initialised
@@ -59,8 +60,15 @@ def explained(name: str) -> Iterator[None]:
 def check_flags(name: str, words: list[str]) -> None:
     for flag in (word.partition("=")[0] for word in words if word.startswith("-")):
         if flag not in _HYDRA_FLAGS:
-            keys = _ending_in(flag.strip("-").replace("-", "_"), _defaults(name)) or ["key"]
+            keys = _ending_in(flag.strip("-").replace("-", "_"), _dotted(_defaults(name))) or ["key"]
             raise UserError(f"{flag} is not a flag. Write {keys[0]}=VALUE; see mdlm {name} --help.")
+
+
+def refuse_idle(overrides: Iterable[str], idle: Collection[str], why: str) -> None:
+    """`idle` are the keys and groups that a command inherits and does not read. A null asks for nothing."""
+    for key, _, value in (word.lstrip("+").partition("=") for word in overrides):
+        if value != "null" and any(f"{key}.".replace("/", ".").startswith(f"{name}.") for name in idle):
+            raise UserError(f"{key}= has no effect: {why}. Drop it.")
 
 
 def _unknown_key(name: str, key: str, cause: BaseException | None) -> str:
@@ -68,18 +76,35 @@ def _unknown_key(name: str, key: str, cause: BaseException | None) -> str:
 
     parent, defaults = getattr(cause, "parent_node", None), _defaults(name)
     prefix, dot, wrong = str(getattr(cause, "full_key", None) or key).rpartition(".")
-    group, line = prefix.partition(".")[0], re.compile(rf"^ *{re.escape(wrong)}:", re.MULTILINE)
-    files = sorted((CONF / group).glob("*.yaml")) if group else []
-    if having := [f"{group}={file.stem}" for file in files if line.search(file.read_text(encoding="utf-8"))]:
+    if prefix and (having := _options_with(wrong, [prefix.partition(".")[0]])):
         return (
             f"Unknown key {key}. It comes with {' or '.join(having)}. If the chosen class takes it too, "
-            f"or a sweep varies {group}, write ++{key}=..."
+            f"or a sweep varies {prefix.partition('.')[0]}, write ++{key}=..."
         )
-    if elsewhere := _ending_in(wrong, defaults):
-        return f"Unknown key {key}. Did you mean {' or '.join(elsewhere)}?"
     siblings = list(map(str, parent if isinstance(parent, DictConfig) else defaults))
-    hint = did_you_mean(wrong, [each for each in siblings if not each.startswith("_")], prefix + dot)
+    hint = key_hint(prefix + dot + wrong, siblings, defaults)
     return f"Unknown key {key}. {hint}" + f" (+{key}=... adds a key.)" * ("_target_" in siblings)
+
+
+def key_hint(key: str, siblings: Collection[str], config: Mapping[str, Any]) -> str:
+    """What was meant: that name in another group, else a name like it, nearby or anywhere."""
+    prefix, dot, wrong = key.rpartition(".")
+    others = [other for other in _dotted(config) if other != key]
+    siblings = [name for name in siblings if not name.startswith("_") and name != "hydra"]
+    if elsewhere := _ending_in(wrong, others):
+        return f"Did you mean {' or '.join(elsewhere)}?"
+    if not get_close_matches(wrong, siblings):
+        if near := get_close_matches(wrong, {other.rpartition(".")[2] for other in others}, n=1, cutoff=0.8):
+            return f"Did you mean {' or '.join(_ending_in(near[0], others))}?"
+        if not prefix and (having := _options_with(wrong, config)):
+            return f"{' or '.join(having)} has one of that name; docs/keys.md gives it in full."
+    return did_you_mean(wrong, siblings, prefix + dot)
+
+
+def _options_with(name: str, groups: Iterable[str]) -> list[str]:
+    line = re.compile(rf"^ *{re.escape(name)}:", re.MULTILINE)
+    files = (file for group in groups for file in sorted((CONF / group).glob("*.yaml")))
+    return [f"{file.parent.name}={file.stem}" for file in files if line.search(file.read_text("utf-8"))]
 
 
 def _defaults(name: str) -> Any:
@@ -90,9 +115,13 @@ def _defaults(name: str) -> Any:
         return OmegaConf.to_container(hydra.compose(name))
 
 
-def _ending_in(last: str, node: dict[str, Any], prefix: str = "") -> list[str]:
-    """The dotted keys that end so, the shallowest first: `lr` gives optimizer.lr."""
-    found = [prefix + key for key in node if f".{prefix}{key}".endswith(f".{last}")]
+def _dotted(node: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for key, value in node.items():
-        found += _ending_in(last, value, f"{prefix}{key}.") if isinstance(value, dict) else []
-    return sorted(found, key=lambda key: key.count("."))
+        yield f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{key}.")
+
+
+def _ending_in(last: str, keys: Iterable[str]) -> list[str]:
+    """The shallowest first: `lr` gives optimizer.lr."""
+    return sorted((key for key in keys if f".{key}".endswith(f".{last}")), key=lambda key: key.count("."))

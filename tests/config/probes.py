@@ -8,6 +8,7 @@ import copy
 import functools
 import io
 import json
+import re
 import runpy
 import shutil
 import sys
@@ -41,6 +42,7 @@ from tests.sampling.toys import filled, network_of, opinionated, save
 from tests.toys import TINY
 
 IMAGES = "data=mnist data.path=images trainer.seq_len=null"
+_STEP = [word for word in TINY if not re.match(r"trainer\.(steps|log_every|eval_|prompts)", word)]
 _OUT = Path("out")
 _REFERRED_TO = ("masking", "time_sampling", "weighting")  # by the objective, so Hydra must set their keys
 
@@ -178,7 +180,7 @@ reported = _command(report, "sweep=sweep output=out/a")
 
 def benched(words):
     """The names of its files, and the network's work."""
-    typed = {word.partition("=")[0]: word for word in [*TINY, "hardware.compile=false", "timed=1", *words]}
+    typed = {word.partition("=")[0]: word for word in [*_STEP, "hardware.compile=false", "timed=1", *words]}
     line = mock.patch.object(sys, "argv", ["bench", *typed.values()])
     with _working() as passes, line, mock.patch.object(console, "start_logging"):
         runpy.run_module("mdlm.bench", run_name="__main__")
