@@ -28,11 +28,14 @@ def export(checkpoint: str, output: str, dtype: Literal["float32", "bfloat16", "
     import torch
 
     from mdlm.checkpoint.locate import locate
-    from mdlm.checkpoint.release import CARD, check_output, write_release
+    from mdlm.checkpoint.model import ModelConfig
+    from mdlm.checkpoint.release import CARD, check_output, not_portable, write_release
 
     check_output(folder)  # before a download or a conversion
     source = locate(checkpoint)
     write_release(source, folder, getattr(torch, dtype))
+    if obstacle := not_portable(ModelConfig.read(source)):
+        log.warning(f"The code for transformers does not know {obstacle}, so this export loads only in mdlm.")
     size = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
     log.info(
         f"Wrote {source} to {folder}: {size / 1e6:,.1f} MB in {dtype}. Read its {CARD} before you publish it."

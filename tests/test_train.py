@@ -13,10 +13,11 @@ import torch
 import yaml
 
 import mdlm
+from mdlm.checkpoint.release import write_release
 from mdlm.errors import UserError
-from mdlm.run import job
+from mdlm.run import entry, job
 from mdlm.tracking import read_metrics
-from tests.toys import ROOT, arguments, environment, setup_of, train
+from tests.toys import ROOT, arguments, config_of, environment, setup_of, train
 
 METRICS = """step tokens train/loss train/grad_norm train/lr val/nelbo val/nelbo_stderr val/bits_per_byte
     perf/tokens_per_s perf/mfu perf/peak_memory_bytes data/seq_len data/batch_size data/share/general"""
@@ -144,16 +145,32 @@ def test_chat_losses_are_also_given_without_the_tail(tmp_path):
     # End tokens are soon learned, and flatter the loss.
     assert last["train/loss_without_tail"] > 2 * last["train/loss"]
     assert last["val/nelbo_without_tail"] > 2 * last["val/nelbo"]
+    write_release(tmp_path / "run" / "model", tmp_path / "release", torch.float32)
+    assert "chat=true" in (tmp_path / "release" / "README.md").read_text(encoding="utf-8")
+
+
+def test_what_was_left_untyped_is_pointed_out(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("mdlm.run.job.train", lambda *_: None)
+    monkeypatch.setattr("mdlm.run.dry.dry_run", lambda _: None)
+    caplog.set_level("INFO", "mdlm")
+    (tmp_path / "book.txt").write_text("to be or not " * 99)
+
+    def said(*keys):
+        caplog.clear()
+        words = [f"data.path={tmp_path / 'book.txt'}", *keys]
+        entry.train(config_of(*words), arguments(*words))
+        return caplog.text
+
+    assert said("recipe=adapt").count("random weights") == 1
+    assert not said("recipe=adapt", "dry_run=true")
+    assert "tuned for short runs on bytes: model=tiny optimizer.lr=0.007." in said()
+    assert not said("model=small", "optimizer.lr=0.001")
 
 
 def test_bench_writes_its_figures(tmp_path):
-    line = [
-        sys.executable,
-        "-m",
-        "mdlm",
-        "bench",
-        *arguments("data.vocab_size=1000", "hardware.compile=false"),
-    ]
+    keys = """model.dim=16 model.layers=2 model.heads=2 model.ff_dim=22 trainer.seq_len=16 trainer.batch_size=6
+        data.vocab_size=1000 hardware=cpu hardware.precision=fp32 hardware.compile=false"""
+    line = [sys.executable, "-m", "mdlm", "bench", *keys.split()]
     subprocess.run(
         [*line, "output=out.json"], cwd=tmp_path, env=environment(), check=True, capture_output=True
     )

@@ -23,6 +23,13 @@ _DRAWING = """\
 mdlm sample checkpoint=FOLDER_OR_REPO{trust} count=4 output=samples.png
 ```
 """
+_CHATTING = """\
+It was trained on conversations. `chat=true` puts a prompt through its chat template:
+
+```bash
+mdlm sample checkpoint=FOLDER_OR_REPO{trust} chat=true interactive=true
+```
+"""
 _IN_TRANSFORMERS = """\
 With transformers alone. `logits[:, i]` predicts token i, and `config.mask_id` stands for an unknown token:
 
@@ -74,6 +81,7 @@ def model_card(config: ModelConfig, history: History, parameters: int, dtype: st
         _DRAWING.format(trust=" trust_code=true" * config.needs_trust)
         if config.image
         else _WRITING.format(trust=", trust_code=True" * config.needs_trust, length=min(config.context, 128)),
+        _CHATTING.format(trust=" trust_code=true" * config.needs_trust) * history.chat,
         _IN_TRANSFORMERS.format(**_WITH_TOKENIZER if config.has_tokenizer else _WITHOUT_TOKENIZER)
         if portable
         else "This architecture comes without code for transformers.\n",

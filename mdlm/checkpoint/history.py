@@ -35,6 +35,7 @@ class History:
     nelbo: float | None = None
     nelbo_stderr: float | None = None
     bits_per_byte: float | None = None
+    chat: bool = False  # conversations were among its data
     card: list[int] | None = None  # in a release: the size and CRC-32 of README.md as it was written
 
     @staticmethod
@@ -47,11 +48,15 @@ class History:
         run = source.parent.parent if is_checkpoint else source.parent
         home = "checkpoints" if is_checkpoint else "model"
         if source.is_relative_to(run / home) and (run / "run.json").exists():
-            metrics = next((record for record in read_metrics(run) if record["step"] == step), {})
-            figures = (metrics.get(f"val/{name}") for name in ("nelbo", "nelbo_stderr", "bits_per_byte"))
+            records = [record for record in read_metrics(run) if record["step"] <= step]
+            metrics = next((record for record in records if record["step"] == step), {})
+            chat = any("train/loss_without_tail" in record for record in records)
+            figures: dict[str, Any] = {
+                name: metrics.get(f"val/{name}") for name in ("nelbo", "nelbo_stderr", "bits_per_byte")
+            }
             with suppress(OSError, yaml.YAMLError):
                 recipe = _recipe(_by_dotted_key(yaml.safe_load((run / "config.yaml").read_bytes())))
-                return History(recipe, metrics.get("tokens") or _tokens(recipe, step), *figures)
+                return History(recipe, metrics.get("tokens") or _tokens(recipe, step), chat=chat, **figures)
         if not is_checkpoint:
             return History()
         manifest = folders.Manifest.read(source)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import logging
 import math
 import shutil
 from collections.abc import Iterator
@@ -28,8 +27,6 @@ from mdlm.checkpoint.model import (
 )
 from mdlm.errors import UserError
 from mdlm.vocabulary import Vocabulary
-
-log = logging.getLogger(__name__)
 
 CARD = "README.md"
 # What modeling_mdlm.py implements. It is listed here too, since an export must not need transformers.
@@ -111,9 +108,7 @@ def _write(source: Path, config: ModelConfig, folder: Path, dtype: torch.dtype) 
     parameters = sum(math.prod(shape) for shape, _ in tensors.stored(source).values())
     write_weights(folder, _rounded(source, dtype), _FILE_BYTES)
     for_transformers: dict[str, Any] = {}
-    if obstacle := _not_portable(config):
-        log.warning(f"The code for transformers does not know {obstacle}, so this export loads only in mdlm.")
-    else:
+    if not (obstacle := not_portable(config)):
         known = {key: value for key, value in config.model.items() if key in PORTABLE_OPTIONS}
         config = dataclasses.replace(config, model=known)
         for_transformers = _FOR_TRANSFORMERS | {"dtype": precision}
@@ -138,7 +133,7 @@ def _rounded(source: Path, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor
 
 
-def _not_portable(config: ModelConfig) -> str | None:
+def not_portable(config: ModelConfig) -> str | None:
     """The first class or option that the code for transformers lacks. An option at its default changes nothing."""
     for recipe, known in ((config.model, [TRANSFORMER]), (config.factorization, _PORTABLE_FACTORIZATIONS)):
         if recipe.get("_target_") not in known:

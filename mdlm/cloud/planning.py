@@ -17,7 +17,7 @@ from mdlm.cloud.service import Service
 from mdlm.data.cache import digest
 from mdlm.data.hub import parse_address
 from mdlm.errors import UserError
-from mdlm.run import dry, entry, plan
+from mdlm.run import dry, entry, plan, typed
 from mdlm.run.setup import Setup
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ def plan_job(order: Order, machine: Machine, service: Service, wheel: Path) -> t
     volumes, moved, data_bytes = _datasets(order, machine, service)
     there = {"hardware": machine.planned(order.config["hardware"]), "dry_run": True, "run_dir": None}
     setup = entry.checked_setup(order.config | there, order.overrides)
+    typed.warn_of_random_weights(order.config, order.overrides)
     secrets, unknown = _secrets(order, setup), _why_hours_are_unknown(setup, machine)
     if unknown and not settings.timeout:
         raise UserError(

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from mdlm.checkpoint import folders
 from mdlm.checkpoint.files import NewerFormat, read_versioned
 from mdlm.checkpoint.remote import checkpoint_steps, place_of
 from mdlm.errors import UserError
-from mdlm.hub_client import HubError, check_id, retried, token
+from mdlm.hub_client import HubError, Unreachable, check_id, retried, token
 from mdlm.outputs import write_whole
 
 log = logging.getLogger(__name__)
@@ -63,12 +64,20 @@ class Repo:
         self.id, self.settings, self.api = settings.repo_id, settings, HfApi(token=True)
         self.damaged: set[int] = set()  # steps that count as absent until they are uploaded again
 
+    def check_access(self) -> None:
+        """One try, before the data is fetched. What a Hub that is down means for the run is left to `open`."""
+        with suppress(Unreachable):
+            retried(f"Writing to hub.repo_id={self.id}", self._claim, tries=1)
+
+    def _claim(self) -> None:
+        self.api.create_repo(self.id, private=self.settings.private, exist_ok=True, token=token())
+        self.api.auth_check(self.id, write=True)
+
     def open(self) -> Contents:
         """Create the repo if need be, and make sure that it can be written."""
 
         def check() -> Contents:
-            self.api.create_repo(self.id, private=self.settings.private, exist_ok=True, token=token())
-            self.api.auth_check(self.id, write=True)
+            self._claim()
             if self.settings.private and not self.api.model_info(self.id).private:
                 log.warning(
                     f"{self.id} is public already, and stays so. hub.private=false says that is meant."

@@ -1,4 +1,4 @@
-"""Where what was typed on the command line overrules more than its own key."""
+"""Where what was typed on the command line overrules more than its own key, and what was left untyped."""
 
 import logging
 from collections.abc import Iterable
@@ -9,6 +9,8 @@ from mdlm.run import origin
 from mdlm.run.setup import Setup
 
 log = logging.getLogger(__name__)
+
+_FINE_TUNING = ("recipe=sft", "recipe=sft_36b", "recipe=adapt")
 
 
 def typed_keys(overrides: Iterable[str]) -> set[str]:
@@ -36,3 +38,25 @@ def check_typed(setup: Setup, typed: set[str]) -> None:
         origin.check_rate(setup.origin, setup.config)
     for group in sorted(typed & set(setup.unused_groups())):
         log.warning(f"This objective masks nothing at random, so {group} has no effect.")
+
+
+def warn_of_random_weights(config: dict[str, Any], overrides: list[str]) -> None:
+    recipe = next((word for word in overrides if word in _FINE_TUNING), None)
+    if recipe and config["init_from"] is None and config["resume_from"] is None:
+        log.warning(
+            f"{recipe} is for fine-tuning, but init_from is not set, so this run trains from random weights. "
+            "If that is not meant, stop it, and add init_from=MODEL with a new run_dir."
+        )
+
+
+def name_demo_settings(setup: Setup, typed: set[str]) -> None:
+    """For a user's own data, which they may not suit."""
+    settings = {"optimizer.lr": setup.config["optimizer"].get("lr")}
+    if not setup.origin and "model._target_" not in typed:
+        settings = {"model": "tiny"} | settings
+    inherited = [f"{key}={value}" for key, value in settings.items() if key not in typed]
+    if inherited and "recipe" not in typed:
+        log.info(
+            f"With no recipe=, the demo's settings apply, tuned for short runs on bytes: {' '.join(inherited)}. "
+            "See docs/configuration.md#recipes."
+        )

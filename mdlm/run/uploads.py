@@ -15,11 +15,25 @@ from mdlm.errors import UserError
 from mdlm.hub.repo import HubSettings, Repo
 from mdlm.hub.uploader import Uploader
 from mdlm.hub_client import HubError, Unreachable
+from mdlm.parallel import cluster, world
 from mdlm.parallel.signals import on_stop_signal
 
 log = logging.getLogger(__name__)
 
 _RELEASE = ".release"  # in the run folder, while the final model is being uploaded
+_WITHOUT = "To train without the Hub, set hub.repo_id=null."
+
+
+def check_access(settings: HubSettings) -> None:
+    """Every rank calls it, and fails as the first does."""
+    refusal = None
+    if settings.repo_id and cluster.is_first_task():
+        try:
+            Repo(settings).check_access()
+        except HubError as error:
+            refusal = f"{error} {_WITHOUT}"
+    if refusal := world.agreed(refusal):
+        raise UserError(refusal)
 
 
 class Uploads:
@@ -51,7 +65,7 @@ class HubUploads(Uploads):
             return self._catch_up(own, root, vet)
         except HubError as error:
             if not own or not isinstance(error, Unreachable):
-                raise UserError(f"{error} To train without the Hub, set hub.repo_id=null.") from None
+                raise UserError(f"{error} {_WITHOUT}") from None
             log.warning(f"{error} Continuing from {own}; uploads will be tried as the run saves.")
             return own
 

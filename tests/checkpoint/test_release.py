@@ -108,6 +108,7 @@ def test_a_run_is_exported_with_its_tokenizer_and_a_card_that_works(run, tmp_pat
     assert f"{last['val/nelbo']:.3f} ± {last['val/nelbo_stderr']:.3f} nats" in card
     assert f"| {4 * 6 * 16} |" in card
     assert "optimizer.lr: 0.007\n" in card
+    assert "chat=true" not in card
     for file in output.iterdir():
         assert run.parent.name.encode() not in file.read_bytes()
         assert b"diary" not in file.read_bytes()
@@ -178,6 +179,9 @@ def test_what_the_code_for_transformers_lacks_is_exported_without_it(run, tmp_pa
         card, config = export(source, output), (output / "config.json").read_text()
         assert ("AutoModel" in card) == ("auto_map" in config) == any(output.glob("*.py")) == (not obstacle)
         assert not obstacle or obstacle in caplog.text
+    caplog.clear()
+    release.write_release(source, output, torch.float32)  # as an upload does, which asked for no such code
+    assert not caplog.text
 
 
 def test_a_failed_export_loses_nothing(run, tmp_path):

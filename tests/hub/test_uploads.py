@@ -15,6 +15,7 @@ from mdlm.checkpoint.remote import checkpoint_steps
 from mdlm.errors import UserError
 from mdlm.hub.repo import HubSettings
 from mdlm.hub_client import arm_repo
+from mdlm.run import entry
 from mdlm.sweeps import settings
 from mdlm.tracking import read_metrics
 from mdlm.trainer import SIGNAL, Trainer
@@ -195,6 +196,18 @@ def test_write_access_is_checked_before_training(hub, monkeypatch, token, faults
     with pytest.raises(UserError, match=message):
         train("run", REPO)
     assert losses("run") == []
+
+
+def test_write_access_is_checked_before_the_corpus_is_fetched(hub, monkeypatch):
+    words = [REPO, "data.path=hf://datasets/me/corpus"]
+    hub.faults = {"repos/create": [503]}  # which says nothing about access
+    with pytest.raises(UserError, match="me/corpus is not on the Hub"):
+        entry.train(config_of(*words), words)
+    hub.requests.clear()
+    monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
+    with pytest.raises(UserError, match=r"HTTP 403.*hub.repo_id=null"):
+        entry.train(config_of(*words), words)
+    assert not any("corpus" in request for request in hub.requests)
 
 
 @pytest.mark.parametrize("name", ["model", "me/a--b", "me/a/b", "me/é", f"https://me:{TOKEN}@host/me/model"])
