@@ -14,6 +14,7 @@ import yaml
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.errors import UserError
+from mdlm.hub_client import is_repo_id
 from mdlm.tracking import read_metrics
 
 RECORD = "training.json"
@@ -34,6 +35,7 @@ class History:
     nelbo: float | None = None
     nelbo_stderr: float | None = None
     bits_per_byte: float | None = None
+    chat: bool = False  # conversations were among its data
     card: list[int] | None = None  # in a release: the size and CRC-32 of README.md as it was written
 
     @staticmethod
@@ -46,11 +48,15 @@ class History:
         run = source.parent.parent if is_checkpoint else source.parent
         home = "checkpoints" if is_checkpoint else "model"
         if source.is_relative_to(run / home) and (run / "run.json").exists():
-            metrics = next((record for record in read_metrics(run) if record["step"] == step), {})
-            figures = (metrics.get(f"val/{name}") for name in ("nelbo", "nelbo_stderr", "bits_per_byte"))
+            records = [record for record in read_metrics(run) if record["step"] <= step]
+            metrics = next((record for record in records if record["step"] == step), {})
+            chat = any("train/loss_without_tail" in record for record in records)
+            figures: dict[str, Any] = {
+                name: metrics.get(f"val/{name}") for name in ("nelbo", "nelbo_stderr", "bits_per_byte")
+            }
             with suppress(OSError, yaml.YAMLError):
                 recipe = _recipe(_by_dotted_key(yaml.safe_load((run / "config.yaml").read_bytes())))
-                return History(recipe, metrics.get("tokens") or _tokens(recipe, step), *figures)
+                return History(recipe, metrics.get("tokens") or _tokens(recipe, step), chat=chat, **figures)
         if not is_checkpoint:
             return History()
         manifest = folders.Manifest.read(source)
@@ -74,10 +80,9 @@ def public_place(name: str) -> str:
 
     if re.fullmatch(r"bytes|bundled:\w+|hf://datasets/[\w./@*-]+", name):
         return name
-    if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not Path(name).exists():
-        with suppress(ValueError):
-            files = (try_to_load_from_cache(name, file) for file in ("config.json", "tokenizer.json"))
-            return name if any(isinstance(file, str) for file in files) else WITHHELD
+    if is_repo_id(name, needs_owner=False) and not Path(name).exists():
+        files = (try_to_load_from_cache(name, file) for file in ("config.json", "tokenizer.json"))
+        return name if any(isinstance(file, str) for file in files) else WITHHELD
     return WITHHELD
 
 

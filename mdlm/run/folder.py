@@ -19,8 +19,9 @@ import yaml
 
 import mdlm
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.files import read_versioned, write_versioned, write_whole
+from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.errors import UserError
+from mdlm.outputs import write_whole, writing
 
 log = logging.getLogger(__name__)
 
@@ -76,11 +77,9 @@ def record(run_dir: Path, config: Mapping[str, Any], command: list[str], first_s
 
 @contextmanager
 def _lock(folder: Path, key: str) -> Iterator[None]:
-    try:
+    with writing(folder, key):
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".lock").open("w")
-    except OSError as error:
-        raise UserError(f"{key}={folder} cannot be written: {error.strerror}. Name another folder.") from None
     with file:
         deadline = time.monotonic() + _LOCK_PATIENCE
         while True:
@@ -104,17 +103,17 @@ def _lock(folder: Path, key: str) -> Iterator[None]:
 def without_secrets(value: Any) -> Any:
     """No key of ours takes one, but a user's own class may."""
     if isinstance(value, Mapping):
-        return {key: "***" if _is_secret(str(key)) else without_secrets(item) for key, item in value.items()}
+        return {key: "***" if is_secret(str(key)) else without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):
         return [without_secrets(item) for item in value]
     if isinstance(value, str):  # an override, or a run's name that lists several
         for key in re.finditer(r"(?:^|,)([^,=]+)=", value):
-            if _is_secret(key[1]):
+            if is_secret(key[1]):
                 return f"{value[: key.end()]}***"
     return value
 
 
-def _is_secret(key: str) -> bool:
+def is_secret(key: str) -> bool:
     return bool(re.search(r"(api_key|password|secret|(^|\.|hf_|auth_|access_)token)$", key.lower()))
 
 

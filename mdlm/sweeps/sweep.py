@@ -14,12 +14,12 @@ from typing import Any
 
 import psutil
 
-from mdlm import console
+from mdlm import console, outputs
 from mdlm.config import command
 from mdlm.config.multirun import Multirun
 from mdlm.errors import UserError
 from mdlm.parallel import cluster, signals
-from mdlm.sweeps import locks, process, summary
+from mdlm.sweeps import checks, locks, process, summary
 from mdlm.sweeps.job import Job
 
 log = logging.getLogger(__name__)
@@ -29,15 +29,7 @@ log = logging.getLogger(__name__)
 def sweeping(plan: Multirun) -> Iterator[tuple["Sweep", dict[str, Any]]]:
     if cluster.place(plan.nodes):
         plan = replace(plan, folder=_agreed(plan.folder))
-    if any(plan.folder.glob("metrics.jsonl")):
-        raise UserError(
-            f"{plan.folder} is one run's folder, and a sweep needs one for all its runs. "
-            f"If that run is one of them, use run_dir={plan.folder.parent}"
-        )
-    if plan.launcher.endswith("SlurmLauncher") and not shutil.which("srun"):
-        raise UserError(
-            "This machine has no Slurm. Use a login node, or rehearse with hydra/launcher=submitit_local."
-        )
+    checks.check(plan)
     hydra: dict[str, Any] = {"hydra.sweep.dir": plan.folder}
     gpus = []
     if "joblib" in plan.launcher:
@@ -45,13 +37,9 @@ def sweeping(plan: Multirun) -> Iterator[tuple["Sweep", dict[str, Any]]]:
         jobs = plan.n_jobs if plan.n_jobs > 0 else len(gpus) or _cores()
         # joblib would hand several arms to one worker after seeing how fast finished ones go by.
         hydra |= {"hydra.launcher.n_jobs": min(jobs, plan.batch), "hydra.launcher.batch_size": 1}
-    try:
+    with outputs.writing(plan.folder, "run_dir"):
         plan.folder.mkdir(parents=True, exist_ok=True)
         mailbox = Path(tempfile.mkdtemp(prefix=".sweep-", dir=plan.folder)).absolute()
-    except OSError as error:
-        raise UserError(
-            f"run_dir={plan.folder} cannot be written: {error.strerror}. Name another folder."
-        ) from None
     if "submitit" in plan.launcher:
         log.info(
             f"Each arm is a job, and writes its output under {plan.folder / '.submitit'}. Waiting for them."
