@@ -3,7 +3,7 @@
   mdlm bench model=small trainer.seq_len=512 trainer.batch_size=8 data.vocab_size=49152 output=bench.json
   mdlm bench hardware=a100x4 model=base trainer.seq_len=2048 trainer.batch_size=128
 
-It takes those of train's keys that shape a step, and refuses the others.
+It takes train's keys, and names those that do not shape a step.
 It uses random tokens of data.vocab_size unless data.path is given.
 warmup= and timed= count the steps; output= names a JSON file for the figures.
 """
@@ -13,12 +13,12 @@ import logging
 
 from mdlm import outputs
 from mdlm.config import command
-from mdlm.config.mistakes import refuse_idle
+from mdlm.config.mistakes import idle_keys, refuse_idle
 from mdlm.train import LITERAL
 
 log = logging.getLogger("mdlm.bench")
 
-_OF_A_RUN = """run_dir name group tags resume_optimizer start_step allow_changes dry_run planned_mfu
+_OF_A_RUN = """run_dir name group tags resume_optimizer start_step allow_changes planned_mfu
     save hub tracker diagnostics sampler grid""".split()  # noqa: SIM905
 _OF_A_STEP = ("batch_size", "seq_len", "grad_clip", "ema_decay")  # in `trainer`
 _OF_RANDOM_TOKENS = ("path", "vocab_size", "tokenizer")  # in `data`
@@ -27,11 +27,14 @@ _OF_RANDOM_TOKENS = ("path", "vocab_size", "tokenizer")  # in `data`
 def bench(config: command.Config) -> None:
     overrides = command.job().overrides
     idle = [*_OF_A_RUN, *(f"trainer.{key}" for key in config["trainer"] if key not in _OF_A_STEP)]
-    refuse_idle(overrides, idle, "bench only times steps, as many as warmup= and timed= say")
+    if config["dry_run"]:
+        refuse_idle(overrides, ["dry_run"], "bench only times real steps")
     real_data = any(word.lstrip("+").startswith("data.path=") for word in {*overrides} - {"data.path=null"})
     if not real_data:
-        idle = [f"data.{key}" for key in config["data"] if key not in _OF_RANDOM_TOKENS]
-        refuse_idle(overrides, idle, "without data.path, bench draws random tokens")
+        idle += [f"data.{key}" for key in config["data"] if key not in _OF_RANDOM_TOKENS]
+    if typed := ", ".join(idle_keys(overrides, idle)):  # no error, so that a run's own line can be timed
+        tokens = "the data" if real_data else "random tokens"
+        log.warning(f"bench times warmup= and timed= steps on {tokens}, so these have no effect: {typed}.")
     output = outputs.claim(config.pop("output"), "output", mark=b'"tokens_per_s"')
     from mdlm.parallel import launch
     from mdlm.run import timing

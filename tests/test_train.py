@@ -171,9 +171,9 @@ def test_bench_writes_its_figures(tmp_path):
     keys = """model.dim=16 model.layers=2 model.heads=2 model.ff_dim=22 trainer.seq_len=16 trainer.batch_size=6
         data.vocab_size=1000 hardware=cpu hardware.precision=fp32 hardware.compile=false"""
     line = [sys.executable, "-m", "mdlm", "bench", *keys.split()]
-    subprocess.run(
-        [*line, "output=out.json"], cwd=tmp_path, env=environment(), check=True, capture_output=True
-    )
+    line += ["output=out.json", "trainer.steps=5", "data.isolate_documents=true"]
+    done = subprocess.run(line, cwd=tmp_path, env=environment(), check=True, capture_output=True, text=True)
+    assert "no effect: trainer.steps, data.isolate_documents." in " ".join(done.stderr.split())
     result = json.loads((tmp_path / "out.json").read_text())
     assert result["parameters"] == 1001 * 16 + 16 + 2 * (4 * 16 * 16 + 3 * 16 * 22 + 2 * 16 + 2 * 8)
     assert min(result["tokens_per_s"], result["mfu"], result["peak_memory_bytes"]) > 0

@@ -24,7 +24,7 @@ _TRAIN = [
 # For each command that needs torch to check them, what takes the keys that have no `_target_`. "" is the top.
 TAKERS = {
     "train": _TRAIN,
-    "jobs": [*_TRAIN, ("job", "mdlm.cloud.order.JobSettings")],
+    "jobs": _TRAIN,
     "bench": [*_TRAIN, ("", "mdlm.run.timing._Counts")],
     "sample": [("", "mdlm.sample.Settings")],
     "evaluate": [("", "mdlm.evaluate.Settings")],

@@ -64,11 +64,16 @@ def check_flags(name: str, words: list[str]) -> None:
             raise UserError(f"{flag} is not a flag. Write {keys[0]}=VALUE; see mdlm {name} --help.")
 
 
-def refuse_idle(overrides: Iterable[str], idle: Collection[str], why: str) -> None:
-    """`idle` are the keys and groups that a command inherits and does not read. A null asks for nothing."""
+def idle_keys(overrides: Iterable[str], idle: Collection[str]) -> Iterator[str]:
+    """Those typed of the keys and groups that a command inherits and does not read. A null asks for nothing."""
     for key, _, value in (word.lstrip("+").partition("=") for word in overrides):
         if value != "null" and any(f"{key}.".replace("/", ".").startswith(f"{name}.") for name in idle):
-            raise UserError(f"{key}= has no effect: {why}. Drop it.")
+            yield key
+
+
+def refuse_idle(overrides: Iterable[str], idle: Collection[str], why: str) -> None:
+    for key in idle_keys(overrides, idle):
+        raise UserError(f"{key}= has no effect: {why}. Drop it.")
 
 
 def _unknown_key(name: str, key: str, cause: BaseException | None) -> str:

@@ -33,7 +33,6 @@ def test_every_group_keeps_its_settings_and_its_state(tmp_path, monkeypatch, mat
         seen.append({each["role"]: (each["lr"], each["betas"], each["weight_decay"]) for each in groups})
 
     monkeypatch.setattr(Learner, "update", watched)
-    monkeypatch.setattr("mdlm.tracking.curves.draw_curves", lambda *_: None)  # most of a tiny run's time
     keys = [f"model._target_={__name__}.OneLayer", f"+model.matrix={matrix}", "lr_schedule=constant"]
     keys += ["optimizer.lr=0.02", "optimizer.adamw_lr_scale=0.5", "optimizer.betas=[0.5,0.6]"]
     keys += ["optimizer.weight_decay=0.3"]

@@ -218,7 +218,6 @@ def _working():
     with (
         torch.nn.modules.module.register_module_forward_pre_hook(note),
         mock.patch("mdlm.outputs.provenance", return_value={}),
-        mock.patch("mdlm.tracking.LocalTracker._draw"),
         mock.patch("mdlm.reports.plots.figures", return_value=[]),
         mock.patch.object(sys, "stdin", io.StringIO("typed\n")),
     ):

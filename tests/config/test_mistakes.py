@@ -43,8 +43,6 @@ MISTAKES = {
     "sample threshold=0.5": "sampler=threshold has one of that name",
     "jobs --flavor x": "Write job.flavor=VALUE",
     "bench dry_run=true": "dry_run= has no effect",
-    "bench trainer.steps=5": "trainer.steps= has no effect",
-    "bench data.isolate_documents=true": "without data.path",
     "evaluate checkpoint=a data.path=b data.val_fraction=0.5": "data.val_fraction= has no effect",
     "evaluate checkpoint=a data.path=b sampler/order=margin": "without samples=",
     "bench timed=0": "timed=0 is not allowed",

@@ -19,7 +19,7 @@ from mdlm.parallel import launch
 from mdlm.parallel.hardware import Hardware
 from mdlm.parallel.world import World
 from mdlm.run import rank
-from mdlm.tracking import LocalTracker, read_metrics
+from mdlm.tracking import read_metrics
 from tests.parallel import ranks
 from tests.toys import config_of, setup_of, train, weights_of
 from tests.tracking.conftest import no_curves  # noqa: F401
@@ -150,8 +150,7 @@ def test_a_memorised_row_is_reconstructed_and_heavy_masking_costs_more(tmp_path)
 
 
 def work(tasks):
-    with mock.patch.object(LocalTracker, "_draw"):
-        ranks.work(tasks)
+    ranks.work(tasks)
     return list(sys.modules)
 
 

@@ -8,7 +8,7 @@ from mdlm import diffusion
 from mdlm.diffusion import Draw, Fixed, MaskFirst, RepeatNoise, SkipEnd, Truncate, Tweaked
 from mdlm.diffusion.annealing import Annealed
 from mdlm.errors import UserError
-from mdlm.tracking import LocalTracker, read_metrics
+from mdlm.tracking import read_metrics
 from tests.toys import rows_of, scorer_of, toy_model, train
 
 MASK, ROWS = 5, rows_of(np.random.default_rng(0).integers(5, size=(4, 10)))
@@ -102,8 +102,7 @@ def test_a_tweak_that_cannot_work_is_refused():
         noise(diffusion.Autoregressive(), MaskFirst())
 
 
-def test_each_changes_training_and_none_the_yardstick(tmp_path, monkeypatch):
-    monkeypatch.setattr(LocalTracker, "_draw", lambda self: None)
+def test_each_changes_training_and_none_the_yardstick(tmp_path):
     (tmp_path / "a.txt").write_text("to be|or|not to be, that is the question|" * 20)
     # So low a rate that the bound stays that of the initial weights.
     keys = [f"data.path={tmp_path}/a.txt", "data.separator=|", "optimizer.lr=1e-9", "trainer.steps=3"]

@@ -37,7 +37,6 @@ def hub(tmp_path, monkeypatch):
         for name, value in read_at_import.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr("time.sleep", lambda _: None)
-        monkeypatch.setattr("mdlm.tracking.curves.draw_curves", lambda *_: None)  # most of a tiny run's time
         monkeypatch.chdir(tmp_path)
         yield server
 

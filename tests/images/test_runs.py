@@ -18,7 +18,6 @@ from mdlm.models import ImageTransformer
 from mdlm.pixels import ImageFormat
 from mdlm.sampling import Even, Painter, Sampler
 from mdlm.sampling import sampler as sampler_module
-from mdlm.tracking import LocalTracker
 from mdlm.vocabulary import Vocabulary
 from tests import toys
 from tests.images.toys import keys, stripes, train, write_idx
@@ -26,13 +25,6 @@ from tests.sampling.toys import save
 from tests.tracking.conftest import service  # noqa: F401
 
 LEARNS = ["trainer.steps=120", "trainer.batch_size=16", "trainer.log_every=60", "data.label_dropout=0.3"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def no_curves():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LocalTracker, "_draw", lambda self: None)
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from mdlm.tracking import LocalTracker
-
 
 class Service(BaseHTTPRequestHandler):
     """As much of wandb's server as a run and a dashboard need. `server.status` other than 200 refuses all."""
@@ -36,12 +34,6 @@ class Service(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-@pytest.fixture(autouse=True)
-def no_curves(monkeypatch):
-    """Drawing them takes longer than a tiny run."""
-    monkeypatch.setattr(LocalTracker, "_draw", lambda self: None)
 
 
 @pytest.fixture
