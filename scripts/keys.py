@@ -17,7 +17,7 @@ _INTRODUCTION = """<!-- Written by `make docs` from conf/. Edit the comments the
 Set a key as `key=value`, and choose a group's option as `group=option`: see [configuration](configuration.md).
 A group's first option is its default, and a key's default is that of the first option that has it.
 *Demo* marks what `recipe=shakespeare`, which applies unless another is named, sets in its place.
-`bench` and `evaluate` refuse the keys of training that they would not read.
+Of the keys of training that it would not read, `evaluate` refuses and `bench` names those that are typed.
 """
 
 

@@ -10,6 +10,8 @@ from hypothesis import settings
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("HF_REPO_ID", None)  # or every run would be uploaded to the developer's own repo
 
+gc.set_threshold(50_000)  # a full collection walks through all that torch and transformers have imported
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -33,7 +35,3 @@ def no_curves():
     """Drawing them is half of a tiny run's time. Runs that are started as commands still do."""
     with mock.patch("mdlm.tracking.curves.draw_curves"):
         yield
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or every collection would walk through all that torch and transformers have imported

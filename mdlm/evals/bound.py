@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,13 +12,20 @@ import torch
 from mdlm.batch import Batch
 from mdlm.diffusion import Factorization, by_rate
 from mdlm.diffusion.mask_count import mask_count_batch
-from mdlm.loss import Scorer
-from mdlm.parallel.replica import Replica
+from mdlm.models import Denoiser
 from mdlm.rows import Rows
 
 # Columns of what `BoundEstimator.tally` returns for each row.
 NATS, NATS_SQUARED, TOKENS, BYTES, TAIL_NATS, TAIL_TOKENS = range(6)
 BY_RATE = slice(6, 6 + by_rate.COLUMNS)
+
+
+class Scoring(Protocol):
+    """A `Scorer`, or a rank's `Replica` of one."""
+
+    model: Denoiser
+
+    def shares(self, batch: Batch) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class BoundEstimator:
 
     def __init__(
         self,
-        scorer: Scorer | Replica,
+        scorer: Scoring,
         factorization: Factorization,
         draws: int,
         seed: int = 0,

@@ -146,6 +146,7 @@ class Hardware:
                 raise UserError(
                     f"This run needs {needed} CUDA GPU(s) here, and torch sees {found}. {rehearse}"
                 )
+        self.mesh.check_available()
         if self.precision == "float8":
             self.float8.check_available(torch.device(self.device_type))
         if place or cluster.node(self.nodes):

@@ -9,7 +9,6 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from mdlm.errors import Count, UserError
 from mdlm.parallel.layout import Layout
@@ -59,6 +58,7 @@ class Mesh:
     @contextmanager
     def connected(self, device: torch.device, layout: Layout) -> Iterator[Meshes]:
         """Every rank calls this, after joining torch.distributed's default group."""
+        from torch.distributed.tensor.debug import _clear_sharding_prop_cache  # slow to import
 
         def grid(**sizes: int) -> DeviceMesh:
             sizes = {"pipeline": layout.pipeline, "replicate": layout.replicate, **sizes}

@@ -70,7 +70,6 @@ class Setup:
         self.save = SaveSettings(**checked(SaveSettings, config["save"], "save"))
         self.hub = HubSettings(**checked(HubSettings, config.get("hub", _NO_HUB), "hub"))
         self.hardware: Hardware = self._build("hardware")
-        layouts = self.hardware.layouts
         for part in _OBJECTIVE_PARTS:  # on their own first, so that an error names the key as it was typed
             self._build(part)
         self.objective: Objective = self._build("objective")
@@ -80,19 +79,7 @@ class Setup:
         self.sampler, data = self._build("sampler"), self._build("data")
         self.trackers: dict[str, Tracker] = self._build_each("tracker", Tracker)
         self.diagnostics: dict[str, Diagnostic] = self._build_each("diagnostics", Diagnostic)
-        for diagnostic in self.diagnostics.values():
-            diagnostic.check(self.hardware.device_type)
-        # With a stand-in vocabulary, so that a mistake here does not wait for a corpus to be tokenised.
-        sketch = self.make_model(getattr(data, "stand_in", Vocabulary(2, 2)))
-        self.make_optimizer(sketch, WholeMatrices())
-        allowed(layouts, sketch, [self.trainer.seq_len])
-        if self.hardware.precision == "float8":
-            self.hardware.float8.check(sketch, layouts[0])
-        if not self.run.dry_run:
-            if corpus is None and isinstance(data, Files):
-                data.required_path()  # before any weights are fetched
-            self.hardware.check_available()
-            self.hardware.mesh.check_available()
+        self._check_without_data(data, opens_data=corpus is None)
         self.origin = origin.folder(config)
         inherited = read_tokenizer(self.origin) if self.origin else None
         self.corpus: Corpus = corpus or data.open(inherited=inherited, download=not self.run.dry_run)
@@ -100,20 +87,11 @@ class Setup:
         if self.origin:
             origin.check_vocabulary(self.origin, self.corpus)
         self.blueprint = self.make_model()  # stays on the meta device, for counting
-        check_shift(self.blueprint, self.objective.factorization)
-        if self.blueprint.reads_neighbours and not isinstance(self.objective.factorization, WholeRow):
-            raise UserError(
-                "This model's convolutions need the whole row, and this objective samples it a part at a time. "
-                "Set objective=mdlm, or choose another model."
-            )
-        if self.blueprint.bands and tweaks:
-            raise UserError("This model reads the noise level, which tweaks would falsify. Set tweaks=none.")
-        if self.blueprint.bands:
-            self.objective = self.objective.in_bands(self.blueprint.bands)
+        self.objective = _suited(self.objective, self.blueprint)
         stream = self.make_stream()
         lengths = [self.trainer.seq_len, *(length for _, length in stream.shapes())]
         self.blueprint.check_length(max(lengths))
-        self.layout = self._roomy(allowed(layouts, self.blueprint, lengths), stream)
+        self.layout = self._roomy(allowed(self.hardware.layouts, self.blueprint, lengths), stream)
 
     def make_model(self, vocabulary: Vocabulary | None = None) -> Denoiser:
         """On the meta device: it has shapes and no storage until it has been sharded."""
@@ -213,6 +191,21 @@ class Setup:
         taken = list(self.config["objective"].values())
         return [part for part in _OBJECTIVE_PARTS if self.config[part] not in taken]
 
+    def _check_without_data(self, data: Any, opens_data: bool) -> None:
+        """With a stand-in vocabulary, so that a mistake does not wait for weights or a corpus to be fetched."""
+        hardware, layouts = self.hardware, self.hardware.layouts
+        for diagnostic in self.diagnostics.values():
+            diagnostic.check(hardware.device_type)
+        sketch = self.make_model(getattr(data, "stand_in", Vocabulary(2, 2)))
+        self.make_optimizer(sketch, WholeMatrices())
+        allowed(layouts, sketch, [self.trainer.seq_len])
+        if hardware.precision == "float8":
+            hardware.float8.check(sketch, layouts[0])
+        if not self.run.dry_run:
+            if opens_data and isinstance(data, Files):
+                data.required_path()
+            hardware.check_available()
+
     def _roomy(self, layouts: list[Layout], stream: RowStream) -> Layout:
         """The least split one in which a row fits, or else the most."""
         *choices, last = layouts
@@ -245,3 +238,16 @@ class Setup:
                     f"or name a subclass in +{group}.{name}._target_."
                 )
         return built
+
+
+def _suited(objective: Objective, model: Denoiser) -> Objective:
+    """The objective as this model needs it, unless they cannot work together."""
+    check_shift(model, objective.factorization)
+    if model.reads_neighbours and not isinstance(objective.factorization, WholeRow):
+        raise UserError(
+            "This model's convolutions need the whole row, and this objective samples it a part at a time. "
+            "Set objective=mdlm, or choose another model."
+        )
+    if model.bands and isinstance(objective, Tweaked):
+        raise UserError("This model reads the noise level, which tweaks would falsify. Set tweaks=none.")
+    return objective.in_bands(model.bands) if model.bands else objective

@@ -22,7 +22,6 @@ from mdlm.run import rank
 from mdlm.tracking import read_metrics
 from tests.parallel import ranks
 from tests.toys import config_of, setup_of, train, weights_of
-from tests.tracking.conftest import no_curves  # noqa: F401
 
 ALL = ["diagnostics=[layers,reconstruction,profiler]", "diagnostics.profiler.every=6"]
 

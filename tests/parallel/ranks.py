@@ -1,6 +1,8 @@
 """What the ranks of the multi-process tests run. One launch serves many checks."""
 
 import gc
+import itertools
+import math
 import os
 import signal
 import time
@@ -17,16 +19,21 @@ from mdlm.checkpoint import state
 from mdlm.models import Transformer
 from mdlm.optim import muon
 from mdlm.parallel import replica
-from mdlm.parallel.holdings import local
+from mdlm.parallel.holdings import index, local
 from mdlm.parallel.world import joined
 from mdlm.run import job, rank
 from mdlm.run.setup import Setup
 
 
 def wholes(learner, tensors, prefix):
-    """Of the tensors that any rank has."""
-    names = sorted({name for of_rank in learner.world.gather(list(tensors)) for name in of_rank})
-    return {f"{prefix}/{name}": learner.replica.whole(name, tensors.get(name)) for name in names}
+    """Of the tensors that any rank has, in one exchange. An entry that no rank holds stays NaN."""
+    replica, found = learner.replica, {}
+    held = ((name, replica.held(name, tensors[name])) for name in replica.counted & tensors.keys())
+    mine = [(name, box, values.numpy()) for name, each in held for box, values in each.blocks()]
+    for name, box, values in itertools.chain(*learner.world.gather(mine)):
+        whole = found.setdefault(f"{prefix}/{name}", torch.full(replica.holdings[name].shape, math.nan))
+        whole[index(box)] = torch.from_numpy(values)
+    return found
 
 
 def trace(config, file):
@@ -84,7 +91,7 @@ def restore(config, checkpoints, file):
 
 
 def work(tasks):
-    gc.freeze()
+    gc.set_threshold(50_000)
     for task in tasks:
         with ExitStack() as patches:
             patches.enter_context(mock.patch("mdlm.tracking.curves.draw_curves"))
