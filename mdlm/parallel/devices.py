@@ -74,6 +74,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     if known := next((spec for part, spec in ACCELERATORS.items() if part in name), None):
         return known.flops
     size = 1024 if device.type == "cpu" else 4096
+    dtype = dtype if has_native_bf16(device) else torch.float32  # emulated bf16 is no device's best
     matrix = torch.ones(size, size, device=device, dtype=dtype)
     best, deadline = float("inf"), time.perf_counter() + 0.15
     while (start := time.perf_counter()) < deadline:
