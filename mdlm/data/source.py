@@ -106,6 +106,16 @@ class RandomTokens(Source):
             row[:] = generator(self.seed, "random tokens", index).integers(self.vocab_size, size=seq_len)
         return Rows(tokens, np.ones(tokens.shape, bool))
 
+    def shuffled(self, name: str, seed: int, lengths: Sequence[int]) -> Shuffled:
+        return _ByTokens(self, name, seed, self.count(max(lengths)))
+
+
+class _ByTokens(Shuffled):
+    """An epoch has more rows when they are shorter, as one of real text does."""
+
+    def rows_per_epoch(self, seq_len: int) -> int:
+        return self.source.count(seq_len)
+
 
 def interleaved(parts: Sequence[Rows], owners: np.ndarray) -> Rows:
     """Row i is the next row of the part that belongs to `owners[i]`. Parts come in rising order of owner."""
