@@ -85,7 +85,7 @@ def fit(
     hardware: Hardware, model: Denoiser, work: Workload, device_type: str, dtype: torch.dtype, memory: float
 ) -> Execution:
     """Choose the micro-batch and the activation checkpointing for a device with `memory` bytes."""
-    layout, size = work.layout, Footprint(model, work.layout, dtype, _chunk_logits(model))
+    layout, size = work.layout, _footprint(model, work, dtype)
     free = _USABLE_MEMORY * memory - size.fixed()
     defer = layout.ranks > 1 and _settled(
         hardware.defer_reduction, size.deferred() <= _DEFERRING_MAY_TAKE * free
@@ -97,7 +97,7 @@ def fit(
     def tokens_that_fit(recompute: str | int) -> int:
         # Attention's scores take at most as much again as the rest of a layer.
         scores = 2 if unfused or hardware.sdpa == "math" else 1
-        return int(free / (scores * size.per_token(recompute, _MOST_PASSES_A_STAGE) * work.expansion))
+        return int(free / (scores * size.per_token(recompute) * work.expansion))
 
     asked = None if hardware.micro_batch_size == "auto" else hardware.micro_batch_size * work.seq_len
     recompute = hardware.activation_checkpoint
@@ -117,10 +117,10 @@ def fit(
 
 def has_room(hardware: Hardware, model: Denoiser, work: Workload, dtype: torch.dtype, memory: float) -> bool:
     """Whether a pass of the longest row fits, with as much activation checkpointing as is allowed."""
-    size, rows = Footprint(model, work.layout, dtype, _chunk_logits(model)), hardware.micro_batch_size
+    size, rows = _footprint(model, work, dtype), hardware.micro_batch_size
     recompute = "full" if hardware.activation_checkpoint == "auto" else hardware.activation_checkpoint
     tokens = work.expansion * max(work.longest, 0 if rows == "auto" else rows * work.seq_len)
-    return size.fixed() + tokens * size.per_token(recompute, _MOST_PASSES_A_STAGE) <= _USABLE_MEMORY * memory
+    return size.fixed() + tokens * size.per_token(recompute) <= _USABLE_MEMORY * memory
 
 
 def with_hoped_kernels(how: Execution, hardware: Hardware, work: Workload, device_type: str) -> Execution:
@@ -172,6 +172,10 @@ def with_working_kernels(how: Execution, hardware: Hardware, world: World, model
 
 def _settled(asked: bool | Auto, under_auto: bool) -> bool:
     return under_auto if asked == "auto" else asked
+
+
+def _footprint(model: Denoiser, work: Workload, dtype: torch.dtype) -> Footprint:
+    return Footprint(model, work.layout, dtype, _chunk_logits(model), _MOST_PASSES_A_STAGE)
 
 
 def _chunk_logits(model: Denoiser) -> int:

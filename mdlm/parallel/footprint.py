@@ -7,7 +7,10 @@ from mdlm.parallel.layout import Layout
 
 
 class Footprint:
-    def __init__(self, model: Denoiser, layout: Layout, dtype: torch.dtype, chunk_logits: int) -> None:
+    def __init__(
+        self, model: Denoiser, layout: Layout, dtype: torch.dtype, chunk_logits: int, passes_a_stage: int
+    ) -> None:
+        self.passes_a_stage = passes_a_stage
         self.layout, self.itemsize, self.chunk_logits = layout, dtype.itemsize, chunk_logits
         layers, self.dim = len(model.layers), model.head().shape[1]
         self.layers = len(layout.layers_of(0, layers))  # on the fullest stage
@@ -33,7 +36,7 @@ class Footprint:
         """What it adds to keep weights gathered and gradients unreduced."""
         return (4 + self.itemsize) * (self.layers * self.layer + self.ends)
 
-    def per_token(self, recompute: str | int, passes_a_stage: int) -> float:
+    def per_token(self, recompute: str | int) -> float:
         """Activations in eager mode, for each token of a pass."""
         layout, stream = self.layout, 4 * self.dim
         layer = (1.4 * self.itemsize * self.widths + 8 * stream) / layout.spans
@@ -45,5 +48,5 @@ class Footprint:
             1 - 1 / recompute if isinstance(recompute, int) else {"none": 1, "ops": 0.5, "full": 0}[recompute]
         )
         of_pass = self.layers * (kept * layer + stream / layout.spans)
-        buffers = 2 * passes_a_stage * stream / layout.spans if layout.pipeline > 1 else 0
+        buffers = 2 * self.passes_a_stage * stream / layout.spans if layout.pipeline > 1 else 0
         return layout.pipeline * (of_pass + buffers) + 2 * layer  # a pass is under way for each stage

@@ -25,7 +25,11 @@ class Layout:
 
     @property
     def ranks(self) -> int:
-        return self.pipeline * self.readers * self.spans
+        return self.pipeline * self.stage_ranks
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.readers * self.spans
 
     @property
     def readers(self) -> int:
@@ -43,7 +47,7 @@ class Layout:
         return self.ranks > self.readers
 
     def stage_of(self, rank: int) -> int:
-        return rank // (self.readers * self.spans)
+        return rank // self.stage_ranks
 
     def reader_of(self, rank: int) -> int:
         return rank // self.spans % self.readers

@@ -34,11 +34,7 @@ class ShardedMatrices(WholeMatrices):
         super().__init__(dtype)
         self.holdings = {weight: replica.holdings[name] for name, weight in replica.weights.items()}
         world, layout = replica.world, replica.world.layout
-        self.device, self.replicas, self.size = (
-            world.device,
-            layout.replicate,
-            layout.ranks // layout.pipeline,
-        )
+        self.device, self.replicas, self.size = (world.device, layout.replicate, layout.stage_ranks)
         self.me, self.first = world.rank % self.size, world.rank - world.rank % self.size
         self.group = world.meshes.stage.get_group() if world.meshes and world.meshes.stage else None
 

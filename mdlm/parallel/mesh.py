@@ -78,7 +78,7 @@ class Mesh:
             tensor=whole["tensor"] if has_tensor else None,
             context=among(layout.context, stride=layout.tensor) if layout.context > 1 else None,
             pipeline=whole["pipeline"] if has_pipeline else None,
-            stage=among(layout.readers * layout.spans, stride=1) if has_pipeline else None,
+            stage=among(layout.stage_ranks, stride=1) if has_pipeline else None,
         )
 
 
@@ -104,9 +104,8 @@ class TorchCommsMesh(Mesh):
         torchcomms, default = _torchcomms(), dist.group.WORLD
         backend = self.backend or ("nccl" if device.type == "cuda" else "gloo")
         assert default is not None
-        store = dist.PrefixStore(
-            "torchcomms", default.get_group_store()
-        )  # or it would serve one on the same port
+        # Without a store, it would serve one of its own on the same port.
+        store = dist.PrefixStore("torchcomms", default.get_group_store())
         everyone = torchcomms.new_comm(
             backend, device, name="everyone", store=store, hints={"persistent_store": "true"}
         )

@@ -1,7 +1,7 @@
 """One rank's piece of a forward pass that several share: its stage's layers, on its span of each row.
 
 Context parallelism gathers each layer's keys and values, and keeps the queries where they are (Llama 3, arXiv
-2407.21783, section 3.3.2). That serves any attention pattern and any number of heads.
+2407.21783). That serves any attention pattern and any number of heads.
 """
 
 import dataclasses

@@ -62,7 +62,7 @@ def dry_run(setup: Setup) -> float:
 def peak(setup: Setup, stream: RowStream, how: Execution) -> Peak:
     """Of the step with the fullest pass, eager and on fake tensors. Of a pipeline, the fuller of its two ends."""
     layout = setup.layout
-    last_stage = layout.ranks - layout.ranks // layout.pipeline
+    last_stage = layout.ranks - layout.stage_ranks
     return max(_peak_on(first, setup, stream, how) for first in {0, last_stage})
 
 
