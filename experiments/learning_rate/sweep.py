@@ -24,6 +24,8 @@ CELLS = [
     (64, 8, 4000),
     (256, 8, 600),
 ]
+# In short runs AdamW's loss has a flat shoulder above its best learning rate, which a narrow grid takes for the best.
+LOW_END_MARGIN = {"muon_adamw": 0.0, "adamw": 0.05}
 COMMON = """hardware=cpu hardware.precision=fp32 hardware.compile=true trainer.eval_every=null trainer.eval_draws=2
     trainer.log_every=100 trainer.prompts=[] save.every=500 save.keep=1"""
 
@@ -63,6 +65,8 @@ def search(text: Path, optimizer: str, width: int, batch_size: int, steps: int) 
     while True:
         best = min(results, key=results.__getitem__, default=first_guess(optimizer, width))
         missing = [lr for lr in (best, best / 2, best * 2) if lr not in results]
+        if not missing and results[min(results)] < results[best] + LOW_END_MARGIN[optimizer]:
+            missing = [min(results) / 2]
         if not missing:
             return
         lr = missing[0]
