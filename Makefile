@@ -29,7 +29,7 @@ dist: $(VENV)/.dev
 	$(BIN)/twine check --strict dist/*
 
 bench-peer: $(VENV)/.dev .peer/torchdiff  ## time a step beside TorchDiff's
-	$(BIN)/python experiments/peer/compare.py --peer .peer
+	$(BIN)/python benchmarks/peer/compare.py --peer .peer
 
 # With no network the first line fails, and the check runs in the Python that is there.
 gpu-check:  ## check and time the CUDA-only code on a GPU

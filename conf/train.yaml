@@ -1,6 +1,7 @@
 defaults:
   - command
   - _self_
+  - task: denoise  # what is optimised
   - model: auto  # the network
   - optimizer: muon_adamw  # what turns gradients into updates
   - lr_schedule: wsd  # the share of optimizer.lr at each step

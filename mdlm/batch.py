@@ -72,12 +72,12 @@ class Batch:
     scored: Tensor  # (n,), padded to one of a few sizes with entries of weight 0
     targets: Tensor  # (n,)
     weights: Tensor  # (n,)
-    in_tail: Tensor  # (n,) bool: the target is an end token that only pads an answer
+    is_eos_padding: Tensor  # (n,) bool: the target is an end token that only pads an answer
     counts: Tensor  # (2,): maskable tokens, which the loss is divided by, and those of them in a tail
     attended: float  # keys that a query sees, on average
     # These stay on the host, to tell which rows and masking rates a loss came from.
     masked: np.ndarray  # (rows, length of the clean rows) bool; `scored` lists its true entries in order
-    maskable: np.ndarray  # likewise
+    loss_mask: np.ndarray  # likewise
     sources: np.ndarray | None  # (rows,)
     time: np.ndarray | None = None  # (rows,) masking rates, for a network that reads t; they choose its band
 

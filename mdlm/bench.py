@@ -11,10 +11,12 @@ warmup= and timed= count the steps; output= names a JSON file for the figures.
 import json
 import logging
 
-from mdlm import outputs
 from mdlm.config import command
+from mdlm.config.instantiate import validated
 from mdlm.config.mistakes import idle_keys, refuse_idle
-from mdlm.train import LITERAL
+from mdlm.config.overrides import TRAIN_LITERAL_KEYS
+from mdlm.core import outputs
+from mdlm.errors import Count, Natural
 
 log = logging.getLogger("mdlm.bench")
 
@@ -35,19 +37,15 @@ def bench(config: command.Config) -> None:
     if typed := ", ".join(idle_keys(overrides, idle)):  # no error, so that a run's own line can be timed
         tokens = "the data" if real_data else "random tokens"
         log.warning(f"bench times warmup= and timed= steps on {tokens}, so these have no effect: {typed}.")
+    warmup = validated(config.pop("warmup"), Natural, "warmup")
+    timed = validated(config.pop("timed"), Count, "timed")
     output = outputs.claim(config.pop("output"), "output", mark=b'"tokens_per_s"')
+    # These import torch, which a refused command need not wait for.
     from mdlm.parallel import launch
-    from mdlm.run import timing
+    from mdlm.training.benchmark import benchmark
 
-    job = {key: config.pop(key) for key in ("warmup", "timed")}
-    job |= {"config": config, "real_data": real_data}
     with launch.under_launcher(config["hardware"].get("nodes", 1)):
-        setup = timing.resolved_setup(job, overrides)
-        job["config"], hardware = setup.config, setup.hardware
-        if launch.starts_processes(hardware):
-            result = launch.start(timing.time_steps, job, hardware)
-        else:
-            result = timing.time_steps(job)
+        result = benchmark(config, overrides, warmup, timed, real_data)
     mfu = "not known" if result["mfu"] is None else f"{result['mfu']:.1%}"
     log.info(
         f"{result['tokens_per_s']:,.0f} tokens/s, MFU {mfu}, "
@@ -58,4 +56,4 @@ def bench(config: command.Config) -> None:
 
 
 if __name__ == "__main__":
-    command.run("bench", bench, __doc__, (*LITERAL, "output"))
+    command.run("bench", bench, __doc__, (*TRAIN_LITERAL_KEYS, "output"))

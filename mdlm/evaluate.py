@@ -17,20 +17,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from mdlm import console, outputs
 from mdlm.checkpoint.names import on_disk
 from mdlm.config.command import Config, job, run
 from mdlm.config.instantiate import checked, instantiate
 from mdlm.config.mistakes import refuse_idle
+from mdlm.core import console, outputs
 from mdlm.errors import Count, Natural, Seed, UserError
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from mdlm.core.pixels import ImageFormat
     from mdlm.data import Corpus, Source
     from mdlm.evals.generation import Judge
     from mdlm.lm import LanguageModel
-    from mdlm.pixels import ImageFormat
     from mdlm.sampling import Sampler
 
 log = logging.getLogger("mdlm.evaluate")

@@ -14,10 +14,10 @@ AutoModel.from_pretrained(FOLDER, trust_remote_code=True). See docs/pretrained.m
 import logging
 from typing import Literal
 
-from mdlm import outputs
 from mdlm.checkpoint.names import on_disk
 from mdlm.config.command import Config, run
 from mdlm.config.instantiate import checked
+from mdlm.core import outputs
 
 log = logging.getLogger("mdlm.export")
 

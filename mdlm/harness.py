@@ -9,7 +9,7 @@ in `mdlm sample`. In Python, `import mdlm.harness` registers the model. `lm_eval
 
 import sys
 
-from mdlm.run import harness_command
+from mdlm.evals import harness_command
 
 if __name__ == "__main__":  # before the slow imports
     if sys.argv[1:] in ([], ["--help"], ["-h"]):
@@ -29,9 +29,9 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from mdlm import console
 from mdlm.config.command import compose
 from mdlm.config.instantiate import checked, instantiate
+from mdlm.core import console
 from mdlm.data.template import PLAIN_TEMPLATE
 from mdlm.errors import Count, Seed, UserError
 from mdlm.evals.choices import Pair, is_greedy, log_likelihoods, windows

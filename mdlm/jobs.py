@@ -18,11 +18,11 @@ from typing import Any
 from mdlm.cloud import order
 from mdlm.config import command
 from mdlm.config.multirun import Multirun
-from mdlm.train import LITERAL
+from mdlm.config.overrides import TRAIN_LITERAL_KEYS
 
 
 def one_job(config: command.Config) -> None:
-    _run([order.take(config, LITERAL)])
+    _run([order.take(config, TRAIN_LITERAL_KEYS)])
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def sweeping(sweep: Multirun) -> Iterator[tuple[command.Main, dict[str, Any]]]:
     """Hydra only lists the arms. None is submitted until all have been checked."""
     orders: list[order.Order] = []
     with order.listing(sweep) as hydra:
-        yield lambda config: orders.append(order.take(config, LITERAL, sweep)), hydra
+        yield lambda config: orders.append(order.take(config, TRAIN_LITERAL_KEYS, sweep)), hydra
     _run(orders)
 
 
@@ -41,7 +41,7 @@ def _run(orders: list[order.Order]) -> None:
 
 
 def main() -> None:
-    command.run("jobs", one_job, __doc__, LITERAL, sweeping)
+    command.run("jobs", one_job, __doc__, TRAIN_LITERAL_KEYS, sweeping)
 
 
 if __name__ == "__main__":

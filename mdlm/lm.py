@@ -21,7 +21,7 @@ from mdlm.loss.scorer import autocast
 from mdlm.models import Denoiser
 from mdlm.rows import Rows
 from mdlm.sampling import Canvas, Network, Sampler
-from mdlm.sampling.network import TOKENS_A_PASS, Feed
+from mdlm.sampling.network import TOKENS_A_PASS, DecodeRequest
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,9 @@ class LanguageModel:
         if blocks is not None:
             raise UserError("blocks is only for a network that reads the noise level. Leave it out.")
         length = tokens.shape[1]
-        feeds = [Feed(0, row, row == self.mask_id, range(length), np.arange(length)) for row in tokens]
+        feeds = [
+            DecodeRequest(0, row, row == self.mask_id, range(length), np.arange(length)) for row in tokens
+        ]
         with autocast(self.network.device, self.network.dtype):
             return self.network.logits(self.network.hidden(feeds)).unflatten(0, tokens.shape)
 
@@ -93,8 +95,8 @@ class LanguageModel:
         """
         image = self.model.vocabulary.image
         tokens = self._checked(ids, below=self.model.vocabulary.inputs if image else self.vocab_size)
-        maskable = (tokens < self.vocab_size) & (tokens != self.mask_id)
-        if image and (maskable[:, 0].any() or not maskable[:, 1:].all()):
+        loss_mask = (tokens < self.vocab_size) & (tokens != self.mask_id)
+        if image and (loss_mask[:, 0].any() or not loss_mask[:, 1:].all()):
             raise UserError(
                 "A row of an image is its label's id, and then its pixels. "
                 "Make it with lm.model.vocabulary.image.encode(images, labels)."
@@ -104,7 +106,7 @@ class LanguageModel:
                 f"Rows of {tokens.shape[1]} tokens are longer than the model's context of {self.context}. "
                 "Cut them, or score a whole file with mdlm evaluate."
             )
-        rows = Rows(tokens, maskable)
+        rows = Rows(tokens, loss_mask)
         same_masks = np.zeros(len(rows), np.int64)  # so that a row's value does not depend on its place
         tally = self.estimator(draws, seed).tally(rows, same_masks, self.batch_size)
         return torch.from_numpy(tally[:, NATS] / tally[:, TOKENS]).float()

@@ -20,9 +20,9 @@ from pydantic import FiniteFloat
 from rich import box
 from rich.table import Column, Table
 
-from mdlm import console
 from mdlm.config import command
 from mdlm.config.instantiate import checked
+from mdlm.core import console
 
 log = logging.getLogger("mdlm.report")
 

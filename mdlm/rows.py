@@ -11,12 +11,12 @@ class Rows:
     """Every array but `sources` is (rows, length)."""
 
     tokens: np.ndarray  # int64
-    maskable: np.ndarray  # bool: may be masked and scored; not prompts, not padding
+    loss_mask: np.ndarray  # bool: may be masked and scored; not prompts, not padding
     # Tokens attend only within a run of equal numbers, which never fall along a row. Documents and
     # padding are kept apart this way. None: the whole row is one segment.
     segments: np.ndarray | None = None
     # bool: maskable end tokens that pad an answer. The loss is also reported without them.
-    tail: np.ndarray | None = None
+    eos_padding: np.ndarray | None = None
     sources: np.ndarray | None = None  # (rows,): in a mixture, the number of each row's source
     end_id: int | None = None  # the tokenizer's end-of-text
 
@@ -30,9 +30,9 @@ class Rows:
     def __getitem__(self, which: slice | np.ndarray) -> "Rows":
         return Rows(
             self.tokens[which],
-            self.maskable[which],
+            self.loss_mask[which],
             None if self.segments is None else self.segments[which],
-            None if self.tail is None else self.tail[which],
+            None if self.eos_padding is None else self.eos_padding[which],
             None if self.sources is None else self.sources[which],
             self.end_id,
         )
@@ -48,9 +48,9 @@ class Rows:
         sources = [part.sources for part in parts if part.sources is not None]
         return Rows(
             np.concatenate([part.tokens for part in parts]),
-            np.concatenate([part.maskable for part in parts]),
+            np.concatenate([part.loss_mask for part in parts]),
             optional([part.segments for part in parts], np.int64),
-            optional([part.tail for part in parts], np.bool_),
+            optional([part.eos_padding for part in parts], np.bool_),
             np.concatenate(sources) if len(sources) == len(parts) else None,
             parts[0].end_id,
         )

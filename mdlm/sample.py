@@ -24,10 +24,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
-from mdlm import console, outputs
 from mdlm.checkpoint.names import on_disk
 from mdlm.config.command import Config, run
 from mdlm.config.instantiate import checked, instantiate
+from mdlm.core import console, outputs
 from mdlm.errors import Count, Natural, Seed, UserError
 
 if TYPE_CHECKING:
@@ -187,15 +187,17 @@ class Session:
         return lm.reply(canvas) if self.settings.chat else lm.continuation(prompt, canvas)
 
     def _fill(self, batch: Sequence["Canvas"], caption: str) -> None:
-        from mdlm.sampling.display import Camera, live_view
-        from mdlm.sampling.gif import Film
+        from mdlm.sampling.display import FrameRecorder, live_view
+        from mdlm.sampling.gif import GifWriter
 
         gif = self.request.gif
-        film = Film(Camera(batch[0], self.lm.decode)) if gif and not self.done else None
+        film = GifWriter(FrameRecorder(batch[0], self.lm.decode)) if gif and not self.done else None
         watchers = [film.shoot] if film else []
         with ExitStack() as stack:
             if self.settings.watch and console.out.is_terminal:
-                watchers.append(stack.enter_context(live_view(Camera(batch[0], self.lm.decode), caption)))
+                watchers.append(
+                    stack.enter_context(live_view(FrameRecorder(batch[0], self.lm.decode), caption))
+                )
             self.request.sampler.fill(self.lm.network, batch, self.settings.seed, watchers)
         if film and gif:
             with outputs.writing(gif, "gif"):

@@ -9,7 +9,7 @@
   mdlm train grid=optimizers                                   a named one; see docs/sweeps.md
 
 Groups, chosen as group=option:
-  recipe model optimizer lr_schedule objective masking time_sampling weighting tweaks
+  recipe task model optimizer lr_schedule objective masking time_sampling weighting tweaks
   data curriculum hardware sampler tracker diagnostics grid
 
 Common keys:
@@ -18,32 +18,12 @@ Common keys:
 --cfg job prints every key with its value; docs/keys.md explains them.
 """
 
-from mdlm import outputs
 from mdlm.config import command
+from mdlm.config.overrides import TRAIN_LITERAL_KEYS
+from mdlm.core import outputs
 from mdlm.errors import UNFINISHED
 from mdlm.parallel import cluster
 from mdlm.sweeps.sweep import sweeping
-
-_DATA_TEXT = (
-    "path",
-    "val_path",
-    "tokenizer",
-    "stage_dir",
-    "separator",
-    "text_field",
-    "config",
-    "split",
-    "val_split",
-)
-_FOLDERS = ("run_dir", "init_from", "resume_from", "save.dir", "hydra.sweep.dir", "tracker.aim.repo")
-LITERAL = (
-    *_FOLDERS,
-    "name",
-    "group",
-    "hub.repo_id",
-    "model.embedding_from",
-    *(f"data.{key}" for key in _DATA_TEXT),
-)
 
 
 def train(config: command.Config) -> float | None:
@@ -52,18 +32,19 @@ def train(config: command.Config) -> float | None:
         outputs.writable_folder(str(config["run_dir"] or "runs"), "run_dir")
         if save_dir := config["save"]["dir"]:
             outputs.writable_folder(str(save_dir), "save.dir")
+    # These import torch, which --help and a refused command need not wait for.
     from mdlm.parallel import launch
-    from mdlm.run import entry
+    from mdlm.training import fit
 
     with launch.under_launcher(config["hardware"].get("nodes", 1)):
-        outcome = entry.train(config, command.job().overrides)
+        outcome = fit.train(config, command.job().overrides)
     if not outcome["finished"]:
         raise SystemExit(UNFINISHED)
     return outcome["nelbo"]
 
 
 def main() -> None:
-    command.run("train", train, __doc__, LITERAL, sweeping)
+    command.run("train", train, __doc__, TRAIN_LITERAL_KEYS, sweeping)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from mdlm.pixels import ImageFormat
+from mdlm.core.pixels import ImageFormat
 
 
 @dataclass(frozen=True)

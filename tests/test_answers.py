@@ -11,7 +11,7 @@ from mdlm import diffusion as d
 from mdlm.data import Files
 from mdlm.sampling import Confidence, Even, Sampler
 from tests.sampling.toys import save
-from tests.toys import full_size_setup, scorer_of, toy_model, train_as_typed
+from tests.toys import full_size_spec, scorer_of, toy_model, train_as_typed
 
 END = 256
 
@@ -65,9 +65,9 @@ def test_by_default_no_answer_is_cut_and_padding_is_a_small_part(tmp_path, recip
     records = [{"question": f"Say {n} again. " * 3, "answer": f"{n} " * (2 + n % 9)} for n in range(200)]
     chat = tmp_path / "chat.json"
     chat.write_text(json.dumps([{"question": "Long?", "answer": "long " * 50}, *records]))
-    setup = full_size_setup(f"recipe={recipe}", f"init_from={save(tmp_path / 'model')}", f"data.path={chat}")
-    source, seq_len = setup.corpus.sources["sft"], setup.trainer.seq_len
+    spec = full_size_spec(f"recipe={recipe}", f"init_from={save(tmp_path / 'model')}", f"data.path={chat}")
+    source, seq_len = spec.corpus.sources["sft"], spec.trainer.seq_len
     rows = source.ordered(np.arange(source.count(seq_len)), seq_len)
     assert seq_len == 384
     assert source.tokens > 0.7 * rows.tokens.size
-    assert (rows.maskable & ~rows.tail & (rows.tokens == ord("g"))).sum() == 50
+    assert (rows.loss_mask & ~rows.eos_padding & (rows.tokens == ord("g"))).sum() == 50

@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
-from mdlm import __main__, console
-from mdlm.config import early
+from mdlm import __main__
 from mdlm.config.command import compose
-from mdlm.train import LITERAL
+from mdlm.config.overrides import TRAIN_LITERAL_KEYS
+from mdlm.config.settings import check_settings
+from mdlm.core import console
 from tests.toys import ROOT, train
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("experiments/*/README.md"))]
@@ -39,9 +40,11 @@ def test_links_lead_somewhere_and_commands_name_real_keys(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     for name, *words in commands(page):
         if not any(
-            re.match(r"-m$|grid=|\+diagnostics", word) for word in words
+            re.match(r"-m$|grid=|\+diagnostics|--config-dir", word) for word in words
         ):  # these need more than conf/
-            early.check(name, compose(name, words, (*LITERAL, "prompt", "input", "baseline")), [])
+            config = compose(name, words, (*TRAIN_LITERAL_KEYS, "prompt", "input", "baseline"))
+            if "trainer" in config:
+                check_settings(config, words)
 
 
 def test_the_index_lists_every_page():

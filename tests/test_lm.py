@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import mdlm
+from mdlm.core.pixels import NO_LABEL, ImageFormat
 from mdlm.diffusion import Blocks, NextToken, WholeRow
 from mdlm.errors import UserError
 from mdlm.lm import LanguageModel
 from mdlm.models import ImageTransformer
-from mdlm.pixels import NO_LABEL, ImageFormat
 from mdlm.sampling import Sampler
 from mdlm.vocabulary import Vocabulary
 from tests.sampling.toys import FACTORIZATIONS, opinionated, save
@@ -109,7 +109,7 @@ def test_an_images_nelbo_is_the_enumerated_bound_of_its_pixels_given_the_label()
     model.initialise(0)
     lm = LanguageModel(model, WholeRow(), None, image.length)
     rows = image.encode(np.array([[[0, 70], [140, 210]]] * 3), np.array([0, 2, NO_LABEL]))
-    exact = [enumerated_nelbo(model, row, maskable=[False] + [True] * 4) / 4 for row in rows.tolist()]
+    exact = [enumerated_nelbo(model, row, loss_mask=[False] + [True] * 4) / 4 for row in rows.tolist()]
     assert lm.nelbo(rows, draws=2000).tolist() == pytest.approx(exact, rel=0.02)
     with pytest.raises(UserError, match="its label's id, and then"):
         lm.nelbo(rows[:, 1:])

@@ -12,12 +12,12 @@ import torch
 from mdlm.errors import UserError
 from mdlm.parallel import launch
 from mdlm.parallel.hardware import Hardware
-from mdlm.parallel.world import World
-from mdlm.run import rank
+from mdlm.parallel.world import DistContext
 from mdlm.tracking import read_metrics
+from mdlm.training.build import build_trainer, choose_plan
 from tests.images.toys import write_idx
 from tests.parallel import ranks
-from tests.toys import config_of, setup_of, train, weights_of
+from tests.toys import config_of, spec_of, train, weights_of
 
 TWO = "hardware.processes=2"
 FEATURES = {
@@ -125,12 +125,11 @@ def trained(folder):
 @functools.cache
 def plain_step(folder, data, objective, model):
     """The first step's metrics on one process, eager and in float32."""
-    setup, world = setup_of(*keys(folder, [data, objective, model])), World(torch.device("cpu"))
-    stream = setup.make_stream()
-    how = rank.choose_execution(setup, stream, world)
-    learner = rank.make_learner(setup, stream, world, how)
-    learner.backward(rank.make_feed(setup, stream, world, how).batches(1))
-    return learner.metrics()
+    spec, world = spec_of(*keys(folder, [data, objective, model])), DistContext(torch.device("cpu"))
+    plan = choose_plan(spec, world)
+    trainer = build_trainer(spec, world, plan)
+    trainer.backward(trainer.loader.batches(1))
+    return trainer.metrics()
 
 
 def test_the_runs_hold_every_pair_that_is_not_refused():

@@ -10,8 +10,9 @@ from PIL import Image
 from rich.console import Console
 
 import mdlm
-from mdlm import console, sample
+from mdlm import sample
 from mdlm.config.command import compose
+from mdlm.core import console
 from mdlm.diffusion import Blocks
 from mdlm.errors import UserError
 from mdlm.sampling import Sampler

@@ -17,10 +17,10 @@ import mdlm
 from mdlm.checkpoint.release import write_release
 from mdlm.errors import UserError
 from mdlm.parallel import devices
-from mdlm.parallel.world import World
-from mdlm.run import job
-from mdlm.tracking import Speedometer, read_metrics
-from tests.toys import ROOT, arguments, environment, setup_of, train
+from mdlm.parallel.world import DistContext
+from mdlm.tracking import ThroughputMeter, read_metrics
+from mdlm.training import fit
+from tests.toys import ROOT, arguments, environment, spec_of, train
 
 METRICS = """step tokens train/loss train/grad_norm train/lr val/nelbo val/nelbo_stderr val/bits_per_byte
     perf/tokens_per_s perf/mfu perf/peak_memory_bytes data/seq_len data/batch_size data/share/general"""
@@ -169,26 +169,26 @@ def test_the_flops_behind_mfu_are_torchs_count():
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
-    model = setup_of("model.kv_heads=1").make_model().to_empty(device="cpu")
+    model = spec_of("model.kv_heads=1").make_model().to_empty(device="cpu")
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         model(torch.zeros(3, 16, dtype=torch.long)).sum().backward()
     assert model.flops_per_token(16) * 48 == counter.get_total_flops()
 
 
 def test_mfu_is_true_or_absent_however_the_process_is_held_up(monkeypatch):
-    cpu, setup = torch.device("cpu"), setup_of()
+    cpu, spec = torch.device("cpu"), spec_of()
     calm = devices.peak_flops.__wrapped__(cpu, torch.float32)
     product = torch.Tensor.__matmul__
     monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: time.sleep(0.2) or product(a, b))
     assert devices.peak_flops.__wrapped__(cpu, torch.float32) > calm / 3
 
-    meter = Speedometer(setup.blueprint, setup.make_stream(), World(cpu), peak_flops=1)
-    meter.flops = 1e9
+    meter = ThroughputMeter(spec.meta_model, spec.stream, DistContext(cpu), torch.float32)
+    meter.peak_flops, meter.flops = 1, 1e9
     assert "perf/mfu" not in meter.read()
 
 
 def test_running_out_of_memory_names_the_key():
-    with pytest.raises(UserError, match=r"hardware\.micro_batch_size"), job.explained():
+    with pytest.raises(UserError, match=r"hardware\.micro_batch_size"), fit.explain_exhaustion():
         torch.empty(2**60, dtype=torch.uint8)
 
 

@@ -11,16 +11,18 @@ import numpy as np
 import torch
 
 from mdlm.config.command import compose
+from mdlm.config.overrides import TRAIN_LITERAL_KEYS
 from mdlm.loss import ChunkedCrossEntropy, Scorer
 from mdlm.models import Transformer
+from mdlm.parallel.world import DistContext
 from mdlm.rows import Rows
-from mdlm.run import entry, job
-from mdlm.run.setup import Setup
-from mdlm.train import LITERAL
-from mdlm.training.derive import derive
-from mdlm.training.resolve import open_corpus
+from mdlm.training import fit
+from mdlm.training.build import build_trainer, choose_plan
+from mdlm.training.resolve import resolve
+from mdlm.training.spec import make_spec
 from mdlm.vocabulary import Vocabulary
 
+CPU = DistContext(torch.device("cpu"))
 ROOT = Path(__file__).resolve().parents[1]
 TINY = """recipe=shakespeare model.dim=16 model.layers=2 model.heads=2 model.ff_dim=22 trainer.seq_len=16
     trainer.batch_size=6 trainer.steps=6 trainer.log_every=1 trainer.eval_tokens=112 trainer.eval_draws=2
@@ -43,18 +45,18 @@ def scorer_of(model):
 
 def rows_of(tokens, **arrays):
     tokens = np.atleast_2d(tokens)
-    return Rows(tokens, **{"maskable": np.ones(tokens.shape, bool)} | arrays)
+    return Rows(tokens, **{"loss_mask": np.ones(tokens.shape, bool)} | arrays)
 
 
 @torch.no_grad()
-def enumerated_nelbo(model, row, block_size=None, maskable=None):
+def enumerated_nelbo(model, row, block_size=None, loss_mask=None):
     """Total nats: every non-empty mask of every block, each a forward pass on the row up to that block."""
     total, block_size = 0.0, block_size or len(row)
     for start in range(0, len(row), block_size):
         clean = torch.tensor(row[: start + block_size])
         block = torch.arange(len(clean)) // block_size
         sees = (block[None, :] <= block[:, None])[None, None]
-        free = [i for i in range(start, len(clean)) if maskable is None or maskable[i]]
+        free = [i for i in range(start, len(clean)) if loss_mask is None or loss_mask[i]]
         for k in range(1, len(free) + 1):
             for chosen in map(list, itertools.combinations(free, k)):
                 noisy = clean.clone()
@@ -80,25 +82,34 @@ def arguments(*overrides):
 
 
 def config_of(*overrides):
-    return compose("train", arguments(*overrides), LITERAL)
+    return compose("train", arguments(*overrides), TRAIN_LITERAL_KEYS)
 
 
-def setup_from(config):
-    """For a config that a test has edited, or sent to another process."""
-    return Setup(derive(config, open_corpus(config)))
+def spec_from(config, overrides=()):
+    resolved = resolve(config, list(overrides))
+    return make_spec(resolved.config, resolved.corpus)
 
 
-def full_size_setup(*overrides):
-    return entry.checked_setup(compose("train", overrides, LITERAL), list(overrides))
+def full_size_spec(*overrides):
+    return spec_from(compose("train", overrides, TRAIN_LITERAL_KEYS), overrides)
 
 
-def setup_of(*overrides):
-    return full_size_setup(*arguments(*overrides))
+def spec_of(*overrides):
+    return full_size_spec(*arguments(*overrides))
+
+
+def trainer_from(spec, world=CPU, **options):
+    """Without callbacks, for a test that takes the steps itself."""
+    return build_trainer(spec, world, choose_plan(spec, world), **options)
+
+
+def trainer_of(*overrides):
+    return trainer_from(spec_of(*overrides))
 
 
 def train(run_dir, *overrides):
     """A tiny run in this process."""
-    return job.train(setup_of(f"run_dir={run_dir}", *overrides), ["mdlm", "train", *arguments(*overrides)])
+    return train_as_typed(*arguments(f"run_dir={run_dir}", *overrides))
 
 
 def command_line(*overrides, launcher=()):
@@ -120,4 +131,4 @@ def weights_of(run_dir):
 
 def train_as_typed(*overrides):
     """The run of exactly this command line, in this process."""
-    return entry.train(compose("train", overrides, LITERAL), list(overrides))
+    return fit.train(compose("train", overrides, TRAIN_LITERAL_KEYS), list(overrides))

@@ -19,9 +19,10 @@ from mdlm.config.command import compose
 from mdlm.diffusion import WholeRow
 from mdlm.evals.validation import Validation
 from mdlm.lm import LanguageModel
-from mdlm.parallel.world import World
-from mdlm.run import entry
+from mdlm.parallel.world import DistContext
 from mdlm.tracking import read_metrics
+from mdlm.training.resolve import resolve
+from mdlm.training.spec import make_spec
 
 MODEL, HOME = "HuggingFaceTB/SmolLM2-135M", Path(__file__).parent
 KEYS = f"""init_from={MODEL} optimizer=adamw optimizer.lr=2e-4 lr_schedule.warmup_steps=8 trainer.steps=80
@@ -61,11 +62,11 @@ def plot(results):
 
 @torch.no_grad()
 def measure(keys, run_dir):
-    setup = entry.checked_setup(compose("train", keys), keys)
-    trainer, corpus = setup.trainer, setup.corpus
+    spec = make_spec(resolve(compose("train", keys), keys).config)
+    trainer, corpus = spec.trainer, spec.corpus
 
     def validation(lm):
-        estimator, world = lm.estimator(trainer.eval_draws, seed=0), World(torch.device("cpu"))
+        estimator, world = lm.estimator(trainer.eval_draws, seed=0), DistContext(torch.device("cpu"))
         return Validation(estimator, corpus.validation, trainer.seq_len, trainer.eval_tokens, 8, world)
 
     causal = mdlm.load(MODEL, "cpu")

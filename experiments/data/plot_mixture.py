@@ -7,7 +7,7 @@ import numpy as np
 
 from mdlm.config.command import compose
 from mdlm.config.instantiate import instantiate
-from mdlm.data import RowStream
+from mdlm.data import SequenceStream
 
 OUTPUT = Path(__file__).resolve().parents[2] / "docs/images/slm388_mixture.png"
 WINDOW = 100  # steps averaged in a point
@@ -17,7 +17,7 @@ def main() -> None:
     config = compose("train", ["recipe=slm388"])
     corpus = instantiate(config["data"], "data").open(download=False)
     run = {key: config["trainer"][key] for key in ("steps", "epochs", "batch_size", "seq_len")}
-    stream = RowStream(corpus, instantiate(config["curriculum"], "curriculum"), seed=0, **run)
+    stream = SequenceStream(corpus, instantiate(config["curriculum"], "curriculum"), seed=0, **run)
     names = sorted(corpus.sources, key=corpus.weights.get, reverse=True)
     steps = np.arange(1, stream.steps + 1)
     shares = np.array([[row[name] for name in names] for row in map(stream.shares, steps)])

@@ -15,7 +15,9 @@ from mdlm.checkpoint.state import load_weights
 from mdlm.config.command import compose
 from mdlm.parallel.world import joined
 from mdlm.reports.intervals import estimate
-from mdlm.run import entry, rank
+from mdlm.training.build import build_trainer, choose_plan
+from mdlm.training.resolve import resolve
+from mdlm.training.spec import make_spec
 
 BATCHES = 64
 
@@ -26,20 +28,17 @@ def variance(keys: list[str], model: Path) -> float:
     Each arm's loss is first scaled to give a token a mean weight of 1, which the ELBO's does already.
     """
     keys = [*keys, "trainer.grad_clip=null"]
-    setup = entry.checked_setup(compose("train", keys), keys)
-    stream = setup.make_stream()
-    with joined(setup.hardware) as world:
-        how = rank.choose_execution(setup, stream, world)
-        learner, feed = (
-            rank.make_learner(setup, stream, world, how),
-            rank.make_feed(setup, stream, world, how),
-        )
-        load_weights(learner, model)
+    spec = make_spec(resolve(compose("train", keys), keys).config)
+    with joined(spec.hardware) as world:
+        trainer = build_trainer(spec, world, choose_plan(spec, world))
+        load_weights(trainer.state, model)
         total, squares, weight, tokens = 0.0, 0.0, 0.0, 0.0
-        for _, batches in feed.steps(range(1, BATCHES + 1)):
-            learner.backward(batches)
-            gradient = torch.cat([each.grad.flatten() for each in learner.weights.values()]).double()
-            learner.optimizer.zero_grad()
+        for batches in map(trainer.loader.batches, range(1, BATCHES + 1)):
+            trainer.backward(batches)
+            gradient = torch.cat(
+                [each.grad.flatten() for each in trainer.state.model.weights.values()]
+            ).double()
+            trainer.state.optimizer.zero_grad()
             total, squares = total + gradient, squares + gradient @ gradient
             weight += sum(batch.weights.sum() for batch in batches)
             tokens += sum(batch.counts[0] for batch in batches)

@@ -8,9 +8,9 @@ import json
 from pathlib import Path
 
 from mdlm.config.command import compose
+from mdlm.config.overrides import TRAIN_LITERAL_KEYS
 from mdlm.reports.intervals import estimate
-from mdlm.run import entry
-from mdlm.train import LITERAL
+from mdlm.training import fit
 
 KEYS = """recipe=mnist_laptop hardware=cpu hardware.precision=fp32 hardware.compile=false model.layers=2
     trainer.steps=150 trainer.batch_size=4 trainer.eval_tokens=78500 trainer.samples_per_class=0"""
@@ -26,7 +26,7 @@ def main() -> None:
     def bound(axes: int, theta: int, seed: int) -> float:
         keys = [*KEYS.split(), f"model.rope_axes={axes}", f"model.rope_theta={theta}", f"seed={seed}"]
         keys += [f"data.path={data}", f"run_dir=multirun/mnist_rope/{axes}_{theta}_{seed}"]
-        return entry.train(compose("train", keys, LITERAL), keys)["nelbo"]
+        return fit.train(compose("train", keys, TRAIN_LITERAL_KEYS), keys)["nelbo"]
 
     bounds = {arm: [bound(*arm, seed) for seed in SEEDS] for arm in ARMS}
     results = [

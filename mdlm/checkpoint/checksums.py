@@ -14,8 +14,8 @@ from pathlib import Path
 import pydantic
 
 from mdlm.checkpoint.files import read_versioned, write_versioned
+from mdlm.core.outputs import sync
 from mdlm.errors import UserError
-from mdlm.outputs import sync
 
 log = logging.getLogger(__name__)
 

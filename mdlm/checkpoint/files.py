@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from mdlm.core.outputs import write_whole
 from mdlm.errors import UserError
-from mdlm.outputs import write_whole
 
 _MAX_JSON_BYTES = 64 * 2**20
 

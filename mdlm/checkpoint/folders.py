@@ -3,12 +3,13 @@
 import re
 import shutil
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mdlm.checkpoint.checksums import find_damage
 from mdlm.checkpoint.files import read_versioned, write_versioned
+from mdlm.config.migrate import migrate_settings
 from mdlm.errors import UserError
 
 MANIFEST = "checkpoint.json"
@@ -53,8 +54,9 @@ class Manifest:
     @staticmethod
     def read(folder: Path) -> "Manifest":
         try:
-            return Manifest(**read_versioned(folder / MANIFEST, _FORMAT, _VERSION))
-        except TypeError as error:
+            stored = Manifest(**read_versioned(folder / MANIFEST, _FORMAT, _VERSION))
+            return replace(stored, settings=migrate_settings(stored.settings))
+        except (TypeError, AttributeError) as error:
             raise UserError(f"{folder / MANIFEST} is damaged: {error}. Restore it from a copy.") from None
 
     def damage(self, folder: Path, names: list[str]) -> str | None:

@@ -13,9 +13,9 @@ from mdlm.checkpoint import folders
 from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.checkpoint.run_record import own_checkpoints
 from mdlm.config.stored import holds_run, read_config
+from mdlm.core.hub_client import is_repo_id
+from mdlm.core.metrics import iter_metrics
 from mdlm.errors import UserError
-from mdlm.hub_client import is_repo_id
-from mdlm.metrics import iter_metrics
 
 RECORD = "training.json"
 _FORMAT, _VERSION = "mdlm-release", 1

@@ -13,8 +13,8 @@ from mdlm.checkpoint.llama import Llama
 from mdlm.checkpoint.model import CONFIG, ModelConfig
 from mdlm.checkpoint.names import on_disk
 from mdlm.checkpoint.run_record import checkpoints_of
+from mdlm.core.hub_client import explained, is_repo_id, retried, split_revision
 from mdlm.errors import UserError
-from mdlm.hub_client import explained, is_repo_id, retried, split_revision
 
 log = logging.getLogger(__name__)
 

@@ -17,13 +17,14 @@ from mdlm.checkpoint import tensors
 from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.config import environment
 from mdlm.config.instantiate import checked, instantiate
+from mdlm.config.migrate import migrate
+from mdlm.core.outputs import write_whole
+from mdlm.core.pixels import ImageFormat
 from mdlm.data import Tokenizer, load_tokenizer
 from mdlm.data.decoding import first_bytes
 from mdlm.diffusion import Factorization, NextToken
 from mdlm.errors import Count, Natural, UserError
 from mdlm.models import Denoiser
-from mdlm.outputs import write_whole
-from mdlm.pixels import ImageFormat
 from mdlm.vocabulary import Vocabulary
 
 CONFIG = "config.json"
@@ -70,7 +71,9 @@ class ModelConfig:
         content = {key: value for key, value in content.items() if key not in _KEYS_OF_TRANSFORMERS}
         try:
             # The two recipes stay plain data here: nothing that a file names is imported before `vet`.
-            recipes: dict[str, Any] = {key: dict(content.pop(key)) for key in ("model", "factorization")}
+            recipes: dict[str, Any] = {
+                key: migrate(dict(content.pop(key))) for key in ("model", "factorization")
+            }
             if _names_code(content):
                 raise ValueError("_target_ is out of place")
             return ModelConfig(**recipes, **checked(ModelConfig, content))
@@ -80,6 +83,10 @@ class ModelConfig:
     @property
     def has_own_network(self) -> bool:
         return _is_own(self.model, Denoiser)
+
+    @property
+    def has_nested_code(self) -> bool:
+        return _names_code(list(self.model.values()))
 
     @property
     def needs_trust(self) -> bool:

@@ -3,8 +3,8 @@
 import difflib
 from pathlib import Path
 
+from mdlm.core.hub_client import is_repo_id, split_revision
 from mdlm.errors import UserError
-from mdlm.hub_client import is_repo_id, split_revision
 
 _CHOICES = "Name a run folder, a checkpoint's folder, a model's folder or a Hub repo."
 

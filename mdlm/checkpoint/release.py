@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mdlm import models, outputs
+from mdlm import models
 from mdlm.checkpoint import checksums, tensors
 from mdlm.checkpoint.card import model_card
 from mdlm.checkpoint.history import RECORD, History, public_place
@@ -24,6 +24,7 @@ from mdlm.checkpoint.model import (
     read_tokenizer,
     write_weights,
 )
+from mdlm.core import outputs
 from mdlm.errors import UserError
 from mdlm.vocabulary import Vocabulary
 

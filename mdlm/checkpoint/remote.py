@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mdlm.checkpoint import folders, torchdiff_files
 from mdlm.checkpoint.torchdiff_files import CONFIG
-from mdlm.hub_client import explained, split_revision
+from mdlm.core.hub_client import explained, split_revision
 
 
 def place_of(step: int) -> str:

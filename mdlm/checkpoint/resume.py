@@ -10,12 +10,12 @@ from mdlm.checkpoint.checksums import set_aside
 from mdlm.checkpoint.files import NewerFormat
 from mdlm.checkpoint.folders import STEPS
 from mdlm.errors import UserError
-from mdlm.parallel.world import World
+from mdlm.parallel.world import DistContext
 
 log = logging.getLogger(__name__)
 
 
-def newest_whole(candidates: list[Path], world: World) -> Path | None:
+def newest_whole(candidates: list[Path], world: DistContext) -> Path | None:
     """The first of `candidates` in which every file is as it was written. The ranks share the reading."""
     for folder in candidates:
         try:

@@ -9,47 +9,38 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from mdlm.checkpoint import checksums, folders, writer
 from mdlm.checkpoint.folders import VALIDATION, Score
 from mdlm.checkpoint.model import CONFIG, ModelConfig, write_weights
-from mdlm.checkpoint.state import TRAINING, State, capture
+from mdlm.checkpoint.state import TRAINING, State, TrainState, capture
+from mdlm.config.settings import SaveSettings
+from mdlm.core.outputs import sync
 from mdlm.data import Tokenizer
-from mdlm.errors import Count, Natural, UserError
-from mdlm.learner import Learner
-from mdlm.outputs import sync
-from mdlm.parallel.holdings import Held
+from mdlm.errors import UserError
+from mdlm.parallel.shards import LocalShard
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class SaveSettings:
-    """The `save` keys. conf/train.yaml says what each means."""
-
-    every: Natural | None
-    keep: Count
-    best: bool
-    dir: str | None
-    background: bool
-    dtype: Literal["float32", "bfloat16"] = "float32"
-
-    def kept(self, scores: Mapping[int, Score], validation: str | None) -> set[int]:
-        """Return the steps whose checkpoints stay. Only scores of the present `validation` compete for the best."""
-        kept = set(sorted(scores)[-self.keep :])
-        # Release 0.1.0 did not record its validation, so its best can be neither compared nor ruled out.
-        for comparable in {validation, None} if self.best else ():
-            ranked = [
-                (score.nelbo, step)
-                for step, score in scores.items()
-                if score.nelbo is not None and score.validation == comparable
-            ]
-            if ranked:
-                kept.add(min(ranked)[1])
+def kept_steps(settings: SaveSettings, scores: Mapping[int, Score], validation: str | None) -> set[int]:
+    """Return the steps whose checkpoints stay. Only scores of the present `validation` compete for the best."""
+    kept = set(sorted(scores)[-settings.keep :])
+    if not settings.best:
         return kept
+    # Release 0.1.0 did not record its validation, so its best can be neither compared nor ruled out.
+    for comparable in {validation, None}:
+        ranked = [
+            (score.nelbo, step)
+            for step, score in scores.items()
+            if score.nelbo is not None and score.validation == comparable
+        ]
+        if ranked:
+            kept.add(min(ranked)[1])
+    return kept
 
 
 @dataclass(frozen=True)
@@ -78,15 +69,20 @@ class CheckpointSaver:
         root: Path,
         existing: list[Path],
         settings: SaveSettings,
-        learner: Learner,
+        train_state: TrainState,
         description: Description,
         on_saved: Callable[[], None],
         after_save: Callable[[], AbstractContextManager[Path | None]],
     ) -> None:
         self.on_saved, self.after_save = on_saved, after_save
-        self.root, self.settings, self.learner, self.description = root, settings, learner, description
+        self.root, self.settings, self.train_state, self.description = (
+            root,
+            settings,
+            train_state,
+            description,
+        )
         self.validation = description.settings.get(VALIDATION)
-        self.world = learner.world.for_thread()
+        self.world = train_state.model.world.for_thread()
         self.renames, self.scores = self.world.on_main(lambda: (folders.can_rename(root), _scores(existing)))
         comparable = (score.nelbo for score in self.scores.values() if score.validation == self.validation)
         self.best = min((nelbo for nelbo in comparable if nelbo is not None), default=math.inf)
@@ -103,7 +99,7 @@ class CheckpointSaver:
     def save(self, step: int, nelbo: float | None, wait: bool) -> None:
         self.wait()
         self.best = min(self.best, math.inf if nelbo is None else nelbo)
-        state = capture(self.learner)
+        state = capture(self.train_state)
         if wait or not self.settings.background:
             self._save(step, nelbo, state)
         else:
@@ -123,12 +119,14 @@ class CheckpointSaver:
         """On the host, so that training can go on."""
         on_cuda = self.world.device.type == "cuda"
 
-        def staged(key: tuple[str, str], held: Held) -> Held:
+        def staged(key: tuple[str, str], held: LocalShard) -> LocalShard:
             if key not in self.host_buffers:
                 self.host_buffers[key] = torch.empty(
                     held.values.shape, dtype=held.values.dtype, pin_memory=on_cuda
                 )
-            return Held(self.host_buffers[key].copy_(held.values.detach(), non_blocking=on_cuda), held.boxes)
+            return LocalShard(
+                self.host_buffers[key].copy_(held.values.detach(), non_blocking=on_cuda), held.boxes
+            )
 
         model = {name: staged(("model", name), held) for name, held in state.model.items()}
         training = {name: staged(("training", name), held) for name, held in state.training.items()}
@@ -146,7 +144,7 @@ class CheckpointSaver:
                 settings=self.description.settings,
                 boundaries=self.description.boundaries,
                 nelbo=nelbo,
-                averaged=self.learner.average is not None,
+                averaged=self.train_state.average is not None,
                 optimizer=state.optimizer,
                 files=self._write(draft, state),
             )
@@ -209,7 +207,7 @@ class CheckpointSaver:
         return dict(sorted(files.items()))
 
     def prune(self) -> None:
-        kept = self.settings.kept(self.scores, self.validation)
+        kept = kept_steps(self.settings, self.scores, self.validation)
         with self.after_save() as spared:
             for step in self.scores.keys() - kept:
                 if (folder := folders.named(self.root, step)) == spared:
@@ -222,16 +220,18 @@ class CheckpointSaver:
 
 
 def export(
-    folder: Path, learner: Learner, description: Description, step: int, dtype: str = "float32"
+    folder: Path, train_state: TrainState, description: Description, step: int, dtype: str = "float32"
 ) -> None:
     """Write the final model as whole tensors, gathered one at a time. Files that the user has put there stay."""
 
     def gathered(name: str) -> tuple[str, torch.Tensor]:
-        learner.world.max(0)  # while rank 0 writes, the others wait here, where NCCL's timeout does not run
-        return name, learner.replica.whole(name, learner.final_weights.get(name)).to(getattr(torch, dtype))
+        train_state.model.world.barrier()  # while rank 0 writes
+        return name, train_state.model.whole(name, train_state.final_weights.get(name)).to(
+            getattr(torch, dtype)
+        )
 
-    weights = map(gathered, learner.replica.holdings)
-    if not learner.world.is_main:
+    weights = map(gathered, train_state.model.shard_specs)
+    if not train_state.model.world.is_main:
         for _ in weights:  # each gather needs every rank
             pass
         return

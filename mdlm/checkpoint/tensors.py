@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.checksums import WEIGHT_FILE
 from mdlm.errors import UserError
-from mdlm.parallel.holdings import Held
+from mdlm.parallel.shards import LocalShard
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -87,16 +87,19 @@ def check_shapes(folder: Path, shapes: Shapes, wanted: Shapes, fix: str) -> None
         raise UserError(f"The weights in {folder} do not fit the model.{''.join(lines)}\n{fix}")
 
 
-def read(folder: Path, tensors: Mapping[str, Tensor | Held]) -> None:
+def read(folder: Path, tensors: Mapping[str, Tensor | LocalShard]) -> None:
     """Fill `tensors` in place. Each process reads only the blocks that it holds."""
-    held = {name: each if isinstance(each, Held) else Held.whole(each) for name, each in tensors.items()}
+    held = {
+        name: each if isinstance(each, LocalShard) else LocalShard.whole(each)
+        for name, each in tensors.items()
+    }
     with _plain_errors(), torch.no_grad():
         reader = _reader(folder)
         dcp.load({}, storage_reader=reader, planner=_BlockPlanner(held), no_dist=True)
 
 
 class _BlockPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, held: Mapping[str, Held]) -> None:
+    def __init__(self, held: Mapping[str, LocalShard]) -> None:
         super().__init__()
         self.blocks = {name: list(each.blocks()) for name, each in held.items()}
 

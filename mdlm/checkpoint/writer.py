@@ -11,12 +11,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from mdlm.parallel.holdings import Box, Held
+from mdlm.parallel.shards import LocalShard, Slices
 
 
-def write(folder: Path, tensors: Mapping[str, Held], rank: int = 0) -> list[Path]:
+def write(folder: Path, tensors: Mapping[str, LocalShard], rank: int = 0) -> list[Path]:
     """A file has one block of a tensor, so further blocks of a fused parameter go into further files."""
-    files: dict[Path, dict[str, tuple[Box, Tensor]]] = defaultdict(dict)
+    files: dict[Path, dict[str, tuple[Slices, Tensor]]] = defaultdict(dict)
     for name, held in tensors.items():
         for number, block in enumerate(held.blocks(), 1):
             files[folder / f"shard-{rank + 1:05}{f'-{number}' * (number > 1)}.safetensors"][name] = block
@@ -26,7 +26,7 @@ def write(folder: Path, tensors: Mapping[str, Held], rank: int = 0) -> list[Path
     return list(files)
 
 
-def _write_file(path: Path, blocks: dict[str, tuple[Box, Tensor]]) -> None:
+def _write_file(path: Path, blocks: dict[str, tuple[Slices, Tensor]]) -> None:
     """Straight from the tensors. Torch's own writer first copies them all while it holds the GIL, which halts
     the training thread."""
     names = sorted(blocks, key=lambda name: -blocks[name][1].element_size())  # keeps each one aligned

@@ -16,9 +16,9 @@ from mdlm.cloud.wheel import files_under
 from mdlm.config import command, environment
 from mdlm.config.instantiate import checked
 from mdlm.config.multirun import Multirun
+from mdlm.core.hub_client import arm_repo, check_id
 from mdlm.core.secrets import redact_overrides
 from mdlm.errors import UserError
-from mdlm.hub_client import arm_repo, check_id
 from mdlm.sweeps import arm, settings
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

@@ -14,15 +14,15 @@ from mdlm.cloud.job import BUCKET, BUNDLE, MOUNTS, Job
 from mdlm.cloud.machines import Machine
 from mdlm.cloud.order import Order, with_value
 from mdlm.cloud.service import Service
-from mdlm.config.instantiate import checked
 from mdlm.config.overrides import typed_values
+from mdlm.config.settings import hub_settings
 from mdlm.data.cache import digest
 from mdlm.data.hub import parse_address
 from mdlm.errors import UserError
-from mdlm.hub.repo import HubSettings, Repo
-from mdlm.run import dry, entry, plan
-from mdlm.run.setup import Setup
-from mdlm.training.resolve import require_init_checkpoint
+from mdlm.hub.repo import Repo
+from mdlm.training import dry_run, summary
+from mdlm.training.resolve import require_init_checkpoint, resolve
+from mdlm.training.spec import RunSpec, make_spec
 
 log = logging.getLogger(__name__)
 
@@ -31,27 +31,28 @@ _SAVING_SECONDS = 900  # training stops this long before the timeout, or a third
 _DISK_FOR_DATA = 0.7  # the packages and the model need the rest
 
 
-def plan_job(order: Order, machine: Machine, service: Service, wheel: Path) -> tuple[Setup, Job]:
+def plan_job(order: Order, machine: Machine, service: Service, wheel: Path) -> tuple[RunSpec, Job]:
     """The run as a dry run sees it on that machine, and its job. The slow simulation comes after the checks."""
     settings = order.job
     volumes, moved, data_bytes = _datasets(order, machine, service)
     there = {"hardware": machine.planned(order.config["hardware"]), "dry_run": True, "run_dir": None}
     require_init_checkpoint(order.config | {"dry_run": False}, typed_values(order.overrides))
-    hub = HubSettings(**checked(HubSettings, order.config["hub"], "hub"))
+    hub = hub_settings(order.config)
     if hub.repo_id and get_token():
         Repo(hub).check_access(create=False)
-    stored = Repo(hub).newest_settings() if hub.repo_id else None
-    setup = entry.checked_setup(order.config | there, order.overrides, stored)
-    secrets, unknown = _secrets(order, setup), _why_hours_are_unknown(order, machine)
+    resolved = resolve(order.config | there, order.overrides)
+    spec = make_spec(resolved.config, resolved.corpus)
+    summary.show_derived(resolved.derived)
+    secrets, unknown = _secrets(order, spec), _why_hours_are_unknown(order, machine)
     if unknown and not settings.timeout:
         raise UserError(
             f"The hours cannot be planned, since {unknown}. Set job.timeout, as in job.timeout=12h."
         )
-    extras = _extras(setup, machine)
+    extras = _extras(spec, machine)
     bundle = Bundle(order, wheel, extras)
-    earlier.check_resume_from(setup, bundle)
+    earlier.check_resume_from(spec, bundle)
 
-    hours, steps = dry.dry_run(setup), setup.make_stream().steps
+    hours, steps = dry_run.show_plan(spec), spec.stream.steps
     seconds = settings.seconds or machines.timeout(hours, steps, data_bytes + bundle.size)
     stop_after = seconds - min(_SAVING_SECONDS, seconds // 3)
     service.check_token_outlasts(seconds)
@@ -71,15 +72,15 @@ def plan_job(order: Order, machine: Machine, service: Service, wheel: Path) -> t
         bundle=bundle,
         bucket=bucket,
         volumes=volumes,
-        labels=_labels(order, bucket, setup.hub.repo_id),
+        labels=_labels(order, bucket, spec.hub.repo_id),
         env={"PYTHONUNBUFFERED": "1"} | {name: os.environ[name] for name in _ENV if name in os.environ},
         secrets=secrets,
     )
     values = [get_token(), *map(os.environ.get, secrets)]
     if any(value and len(value) > 15 and value in word for value in values for word in job.command):
         raise UserError("An argument holds a token, and a job's page shows its command. Leave it out.")
-    _show(job, setup.hub.repo_id, None if unknown else hours, stop_after)
-    return setup, job
+    _show(job, spec.hub.repo_id, None if unknown else hours, stop_after)
+    return spec, job
 
 
 def _program(order: Order, moved: dict[str, str], stop_after: int, bucket: str | None) -> list[str]:
@@ -95,12 +96,12 @@ def _program(order: Order, moved: dict[str, str], stop_after: int, bucket: str |
     return words + overrides
 
 
-def _extras(setup: Setup, machine: Machine) -> list[str]:
+def _extras(spec: RunSpec, machine: Machine) -> list[str]:
     needed = {
         "cuda": machine.gpus,
-        "trackers": setup.trackers.keys() - {"wandb"},
-        "float8": setup.hardware.precision == "float8",
-        "flash4": setup.hardware.sdpa == "flash4",
+        "trackers": spec.trackers.keys() - {"wandb"},
+        "float8": spec.hardware.precision == "float8",
+        "flash4": spec.hardware.sdpa == "flash4",
     }
     return [extra for extra in needed if needed[extra]]
 
@@ -151,8 +152,8 @@ def _labels(order: Order, bucket: str | None, repo_id: str | None) -> dict[str, 
     return labels | ({"mdlm-repo": digest(repo_id)} if repo_id else {})
 
 
-def _secrets(order: Order, setup: Setup) -> list[str]:
-    wandb = "wandb" in setup.trackers and os.environ.get("WANDB_MODE", "online") == "online"
+def _secrets(order: Order, spec: RunSpec) -> list[str]:
+    wandb = "wandb" in spec.trackers and os.environ.get("WANDB_MODE", "online") == "online"
     if wandb and not os.environ.get("WANDB_API_KEY"):
         raise UserError(
             "tracker=wandb needs its key in the job. Export WANDB_API_KEY here; it goes as a secret."
@@ -161,19 +162,19 @@ def _secrets(order: Order, setup: Setup) -> list[str]:
 
 
 def _show(job: Job, repo_id: str | None, hours: float | None, stop_after: int) -> None:
-    plan.line("machine", f"{job.machine.flavor}, paid by {job.namespace}")
-    plan.line(
+    summary.line("machine", f"{job.machine.flavor}, paid by {job.namespace}")
+    summary.line(
         "timeout", f"{job.seconds / 3600:,.2f} hours; training saves and stops after {stop_after / 3600:,.2f}"
     )
     if (price := job.machine.price) is None:
-        plan.line("price", "not known; see `hf jobs hardware`")
+        summary.line("price", "not known; see `hf jobs hardware`")
     else:
         planned = "" if hours is None else f"${price * hours:,.2f} for the planned hours, "
-        plan.line("price", f"${price:,.2f} an hour: {planned}at most ${price * job.seconds / 3600:,.2f}")
-    plan.line("sends", f"{', '.join(job.bundle.contents)} ({job.bundle.size / 1e6:,.1f} MB)")
-    plan.line("secrets", ", ".join(job.secrets))
+        summary.line("price", f"${price:,.2f} an hour: {planned}at most ${price * job.seconds / 3600:,.2f}")
+    summary.line("sends", f"{', '.join(job.bundle.contents)} ({job.bundle.size / 1e6:,.1f} MB)")
+    summary.line("secrets", ", ".join(job.secrets))
     if job.bucket:
-        plan.line("folder", f"hf://buckets/{job.bucket}/{job.name}")
+        summary.line("folder", f"hf://buckets/{job.bucket}/{job.name}")
     elif not repo_id:
         log.warning("Nothing will outlive this job, not even its model. Set hub.repo_id or job.bucket.")
     if hours and hours * 3600 > stop_after:

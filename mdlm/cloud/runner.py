@@ -19,11 +19,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mdlm import console
 from mdlm.checkpoint import folders
 from mdlm.cloud.wheel import files_under
+from mdlm.core import console
+from mdlm.core.hub_client import HubError, retried
 from mdlm.errors import UNFINISHED
-from mdlm.hub_client import HubError, retried
 from mdlm.parallel.signals import on_stop_signal
 
 log = logging.getLogger("mdlm.cloud.runner")

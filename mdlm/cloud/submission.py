@@ -12,11 +12,11 @@ from mdlm.cloud.job import Job
 from mdlm.cloud.order import Order
 from mdlm.cloud.service import Service
 from mdlm.cloud.wheel import write_wheel
+from mdlm.core.hub_client import HubError
 from mdlm.errors import UserError
-from mdlm.hub_client import HubError
 
 if TYPE_CHECKING:
-    from mdlm.run.setup import Setup
+    from mdlm.training.spec import RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def run(orders: list[Order]) -> None:
         _follow(started, service)
 
 
-def _planned(orders: list[Order], service: Service, scratch: Path) -> list[tuple["Setup", Job]]:
+def _planned(orders: list[Order], service: Service, scratch: Path) -> list[tuple["RunSpec", Job]]:
     rented = [
         machines.choose(each.config.get("hardware"), each.job.flavor, service.offers) for each in orders
     ]
@@ -43,31 +43,31 @@ def _planned(orders: list[Order], service: Service, scratch: Path) -> list[tuple
     from mdlm.cloud.planning import plan_job  # waits for torch, unlike the mistakes above
 
     wheel = write_wheel(scratch)
-    planned: list[tuple[Setup, Job]] = []
+    planned: list[tuple[RunSpec, Job]] = []
     for order, machine in zip(orders, rented, strict=True):
         if len(orders) > 1:
             log.info(f"=== {order.folder}")
-        setup, job = plan_job(order, machine, service, wheel)
+        spec, job = plan_job(order, machine, service, wheel)
         if any(job.places & other.places for _, other in planned):
             raise UserError(
                 f"Two arms would write to the folder or the repo of {job.name}. Vary a key of train, and let "
                 "run_dir and hub.repo_id name all that varies, or none of it."
             )
-        planned.append((setup, job))
+        planned.append((spec, job))
     if len(planned) > 1 and all(machine.price is not None for machine in rented):
         most = sum((job.machine.price or 0) * job.seconds / 3600 for _, job in planned)
         log.info(f"=== {len(planned)} jobs: at most ${most:,.2f} in all")
     return planned
 
 
-def _submitted(planned: list[tuple["Setup", Job]], service: Service) -> list[tuple[Job, JobInfo]]:
+def _submitted(planned: list[tuple["RunSpec", Job]], service: Service) -> list[tuple[Job, JobInfo]]:
     """None is submitted until the service and the repos have been asked about all."""
     from mdlm.cloud.earlier import is_finished
 
     wanted, started = [], []
-    for setup, job in planned:
-        if not (running := service.running(job)) and is_finished(setup, job.bundle):
-            log.info(f"{setup.hub.repo_id} holds this run's final model. Raise trainer.steps to go on.")
+    for spec, job in planned:
+        if not (running := service.running(job)) and is_finished(spec, job.bundle):
+            log.info(f"{spec.hub.repo_id} holds this run's final model. Raise trainer.steps to go on.")
         else:
             wanted.append((job, running))
     for job, running in wanted:

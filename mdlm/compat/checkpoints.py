@@ -13,8 +13,8 @@ from mdlm.checkpoint.remote import Snapshot, checkpoint_steps, is_torchdiffs
 from mdlm.checkpoint.run_record import RunRecord
 from mdlm.checkpoint.torchdiff_files import CONTINUED, SIZES, band_in, is_its_folder, step_in
 from mdlm.compat.command import Keys
+from mdlm.core.hub_client import Unreachable, explained, is_repo_id
 from mdlm.errors import UserError
-from mdlm.hub_client import Unreachable, explained, is_repo_id
 
 if TYPE_CHECKING:
     from mdlm.checkpoint.model import ModelConfig

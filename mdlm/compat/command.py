@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from mdlm import console
 from mdlm.config.environment import overrides_for_storage
+from mdlm.core import console
 from mdlm.errors import UserError, did_you_mean
 from mdlm.sweeps.settings import text
 

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mdlm import outputs
 from mdlm.checkpoint.torchdiff_files import CONFIG, MERGED, SIZES
 from mdlm.compat.checkpoints import Checkpoint, find
 from mdlm.compat.command import Parser, reported
 from mdlm.compat.flags import COUNT
+from mdlm.core import outputs
+from mdlm.core.outputs import write_whole
 from mdlm.errors import UserError
-from mdlm.outputs import write_whole
 
 if TYPE_CHECKING:
     from torch import Tensor

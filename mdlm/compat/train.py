@@ -17,8 +17,8 @@ from mdlm.compat import corpus
 from mdlm.compat.checkpoints import Checkpoint, continuation, find, run_folder, run_repo
 from mdlm.compat.command import Command, Keys, Parser, reported, rounded
 from mdlm.compat.flags import CANVAS, DEFAULT_SIZES, add_model_flags, add_training_flags
+from mdlm.core.hub_client import check_id, token
 from mdlm.errors import UserError
-from mdlm.hub_client import check_id, token
 
 log = logging.getLogger("mdlm.compat.train")
 

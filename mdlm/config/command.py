@@ -8,11 +8,17 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mdlm import console
-from mdlm.config import early, environment, multirun
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from mdlm.config import environment, multirun
 from mdlm.config.files import CONF, initialised
 from mdlm.config.mistakes import check_flags, explained
 from mdlm.config.overrides import stored_config_of, with_recipe, with_stored_keys
+from mdlm.config.settings import check_settings
+from mdlm.core import console
 from mdlm.errors import RankFailed, UserError
 
 _WITH_RECIPES = ("train", "bench", "jobs")
@@ -37,69 +43,54 @@ def run(
 
     The values of the `literal` keys, such as prompts and paths, are taken as typed, not as Hydra's grammar.
     """
-    arguments = sys.argv[1:]
+    command_line = sys.argv
+    arguments = command_line[1:]
     if "--help" in arguments or "-h" in arguments:
         print((usage or "").strip())
         return
-    import hydra
-
     console.start_logging()
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # as `python -m` does, so that `mdlm train` finds a user's classes
+    _find_users_classes()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises instead of printing
-
-    failures: list[Exception] = []
-
-    @contextmanager
-    def reported() -> Iterator[None]:
-        try:
-            with explained(name):
-                yield
-        except (UserError, RankFailed) as error:
-            console.error(str(error))
-            failures.append(error)
-
-    plan = None
+    overrides = [word for word in _quoted(arguments, literal) if _OVERRIDE.match(word)]
+    flags = [word for word in arguments if not _OVERRIDE.match(word)]
     stored: Config = {}
+    sweep = None
 
     def task(composed: Any) -> Any:
-        # Reported here, since Hydra would add a line of its own; but a sweep's job may be in another process.
-        with explained(name) if plan else reported():
+        # A single run's error ends the process here, since Hydra would add a line of its own.
+        with explained(name) if sweep else _exit_on_error(name):
             config = _plain(composed, name)
-            if not plan and not stored:  # the composed options are not those that a stored run has
-                _check_early(name, config, overrides)
+            if not sweep and not stored:  # the composed options are not those that a stored run has
+                _check_settings(name, config, overrides)
             return main(config)
 
     task.__module__ = "__main__"  # makes Hydra read `config_path` as a folder
-    typed = sys.argv
-    overrides = [word for word in _quoted(arguments, literal) if _OVERRIDE.match(word)]
-    flags = [word for word in arguments if not _OVERRIDE.match(word)]
     try:
-        with reported(), ExitStack() as stack:
+        with _exit_on_error(name), ExitStack() as stack:
             check_flags(name, flags)
             if name == "train" and not multirun.is_multirun(arguments):
                 stored = stored_config_of(arguments)
                 overrides = with_stored_keys(overrides, stored)
             if name in _WITH_RECIPES:
                 overrides = _with_recipe(name, flags, overrides)
-            if sweeping and (plan := multirun.read(CONF, name, flags, overrides)):
-                _check_early(name, plan.first, overrides)
-                main, settings = stack.enter_context(sweeping(plan))
-                overrides += ["hydra.mode=MULTIRUN", *(_literal(*each) for each in settings.items())]
-            sys.argv = [typed[0], *flags, *overrides]  # Hydra wants its flags on one side
+            if sweeping and (sweep := multirun.read(CONF, name, flags, overrides)):
+                _check_settings(name, sweep.first, overrides)
+                main, settings = stack.enter_context(sweeping(sweep))
+                overrides += [
+                    "hydra.mode=MULTIRUN",
+                    *(_literal(key, value) for key, value in settings.items()),
+                ]
+            sys.argv = [command_line[0], *flags, *overrides]  # Hydra wants its flags on one side
             hydra.main(str(CONF), name, version_base="1.3")(task)()
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     finally:
-        sys.argv = typed
-    if failures:
-        raise SystemExit(1)
+        sys.argv = command_line
 
 
 def compose(name: str, overrides: Collection[str] = (), literal: Collection[str] = ()) -> Config:
-    """The config that the command `name` would get from these overrides."""
-    import hydra
-
+    """Return the config that the command `name` would get from these overrides."""
+    _find_users_classes()
     words = _quoted(list(overrides), literal)
     if name == "train":
         words = with_stored_keys(words, stored_config_of(list(overrides)))
@@ -110,26 +101,22 @@ def compose(name: str, overrides: Collection[str] = (), literal: Collection[str]
 
 
 def choices(name: str, overrides: Collection[str] = ()) -> dict[str, str]:
-    """The option that each group would take."""
-    import hydra
+    """Return the option that each group would take."""
 
     with explained(name), initialised():
         return _choices(hydra.compose(name, list(overrides), return_hydra_config=True).hydra)
 
 
 def job() -> Job:
-    """The one that is running. Its overrides have each `${...}` still in place."""
-    from hydra.core.hydra_config import HydraConfig
-    from omegaconf import OmegaConf
+    """Return the job that is running. Its overrides have each `${...}` still in place."""
 
-    hydra = HydraConfig.get()
-    overrides = list(map(str, OmegaConf.to_container(hydra.overrides.task) or []))
-    return Job(overrides, _choices(hydra), Path(hydra.runtime.output_dir))
+    running = HydraConfig.get()
+    overrides = list(map(str, OmegaConf.to_container(running.overrides.task) or []))
+    return Job(overrides, _choices(running), Path(running.runtime.output_dir))
 
 
 def _with_recipe(name: str, flags: list[str], overrides: list[str]) -> list[str]:
     """In a sweep the first job decides, so that all arms have one recipe."""
-    from hydra.types import RunMode
 
     if plan := multirun.read(CONF, name, flags, overrides):
         return with_recipe(overrides, plan.first, plan.recipe)
@@ -142,22 +129,37 @@ def _with_recipe(name: str, flags: list[str], overrides: list[str]) -> list[str]
 
 def _unresolved(composed: Any) -> tuple[Config, str | None]:
     """Return a config with each `${...}` in place, and its recipe."""
-    from omegaconf import OmegaConf
 
     config: Any = OmegaConf.to_container(composed)
     return config, config.pop("hydra")["runtime"]["choices"].get("recipe")
 
 
-def _check_early(name: str, config: Config, overrides: list[str]) -> None:
+@contextmanager
+def _exit_on_error(name: str) -> Iterator[None]:
+    """Print a user's mistake as one message, without a traceback."""
+    try:
+        with explained(name):
+            yield
+    except (UserError, RankFailed) as error:
+        console.error(str(error))
+        raise SystemExit(1) from None
+
+
+def _find_users_classes() -> None:
+    """Put the current folder on the path, as `python -m` does."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+
+
+def _check_settings(name: str, config: Config, overrides: list[str]) -> None:
     # Under torchrun or srun every rank would print the error, since they have not met yet.
-    if (os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS", "1")) == "1":
-        added = {found[1] for word in overrides if (found := re.match(r"\+(\w+)", word))}
-        own = {key for key in added if (CONF / key).is_dir()}
-        early.check(name, config, sorted(added & config.keys() - own))
+    is_only_rank = (os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS", "1")) == "1"
+    if name in _WITH_RECIPES and is_only_rank:
+        check_settings(config, overrides)
 
 
-def _choices(hydra: Any) -> dict[str, str]:
-    chosen = hydra.runtime.choices.items()
+def _choices(hydra_config: Any) -> dict[str, str]:
+    chosen = hydra_config.runtime.choices.items()
     return {group: option for group, option in chosen if option and not group.startswith("hydra/")}
 
 

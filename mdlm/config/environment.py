@@ -10,6 +10,10 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
+
 from mdlm.core import secrets
 from mdlm.errors import UserError
 
@@ -22,7 +26,6 @@ Config = dict[str, Any]
 
 def resolve(composed: Any) -> Config:
     """Return an OmegaConf config as plain data, with what it read from the environment under `from_env`."""
-    from omegaconf import OmegaConf
 
     config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     config.pop(FROM_ENV, None)
@@ -92,8 +95,6 @@ def reference_for(config: Mapping[str, Any], key: str, value: Any) -> Any:
 
 def restore(stored: Mapping[str, Any], unneeded: Collection[str] = ()) -> Config:
     """Undo `for_storage` with today's environment. Keys under `unneeded` become None."""
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
 
     def prepared(key: str, value: Any) -> Any:
         if key in stored[FROM_ENV]:
@@ -132,7 +133,6 @@ def escape(text: str) -> str:
 
 
 def _find(node: Any, reads: list[str], prefix: str) -> Iterator[list[Any]]:
-    from omegaconf import OmegaConf
 
     unresolved: Any = OmegaConf.to_container(node)
     for name, reference in unresolved.items():
@@ -158,8 +158,6 @@ def _expanded_by_the_shell(key: str, value: str) -> Iterator[list[Any]]:
 @contextmanager
 def _recorded_reads() -> Iterator[list[str]]:
     """Note each use of `oc.env`, however many references lead to it."""
-    from omegaconf import OmegaConf
-    from omegaconf.resolvers import oc
 
     def read(name: str, *default: Any) -> str | None:
         reads.append(name)

@@ -6,6 +6,12 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
+import hydra
+from hydra import errors
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
+
 from mdlm.config.files import CONF, initialised
 from mdlm.errors import UserError, did_you_mean
 
@@ -19,9 +25,6 @@ _HYDRA_FLAGS = (
 @contextmanager
 def explained(name: str) -> Iterator[None]:
     """Turn Hydra's and OmegaConf's complaints into a `UserError`."""
-    from hydra import errors
-    from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-    from yaml import YAMLError
 
     try:
         yield
@@ -65,19 +68,18 @@ def check_flags(name: str, words: list[str]) -> None:
 
 
 def idle_keys(overrides: Iterable[str], idle: Collection[str]) -> Iterator[str]:
-    """Those typed of the keys and groups that a command inherits and does not read. A null asks for nothing."""
+    """Yield the typed keys that lie under `idle`, which a command inherits and does not read. A null is no request."""
     for key, _, value in (word.lstrip("+").partition("=") for word in overrides):
         if value != "null" and any(f"{key}.".replace("/", ".").startswith(f"{name}.") for name in idle):
             yield key
 
 
 def refuse_idle(overrides: Iterable[str], idle: Collection[str], why: str) -> None:
-    for key in idle_keys(overrides, idle):
+    if key := next(idle_keys(overrides, idle), None):
         raise UserError(f"{key}= has no effect: {why}. Drop it.")
 
 
 def _unknown_key(name: str, key: str, cause: BaseException | None) -> str:
-    from omegaconf import DictConfig
 
     parent, defaults = getattr(cause, "parent_node", None), _defaults(name)
     prefix, dot, wrong = str(getattr(cause, "full_key", None) or key).rpartition(".")
@@ -88,7 +90,9 @@ def _unknown_key(name: str, key: str, cause: BaseException | None) -> str:
         )
     siblings = list(map(str, parent if isinstance(parent, DictConfig) else defaults))
     hint = key_hint(prefix + dot + wrong, siblings, defaults)
-    return f"Unknown key {key}. {hint}" + f" (+{key}=... adds a key.)" * ("_target_" in siblings)
+    if "_target_" in siblings:
+        hint += f" (+{key}=... adds a key.)"
+    return f"Unknown key {key}. {hint}"
 
 
 def key_hint(key: str, siblings: Collection[str], config: Mapping[str, Any]) -> str:
@@ -113,8 +117,6 @@ def _options_with(name: str, groups: Iterable[str]) -> list[str]:
 
 
 def _defaults(name: str) -> Any:
-    import hydra
-    from omegaconf import OmegaConf
 
     with initialised():
         return OmegaConf.to_container(hydra.compose(name))

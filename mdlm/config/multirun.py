@@ -9,6 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import hydra
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
 from mdlm.errors import UserError
 
 
@@ -37,9 +44,6 @@ def is_multirun(arguments: Collection[str]) -> bool:
 @contextmanager
 def loading(conf: Path, name: str, flags: list[str]) -> Iterator[tuple[Any, str]]:
     """Yield Hydra's loader as these flags set it up, and the name of the primary config."""
-    import hydra
-    from hydra.core.config_search_path import SearchPathQuery
-    from hydra.core.global_hydra import GlobalHydra
 
     given, _ = _parse_flags(conf, name, flags)
     if given.config_dir and not Path(given.config_dir).is_dir():
@@ -66,9 +70,6 @@ def _parse_flags(conf: Path, name: str, flags: list[str]) -> tuple[argparse.Name
 
 def read(conf: Path, name: str, flags: list[str], overrides: list[str]) -> Multirun | None:
     """None for a single run, and if the flags ask Hydra only to print something."""
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.types import RunMode
-    from omegaconf import OmegaConf
 
     _, others = _parse_flags(conf, name, flags)
     if others or not is_multirun(flags + overrides):

@@ -6,14 +6,13 @@ from typing import Any
 from mdlm.config.stored import has_key, holds_run, read_config
 
 AUTO = "auto"  # the value of a key that is derived, and the name of the recipe that derives all
-DERIVED_KEYS = (
-    *(f"model.{key}" for key in ("dim", "layers", "heads", "ff_dim", "embedding_std", "rope_theta")),
-    *("trainer.batch_size", "trainer.seq_len", "optimizer.lr", "lr_schedule.warmup_steps"),
+# Paths and names, whose values are taken as typed, and not as Hydra's grammar.
+TRAIN_LITERAL_KEYS = (
+    *("run_dir", "init_from", "resume_from", "save.dir", "hydra.sweep.dir", "tracker.aim.repo"),
+    *("name", "group", "hub.repo_id", "model.embedding_from"),
+    *("data.path", "data.val_path", "data.tokenizer", "data.stage_dir"),
+    *("data.separator", "data.text_field", "data.config", "data.split", "data.val_split"),
 )
-
-
-def is_derived(key: str, value: object) -> bool:
-    return value == AUTO and key in DERIVED_KEYS
 
 
 def typed_values(overrides: Iterable[str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from mdlm.config import environment
+from mdlm.config.migrate import migrate
 from mdlm.errors import UserError
 
 RUN_CONFIG, RUN_RECORD = "config.yaml", "run.json"
@@ -19,12 +20,12 @@ def holds_run(run_dir: str | Path) -> bool:
 
 
 def read_config(run_dir: str | Path) -> dict[str, Any]:
-    """Return the config as it is stored, or nothing if the folder holds no run."""
+    """Return the stored config in today's form, or nothing if the folder holds no run."""
     if not holds_run(run_dir):
         return {}
     path = Path(run_dir).expanduser() / RUN_CONFIG
     try:
-        return dict(yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        return migrate(dict(yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))))
     except (OSError, yaml.YAMLError, TypeError, ValueError):
         raise UserError(
             f"{path} is damaged. Restore it, or delete it and repeat the run's whole command."

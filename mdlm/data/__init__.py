@@ -1,4 +1,4 @@
-"""From files to rows. `Files` opens a `Corpus`, and a `RowStream` draws each step's rows from it."""
+"""From files to rows. `Files` opens a `Corpus`, and a `SequenceStream` draws each step's rows from it."""
 
 from mdlm.data.corpus import Corpus, random_corpus
 from mdlm.data.curriculum import Constant, Curriculum, Phase, Phased
@@ -6,7 +6,7 @@ from mdlm.data.files import Files
 from mdlm.data.formats import open_shard
 from mdlm.data.images import Images
 from mdlm.data.source import Source
-from mdlm.data.stream import RowStream
+from mdlm.data.stream import SequenceStream
 from mdlm.data.token_source import TokenSource
 from mdlm.data.tokenizer import Tokenizer
 from mdlm.data.tokenizer_files import load_tokenizer
@@ -19,7 +19,7 @@ __all__ = [
     "Images",
     "Phase",
     "Phased",
-    "RowStream",
+    "SequenceStream",
     "Source",
     "TokenSource",
     "Tokenizer",

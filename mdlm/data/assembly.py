@@ -19,7 +19,7 @@ from mdlm.data.manifest import Written, counted, notes_on
 from mdlm.data.packed_chat import PackedChat
 from mdlm.data.prepared import Prepared, check_named_tokenizer
 from mdlm.data.shard import Shard
-from mdlm.data.tape import MaskCollisions, Tape
+from mdlm.data.tape import ConcatenatedShards, MaskCollisions
 from mdlm.data.token_source import TokenSource
 from mdlm.data.tokenising import cached
 from mdlm.data.tokenizer import Tokenizer
@@ -81,7 +81,7 @@ class Assembly:
         identity: list[object] = [
             self._sampled(shard, entry, len(shards)) for shard, entry in zip(shards, entries, strict=True)
         ]
-        tape = Tape(shards, self.vocabulary, self._collisions)
+        tape = ConcatenatedShards(shards, self.vocabulary, self._collisions)
         if not len(tape):
             raise UserError(f"{files[0].path} holds no tokens. Name other data.")
         if self.tokenizer and not entries[0]:  # nothing else shows that it is the wrong tokenizer

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import tokenizers
 
+from mdlm.core.outputs import write_whole
 from mdlm.data.cache import MOVE_CACHE, cache_path, content_digest, digest, writing_to
 from mdlm.data.discovery import Found
 from mdlm.data.documents import Reader
 from mdlm.data.names import VALIDATION
 from mdlm.data.tokenizer import END_OF_TEXT, ByteTokenizer, Tokenizer
 from mdlm.errors import UserError
-from mdlm.outputs import write_whole
 
 log = logging.getLogger(__name__)
 

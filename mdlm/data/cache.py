@@ -11,8 +11,8 @@ from pathlib import Path
 
 import filelock
 
+from mdlm.core.outputs import nearest_existing, write_whole
 from mdlm.errors import UserError
-from mdlm.outputs import nearest_existing, write_whole
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mdlm.core.rng import generator
 from mdlm.data.source import Shuffled, Source
-from mdlm.data.tape import Tape
+from mdlm.data.tape import ConcatenatedShards
 from mdlm.errors import UserError
-from mdlm.rng import generator
 from mdlm.rows import Rows
 
 SHORT_TAIL, _LONG_TAIL, _LONG_TAIL_SHARE = 16, 128, 1 / 8
@@ -21,7 +21,7 @@ class ChatSource(Source):
     answer. Each record keeps its own, so its loss depends neither on the row length nor on its neighbours.
     """
 
-    def __init__(self, tape: Tape, end_id: int | None, records: np.ndarray) -> None:
+    def __init__(self, tape: ConcatenatedShards, end_id: int | None, records: np.ndarray) -> None:
         self.tape, self.end_id, self._records = tape, end_id, records
         self._starts, sizes, self._first_answers, self._answer_ends, self._tails = records.T
         self.tokens = int(sizes.sum())
@@ -45,17 +45,17 @@ class ChatSource(Source):
     def laid_out(self, members: Sequence[Sequence[int] | np.ndarray], seq_len: int) -> Rows:
         """A row for each list of records. Each record is a segment, and so is the padding."""
         tokens = np.full((len(members), seq_len), self.end_id or 0, np.int64)
-        maskable, tail, opens = (np.zeros(tokens.shape, bool) for _ in range(3))
+        loss_mask, tail, opens = (np.zeros(tokens.shape, bool) for _ in range(3))
         for row, records in enumerate(members):
             at = 0
             for record in records:
                 end = at + int(self._answer_ends[record])
-                self.tape.read(int(self._starts[record]), tokens[row, at:end], maskable[row, at:end], None)
+                self.tape.read(int(self._starts[record]), tokens[row, at:end], loss_mask[row, at:end], None)
                 at = end + int(self._tails[record])
                 tail[row, end:at] = opens[row, at : at + 1] = True
-        maskable |= tail
-        self.tape.spare_mask_tokens(tokens, maskable)
-        return Rows(tokens, maskable, opens.cumsum(axis=1), maskable & tail)
+        loss_mask |= tail
+        self.tape.spare_mask_tokens(tokens, loss_mask)
+        return Rows(tokens, loss_mask, opens.cumsum(axis=1), loss_mask & tail)
 
     def shuffled(self, name: str, seed: int, lengths: Sequence[int]) -> Shuffled:
         self._check_answered(name, max(lengths))
@@ -93,7 +93,7 @@ class ChatSource(Source):
         return type(self)(self.tape, self.end_id, self._records[which])
 
 
-def records_of(tape: Tape, tail: int | None, varied: bool) -> np.ndarray:
+def records_of(tape: ConcatenatedShards, tail: int | None, varied: bool) -> np.ndarray:
     """Where each starts on the tape, its tokens, where its first answer starts, where its last ends, and its tail.
 
     If all tails were alike, the size of the canvas would give the length of the answer away.

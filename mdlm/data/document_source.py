@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mdlm.core.rng import generator
 from mdlm.data.source import Shuffled, Source
 from mdlm.data.token_source import TokenSource
-from mdlm.rng import generator
 from mdlm.rows import Rows
 
 _SCANNED = 2**22  # tokens at a time, in the search for documents
@@ -52,15 +52,15 @@ class DocumentSource(Source):
         """`shifts`, in [0, 1), say how much of each row's padding comes first."""
         lengths = np.minimum(stops - starts, seq_len)
         before = (shifts * (seq_len - lengths + 1)).astype(np.int64)
-        tokens, maskable = np.zeros((len(starts), seq_len), np.int64), np.zeros((len(starts), seq_len), bool)
+        tokens, loss_mask = np.zeros((len(starts), seq_len), np.int64), np.zeros((len(starts), seq_len), bool)
         for row, (start, length, at) in enumerate(np.column_stack([starts, lengths, before]).tolist()):
             document = self.packed.read([start], length)
-            tokens[row, at : at + length], maskable[row, at : at + length] = (
+            tokens[row, at : at + length], loss_mask[row, at : at + length] = (
                 document.tokens,
-                document.maskable,
+                document.loss_mask,
             )
         places = np.arange(seq_len) - before[:, None]
-        return Rows(tokens, maskable, (places >= 0).astype(np.int64) + (places >= lengths[:, None]))
+        return Rows(tokens, loss_mask, (places >= 0).astype(np.int64) + (places >= lengths[:, None]))
 
     @functools.cached_property
     def _document_starts(self) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from mdlm.core.outputs import writable_folder
 from mdlm.data.assembly import Assembled, Assembly
 from mdlm.data.bpe import BPE, train_bpe
 from mdlm.data.cache import digest
@@ -27,7 +28,6 @@ from mdlm.data.stand_in import STAND_IN_TOKENS, stand_in
 from mdlm.data.tokenizer import ByteTokenizer, Tokenizer
 from mdlm.data.tokenizer_files import load_tokenizer
 from mdlm.errors import Count, Natural, NonNegative, Positive, UserError, did_you_mean
-from mdlm.outputs import writable_folder
 from mdlm.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from mdlm.core.outputs import write_whole
 from mdlm.data.cache import MOVE_CACHE, cache_path, stamp, writing_to
 from mdlm.data.decoding import first_bytes
 from mdlm.data.file_array import BLOCK, BlockChecksums, FileArray
 from mdlm.data.shard import Shard
 from mdlm.errors import UserError
-from mdlm.outputs import write_whole
 
 SHARD_SUFFIXES = (".bin", ".npy", ".ds")
 _U8, _U16, _U32, _I32, _I64 = map(np.dtype, ("u1", "<u2", "<u4", "<i4", "<i8"))

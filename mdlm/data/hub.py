@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from mdlm.core.hub_client import Unreachable, explained, is_repo_id
+from mdlm.core.outputs import write_whole
 from mdlm.data.cache import MOVE_CACHE, cache_path, check_room, digest, writing_to
 from mdlm.data.decoding import content_suffix
 from mdlm.data.listing import Listing, is_hidden
 from mdlm.data.progress import progress
 from mdlm.errors import UserError
-from mdlm.hub_client import Unreachable, explained, is_repo_id
-from mdlm.outputs import write_whole
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
+from mdlm.core.pixels import MOST_PIXELS
 from mdlm.data.decoding import open_bytes
 from mdlm.data.records import columnar_records, parquet_metadata
 from mdlm.errors import UserError
-from mdlm.pixels import MOST_PIXELS
 
 _MOST_BYTES = 2**32  # of a file's pixels, which are held in memory
 _UNSIGNED_BYTES = b"\0\0\x08"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mdlm.core.pixels import NO_LABEL, ImageFormat
+from mdlm.core.rng import generator
 from mdlm.data.source import Shuffled, Source
 from mdlm.errors import UserError
-from mdlm.pixels import NO_LABEL, ImageFormat
-from mdlm.rng import generator
 from mdlm.rows import Rows
 
 
@@ -29,9 +29,9 @@ class ImageSource(Source):
 
     def ordered(self, indices: np.ndarray, seq_len: int) -> Rows:
         tokens = self.format.encode(self.images[indices], self.labels[indices])
-        maskable = np.ones(tokens.shape, bool)
-        maskable[:, 0] = False
-        return Rows(tokens, maskable)
+        loss_mask = np.ones(tokens.shape, bool)
+        loss_mask[:, 0] = False
+        return Rows(tokens, loss_mask)
 
     def shuffled(self, name: str, seed: int, lengths: Sequence[int]) -> Shuffled:
         if wrong := set(lengths) - {self.format.length}:

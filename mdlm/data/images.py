@@ -8,6 +8,8 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
+from mdlm.core.pixels import MOST_CLASSES, Bins, Classes, ImageFormat
+from mdlm.core.rng import generator
 from mdlm.data.cache import digest
 from mdlm.data.corpus import Corpus
 from mdlm.data.image_formats import Labelled, size_of
@@ -18,8 +20,6 @@ from mdlm.data.remote import check_address, is_remote
 from mdlm.data.splits import TEST, TRAIN
 from mdlm.data.tokenizer import Tokenizer
 from mdlm.errors import Fraction, UserError
-from mdlm.pixels import MOST_CLASSES, Bins, Classes, ImageFormat
-from mdlm.rng import generator
 from mdlm.vocabulary import Vocabulary
 
 _SOURCE = "images"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pydantic
 
+from mdlm.core.outputs import write_whole
 from mdlm.data.shard import Shard
 from mdlm.errors import UserError
-from mdlm.outputs import write_whole
 
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"

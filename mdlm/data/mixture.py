@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mdlm.data.stages import Stage
+from mdlm.data.stages import CurriculumSegment
 
 # Quotas are whole numbers of this part of a row. Its many divisors make shares like 1/3 and 0.465 exact.
 _UNIT = 72_072_000
@@ -20,7 +20,7 @@ class Mixture:
     a row behind. The counts are worked out a block of steps at a time, and kept.
     """
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[CurriculumSegment]) -> None:
         self._stages = stages
         self._blocks: list[np.ndarray] = []
         self._quota = np.zeros(len(stages[0].slope), np.int64)  # through the last block

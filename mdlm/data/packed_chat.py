@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mdlm.core.rng import generator
 from mdlm.data.chat_source import ChatSource
 from mdlm.data.packing import Packing
 from mdlm.data.source import Shuffled
-from mdlm.rng import generator
 from mdlm.rows import Rows
 
 

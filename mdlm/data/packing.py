@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 
-from mdlm.rng import generator
+from mdlm.core.rng import generator
 
 
 class Packing:

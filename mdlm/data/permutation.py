@@ -2,7 +2,7 @@
 
 import functools
 
-from mdlm.rng import generator
+from mdlm.core.rng import generator
 
 _ROUNDS = 6
 _WORD = 2**64 - 1

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from mdlm.core.outputs import writable_folder
 from mdlm.data.bpe import BPE, train_bpe
 from mdlm.data.cache import digest, writing_to
 from mdlm.data.discovery import discover, without_copies
@@ -15,7 +16,6 @@ from mdlm.data.selection import Selection
 from mdlm.data.tokenising import SHARD_TOKENS, Input, Tokenising
 from mdlm.data.tokenizer_files import load_tokenizer
 from mdlm.errors import Count, Positive, UserError
-from mdlm.outputs import writable_folder
 
 log = logging.getLogger(__name__)
 

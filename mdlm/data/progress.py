@@ -14,7 +14,7 @@ from rich.progress import (
     TransferSpeedColumn,
 )
 
-from mdlm import console
+from mdlm.core import console
 
 log = logging.getLogger(__name__)
 

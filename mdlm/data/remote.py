@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from mdlm.core.hub_client import Unreachable
+from mdlm.core.outputs import write_whole
 from mdlm.data.cache import MOVE_CACHE, cache_path, check_room, digest, writing_to
 from mdlm.data.formats import SHARD_SUFFIXES
 from mdlm.data.hub import PARALLEL_DOWNLOADS, is_bare_name, list_hub, on_hub, parse_address
 from mdlm.data.listing import Listing, is_hidden, is_pattern, list_local
 from mdlm.data.progress import progress
 from mdlm.errors import UserError
-from mdlm.hub_client import Unreachable
-from mdlm.outputs import write_whole
 
 # What the stores call the things that change when a file is written.
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "created")

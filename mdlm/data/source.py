@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from mdlm.core.rng import generator
 from mdlm.data.permutation import epoch_order
-from mdlm.rng import generator
 from mdlm.rows import Rows
 
 

@@ -15,7 +15,7 @@ _NEVER = 2**62
 
 
 @dataclass(frozen=True)
-class Stage:
+class CurriculumSegment:
     """The steps in (after, last]: one shape, and shares that move on a straight line."""
 
     after: int
@@ -43,7 +43,7 @@ def lay_out(
     batch_size: int,
     seq_len: int,
     weights: Mapping[str, float],
-) -> list[Stage]:
+) -> list[CurriculumSegment]:
     """Stages that cover every step from 1 on. The last has no end, so none depends on the run's length."""
     stages = []
     named: dict[str, float] = {}
@@ -58,7 +58,7 @@ def lay_out(
             size_of(phase.batch_size, batch_size, shape[0], f"{key}.batch_size"),
             size_of(phase.seq_len, seq_len, shape[1], f"{key}.seq_len"),
         )
-        stages.append(Stage(done, after, *shape, shares, 0 * shares))
+        stages.append(CurriculumSegment(done, after, *shape, shares, 0 * shares))
         if until > after:
             slope = (new_shares - shares) / (until - after)
             batch_sizes, lengths = (
@@ -66,9 +66,9 @@ def lay_out(
             )
             for start, last in itertools.pairwise(sorted({*batch_sizes, *lengths, until})):
                 shape = batch_sizes.get(start, shape[0]), lengths.get(start, shape[1])
-                stages.append(Stage(start, last, *shape, shares + slope * (start - after), slope))
+                stages.append(CurriculumSegment(start, last, *shape, shares + slope * (start - after), slope))
         done, shape, shares = until, new_shape, new_shares
-    stages.append(Stage(done, _NEVER, *shape, shares, 0 * shares))
+    stages.append(CurriculumSegment(done, _NEVER, *shape, shares, 0 * shares))
     return [stage for stage in stages if stage.last > stage.after]
 
 

@@ -28,10 +28,10 @@ class RandomChat(RandomTokens):
         edges, places = np.ceil(_ENDS * seq_len).astype(np.int64), np.arange(seq_len)
         segments = np.searchsorted(edges, places, "right") - 1
         start, end = edges[segments], edges.take(segments + 1, mode="clip")
-        maskable = (places >= start + (end - start) // 4) & (places < end)
-        tail = maskable & (places >= np.maximum(end - self.tail, (start + end + 1) // 2))
-        maskable, segments, tail = (np.tile(each, (len(indices), 1)) for each in (maskable, segments, tail))
-        return Rows(super().ordered(indices, seq_len).tokens, maskable, segments, tail)
+        loss_mask = (places >= start + (end - start) // 4) & (places < end)
+        tail = loss_mask & (places >= np.maximum(end - self.tail, (start + end + 1) // 2))
+        loss_mask, segments, tail = (np.tile(each, (len(indices), 1)) for each in (loss_mask, segments, tail))
+        return Rows(super().ordered(indices, seq_len).tokens, loss_mask, segments, tail)
 
     def remark(self, seq_len: int) -> str:
         return "each row is taken to hold ten conversations, of which a quarter is prompt"

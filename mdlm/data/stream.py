@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from mdlm.core.rng import generator
 from mdlm.data.corpus import Corpus
 from mdlm.data.curriculum import Curriculum, boundaries_of, check_order
 from mdlm.data.mixture import Mixture
 from mdlm.data.source import Shuffled, interleaved
-from mdlm.data.stages import Stage, lay_out
+from mdlm.data.stages import CurriculumSegment, lay_out
 from mdlm.errors import UserError
-from mdlm.rng import generator
 from mdlm.rows import Rows
 
 # Muennighoff et al., "Scaling Data-Constrained Language Models" (2023): repeats are worth little past this.
@@ -22,7 +22,7 @@ _MANY_EPOCHS = 16
 _LONGEST_RUN = 2**40
 
 
-class RowStream:
+class SequenceStream:
     """Steps count from 1. `boundaries` from an earlier run keep the curriculum where that run had it."""
 
     def __init__(
@@ -47,7 +47,7 @@ class RowStream:
             )
         weights = {name: corpus.weights[name] for name in corpus.sources}
 
-        def stages_for(steps: int) -> list[Stage]:
+        def stages_for(steps: int) -> list[CurriculumSegment]:
             return lay_out(phases, boundaries or boundaries_of(phases, steps), batch_size, seq_len, weights)
 
         if tokens is not None:
@@ -169,7 +169,7 @@ class RowStream:
             )
         return found
 
-    def _shuffle(self, stages: list[Stage]) -> list[Shuffled]:
+    def _shuffle(self, stages: list[CurriculumSegment]) -> list[Shuffled]:
         lengths = sorted({stage.seq_len for stage in stages})
         return [source.shuffled(name, self.seed, lengths) for name, source in self.corpus.sources.items()]
 
@@ -188,7 +188,7 @@ class RowStream:
             ]
         return self._cursors[number]
 
-    def _describe(self, stage: Stage) -> str:
+    def _describe(self, stage: CurriculumSegment) -> str:
         last = min(stage.last, self.steps)
         line = f"{stage.batch_size:,} rows of {stage.seq_len:,}"
         named = {name for phase in self._phases for name in phase.weights or ()}
@@ -200,18 +200,18 @@ class RowStream:
         return line
 
 
-def _tokens(stages: list[Stage], steps: int) -> int:
+def _tokens(stages: list[CurriculumSegment], steps: int) -> int:
     return sum(stage.steps_through(steps) * stage.batch_size * stage.seq_len for stage in stages)
 
 
-def _epochs(orders: list[Shuffled], stages: list[Stage], steps: int) -> list[float]:
+def _epochs(orders: list[Shuffled], stages: list[CurriculumSegment], steps: int) -> list[float]:
     seen = np.zeros(len(orders))
     for stage in stages:
         seen += stage.rows_through(steps) / [order.rows_per_epoch(stage.seq_len) for order in orders]
     return seen.tolist()
 
 
-def _mean_epochs(orders: list[Shuffled], stages: list[Stage], steps: int) -> float:
+def _mean_epochs(orders: list[Shuffled], stages: list[CurriculumSegment], steps: int) -> float:
     """Epochs of a mixture: the mean over the tokens of the sources that it uses."""
     seen = np.array(_epochs(orders, stages, steps))
     return float(np.average(seen, weights=(seen > 0) * [order.source.tokens for order in orders]))

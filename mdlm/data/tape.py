@@ -32,7 +32,7 @@ class MaskCollisions:
         )
 
 
-class Tape:
+class ConcatenatedShards:
     def __init__(
         self, shards: Sequence[Shard], vocabulary: Vocabulary, collisions: MaskCollisions | None = None
     ) -> None:
@@ -49,7 +49,9 @@ class Tape:
         self.read(start, tokens, np.empty(len(tokens), bool), None)
         return tokens
 
-    def read(self, position: int, tokens: np.ndarray, maskable: np.ndarray, opens: np.ndarray | None) -> None:
+    def read(
+        self, position: int, tokens: np.ndarray, loss_mask: np.ndarray, opens: np.ndarray | None
+    ) -> None:
         """Fill a stretch of one row from `position` on. `opens` is set where an index begins a document."""
         done = 0
         while done < len(tokens):
@@ -59,13 +61,13 @@ class Tape:
             shard.check(ids, self.vocabulary.size)
             stop, filled = start + len(ids), slice(done, done + len(ids))
             tokens[filled] = ids
-            maskable[filled] = True if shard.scored is None else shard.scored[start:stop]
+            loss_mask[filled] = True if shard.scored is None else shard.scored[start:stop]
             if opens is not None:
                 opens[[done + at - start for at in shard.document_starts(start, stop)]] = True
             done += len(ids)
 
-    def spare_mask_tokens(self, tokens: np.ndarray, maskable: np.ndarray) -> None:
+    def spare_mask_tokens(self, tokens: np.ndarray, loss_mask: np.ndarray) -> None:
         if self.vocabulary.mask_is_token:
-            if finding := self.collisions.record(tokens[maskable]):
+            if finding := self.collisions.record(tokens[loss_mask]):
                 log.warning(finding)
-            maskable &= tokens != self.vocabulary.mask_id
+            loss_mask &= tokens != self.vocabulary.mask_id

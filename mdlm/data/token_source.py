@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mdlm.core.rng import generator
 from mdlm.data.overlap import WINDOW, HeldOutText
 from mdlm.data.permutation import epoch_order
 from mdlm.data.source import Shuffled, Source
-from mdlm.data.tape import Tape
+from mdlm.data.tape import ConcatenatedShards
 from mdlm.errors import UserError
-from mdlm.rng import generator
 from mdlm.rows import Rows
 
 
@@ -20,7 +20,7 @@ from mdlm.rows import Rows
 class TokenSource(Source):
     """The `tokens` tokens of `tape` from `start` on."""
 
-    tape: Tape
+    tape: ConcatenatedShards
     tokens: int
     start: int = 0
     isolate_documents: bool = False
@@ -47,7 +47,7 @@ class TokenSource(Source):
             return rows
         segments = np.zeros_like(rows.tokens) if rows.segments is None else rows.segments
         segments = np.where(padding, segments[:, -1:] + 1, segments)
-        return Rows(np.where(padding, 0, rows.tokens), rows.maskable & ~padding, segments)
+        return Rows(np.where(padding, 0, rows.tokens), rows.loss_mask & ~padding, segments)
 
     def shuffled(self, name: str, seed: int, lengths: Sequence[int]) -> Shuffled:
         return _ShuffledChunks(self, name, seed, chunk=math.lcm(*lengths))
@@ -71,7 +71,7 @@ class TokenSource(Source):
     def read(self, starts: Sequence[int], seq_len: int) -> Rows:
         """A row from each start, with the source bent into a ring."""
         tokens = np.empty((len(starts), seq_len), np.int64)
-        maskable = np.empty(tokens.shape, bool)
+        loss_mask = np.empty(tokens.shape, bool)
         opens = np.zeros(tokens.shape, bool) if self.isolate_documents else None
         for row, position in enumerate(starts):
             done = 0
@@ -80,22 +80,22 @@ class TokenSource(Source):
                 self.tape.read(
                     self.start + position,
                     tokens[part],
-                    maskable[part],
+                    loss_mask[part],
                     None if opens is None else opens[part],
                 )
                 if self.held_out:
-                    maskable[part] &= ~self.repeats(position, position + part[1].stop - done)
+                    loss_mask[part] &= ~self.repeats(position, position + part[1].stop - done)
                 if opens is not None:
                     opens[row, done] = True
                 done, position = part[1].stop, 0
-        self.tape.spare_mask_tokens(tokens, maskable)
+        self.tape.spare_mask_tokens(tokens, loss_mask)
         if opens is None:
-            return Rows(tokens, maskable)
+            return Rows(tokens, loss_mask)
         if self.closing_id is not None:
             opens[:, 1:] |= tokens[:, :-1] == self.closing_id
         if self.opening_id is not None:
             opens |= tokens == self.opening_id
-        return Rows(tokens, maskable, opens.cumsum(axis=1) - 1)
+        return Rows(tokens, loss_mask, opens.cumsum(axis=1) - 1)
 
 
 class _ShuffledChunks(Shuffled):
@@ -122,11 +122,11 @@ class _ShuffledChunks(Shuffled):
     def rows(self, cursor: int, offsets: Sequence[int], seq_len: int) -> Rows:
         places = [self._row_start(cursor, offset, seq_len) for offset in offsets]
         rows = self.source.read([self._position(epoch, place) for epoch, place in places], seq_len)
-        for maskable, (epoch, place) in zip(rows.maskable, places, strict=True):
+        for loss_mask, (epoch, place) in zip(rows.loss_mask, places, strict=True):
             if (seen := cursor - epoch * self.size - place) > 0:
-                maskable[:seen] = False
+                loss_mask[:seen] = False
             if (left := self.size - place) < seq_len:
-                maskable[left:] = False
+                loss_mask[left:] = False
         return rows
 
     def _row_start(self, cursor: int, offset: int, seq_len: int) -> tuple[int, int]:

@@ -15,10 +15,10 @@ from typing import Any
 import tokenizers
 
 from mdlm import __version__
+from mdlm.core.hub_client import explained, is_repo_id
 from mdlm.data.cache import MOVE_CACHE, cache_path, content_digest, digest, writing_to
 from mdlm.data.tokenizer import BYTES, ByteTokenizer, Tokenizer
 from mdlm.errors import UserError
-from mdlm.hub_client import explained, is_repo_id
 
 _WHOLE, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 VOCABULARY_FILES = (_WHOLE, "vocab.json", "vocab.txt", "*.model", "*.tiktoken")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from mdlm.core.outputs import sync
 from mdlm.data.file_array import BLOCK
-from mdlm.outputs import sync
 
 SUFFIXES = (".ds.index", ".ds.metadata", ".ds.loss", ".ds.answers", ".ds.checksums", ".ds")
 _CHECKED = (".ds", ".ds.index", ".ds.loss", ".ds.answers")  # in the order of their checksums

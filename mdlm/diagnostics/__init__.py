@@ -1,6 +1,7 @@
 """Measurements of a training step. They look on, and change nothing that is learned."""
 
-from mdlm.diagnostics.diagnostic import Diagnostic, Step, Subject, watching
+from mdlm.core.callback import Step
+from mdlm.diagnostics.diagnostic import Diagnostic
 from mdlm.diagnostics.layers import LayerNorms
 from mdlm.diagnostics.losses import LossBreakdown
 from mdlm.diagnostics.profiling import MemorySnapshots, Traces
@@ -13,7 +14,5 @@ __all__ = [
     "MemorySnapshots",
     "Reconstruction",
     "Step",
-    "Subject",
     "Traces",
-    "watching",
 ]

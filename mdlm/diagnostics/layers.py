@@ -5,12 +5,16 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from mdlm.diagnostics.diagnostic import Diagnostic, Step, Subject
-from mdlm.learner import Learner, sum_of_squares
-from mdlm.parallel.holdings import local
+from mdlm.core.callback import Step
+from mdlm.diagnostics.diagnostic import Diagnostic
+from mdlm.parallel.shards import local, sum_of_squares
+
+if TYPE_CHECKING:
+    from mdlm.training.trainer import Trainer
 
 
 class LayerNorms(Diagnostic):
@@ -18,42 +22,42 @@ class LayerNorms(Diagnostic):
         return step.logged
 
     @contextmanager
-    def during(self, step: Step, subject: Subject) -> Iterator[None]:
-        with _parameters(step, subject.learner), _activations(step, subject.learner):
+    def during(self, step: Step, trainer: "Trainer") -> Iterator[None]:
+        with _parameters(step, trainer), _activations(step, trainer):
             yield
 
 
 @contextmanager
-def _parameters(step: Step, learner: Learner) -> Iterator[None]:
+def _parameters(step: Step, trainer: "Trainer") -> Iterator[None]:
     squares: dict[str, list[Tensor]] = defaultdict(list)
     before: dict[str, Tensor] = {}
 
     def note(kind: str, parameter: str, tensor: Tensor) -> None:
         owner, _, rest = parameter.partition(".")
         layer = _layer(int(rest.partition(".")[0])) if owner == "layers" else owner
-        if parameter in learner.replica.counted:
+        if parameter in trainer.state.model.counted:
             squares[f"{kind}/{layer}"].append(sum_of_squares([local(tensor.detach())]))
 
     def before_update(*_: object) -> None:  # the activations are gone by now, which makes room for the copy
-        for name, weight in learner.weights.items():
+        for name, weight in trainer.state.model.weights.items():
             if weight.grad is not None:
                 note("grad_norm", name, weight.grad)
                 before[name] = local(weight.detach()).clone()
 
-    with learner.optimizer.register_step_pre_hook(before_update):
+    with trainer.state.optimizer.register_step_pre_hook(before_update):
         yield
-    for name, weight in learner.weights.items():
+    for name, weight in trainer.state.model.weights.items():
         note("weight_norm", name, weight)
         if name in before:
             note("update_norm", name, before.pop(name).sub_(local(weight.detach())))
-    clipped_by = max(1.0, learner.metrics()["train/grad_norm"] / learner.grad_clip)
-    for name, total in _totals(squares, learner).items():
+    clipped_by = max(1.0, trainer.metrics()["train/grad_norm"] / (trainer.settings.grad_clip or math.inf))
+    for name, total in _totals(squares, trainer).items():
         norm = math.sqrt(total)
         step.metrics[name] = norm * clipped_by if name.startswith("grad_norm") else norm
 
 
 @contextmanager
-def _activations(step: Step, learner: Learner) -> Iterator[None]:
+def _activations(step: Step, trainer: "Trainer") -> Iterator[None]:
     """A layer's hooks run outside its compiled and recomputed part, so they disturb neither."""
     squares: dict[str, list[Tensor]] = defaultdict(list)
     sizes: Counter[str] = Counter()
@@ -66,23 +70,23 @@ def _activations(step: Step, learner: Learner) -> Iterator[None]:
 
     with ExitStack() as hooks:
         hooks.enter_context(
-            learner.replica.scorer.register_forward_pre_hook(
-                lambda _, given: is_filler.append(not given[0].maskable.any())
+            trainer.state.model.scorer.register_forward_pre_hook(
+                lambda _, given: is_filler.append(not given[0].loss_mask.any())
             )
         )
-        for index, layer in enumerate(learner.replica.model.layers):
+        for index, layer in enumerate(trainer.state.model.model.layers):
             hook = functools.partial(note, f"activation_rms/{_layer(index)}")
             hooks.enter_context(layer.register_forward_hook(hook))
         yield
-    sizes = sum(learner.world.gather(sizes), Counter())
-    for name, total in _totals(squares, learner).items():
+    sizes = sum(trainer.world.gather(sizes), Counter())
+    for name, total in _totals(squares, trainer).items():
         step.metrics[name] = math.sqrt(total / sizes[name])
 
 
-def _totals(terms: dict[str, list[Tensor]], learner: Learner) -> dict[str, float]:
+def _totals(terms: dict[str, list[Tensor]], trainer: "Trainer") -> dict[str, float]:
     """Each name's sum over its terms on all ranks."""
     totals: dict[str, float] = defaultdict(float)
-    for sums in learner.world.gather({name: float(sum(values)) for name, values in terms.items()}):
+    for sums in trainer.world.gather({name: float(sum(values)) for name, values in terms.items()}):
         for name, value in sums.items():
             totals[name] += value
     return totals

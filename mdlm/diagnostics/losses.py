@@ -1,10 +1,16 @@
 """The loss of each logged step, by masking rate and by source."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from mdlm.batch import Batch
-from mdlm.diagnostics.diagnostic import Diagnostic, Step, Subject
+from mdlm.core.callback import Step
+from mdlm.diagnostics.diagnostic import Diagnostic
 from mdlm.diffusion import by_rate
+
+if TYPE_CHECKING:
+    from mdlm.training.trainer import Trainer
 
 
 class LossBreakdown(Diagnostic):
@@ -13,24 +19,24 @@ class LossBreakdown(Diagnostic):
     def due(self, step: Step) -> bool:
         return step.logged
 
-    def after(self, step: Step, subject: Subject) -> None:
-        learner, feed = subject.learner, subject.feed
-        names = list(feed.stream.corpus.sources)
+    def after(self, step: Step, trainer: "Trainer") -> None:
+        loader = trainer.loader
+        names = list(loader.stream.corpus.sources)
         rates, sources = np.zeros(by_rate.COLUMNS), np.zeros((2, len(names)))
-        for batch, on_device in zip(step.batches, learner.shares, strict=True):
-            shares = on_device.cpu().numpy()
-            rates += by_rate.tally(batch, shares, feed.objective.factorization).sum(axis=0)
-            sources += _by_source(batch, shares, len(names))
-        all_rates, all_sources = zip(*learner.world.gather_readers((rates, sources)), strict=True)
+        for batch, on_device in zip(step.batches, trainer.output.token_losses, strict=True):
+            token_losses = on_device.cpu().numpy()
+            rates += by_rate.tally(batch, token_losses, loader.objective.factorization).sum(axis=0)
+            sources += _by_source(batch, token_losses, len(names))
+        all_rates, all_sources = zip(*trainer.world.gather_readers((rates, sources)), strict=True)
         step.metrics.update(by_rate.means("train", np.array(all_rates)))
         for name, nats, tokens in zip(names, *np.sum(all_sources, axis=0).tolist(), strict=True):
             if tokens:
                 step.metrics[f"train/loss_by_source/{name}"] = nats / tokens
 
 
-def _by_source(batch: Batch, shares: np.ndarray, count: int) -> np.ndarray:
+def _by_source(batch: Batch, token_losses: np.ndarray, count: int) -> np.ndarray:
     """(2, count): each source's weighted loss, and its maskable tokens."""
     if batch.sources is None:
         return np.zeros((2, count))
-    nats = np.bincount(batch.sources[batch.scored.numpy() // batch.tokens.shape[1]], shares, count)
-    return np.stack([nats, np.bincount(batch.sources, batch.maskable.sum(axis=1), count)])
+    nats = np.bincount(batch.sources[batch.scored.numpy() // batch.tokens.shape[1]], token_losses, count)
+    return np.stack([nats, np.bincount(batch.sources, batch.loss_mask.sum(axis=1), count)])

@@ -3,12 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch.profiler import ProfilerActivity
 
-from mdlm.diagnostics.diagnostic import Diagnostic, Step, Subject
+from mdlm.core.callback import Step
+from mdlm.diagnostics.diagnostic import Diagnostic
 from mdlm.errors import Count, UserError
+
+if TYPE_CHECKING:
+    from mdlm.training.trainer import Trainer
 
 
 @dataclass
@@ -19,13 +25,13 @@ class Traces(Diagnostic):
         return step.number % self.every == 0
 
     @contextmanager
-    def during(self, step: Step, subject: Subject) -> Iterator[None]:
-        on_cuda = subject.learner.world.device.type == "cuda"
+    def during(self, step: Step, trainer: "Trainer") -> Iterator[None]:
+        on_cuda = trainer.world.device.type == "cuda"
         activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_cuda else [ProfilerActivity.CPU]
         with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
             yield
-        with subject.speedometer.paused():
-            profile.export_chrome_trace(_file(step, subject, "trace.json.gz"))
+        with trainer.meter.paused():
+            profile.export_chrome_trace(_file(self.folder, step, trainer, "trace.json.gz"))
 
 
 @dataclass
@@ -43,15 +49,15 @@ class MemorySnapshots(Diagnostic):
         return step.number == 1 or step.number % self.every == 0
 
     @contextmanager
-    def during(self, step: Step, subject: Subject) -> Iterator[None]:
+    def during(self, step: Step, trainer: "Trainer") -> Iterator[None]:
         torch.cuda.memory._record_memory_history(stacks="python", clear_history=True)
         try:
             yield
         finally:  # the step that runs out of memory is the one to look at
-            torch.cuda.memory._dump_snapshot(_file(step, subject, "memory.pickle"))
+            torch.cuda.memory._dump_snapshot(_file(self.folder, step, trainer, "memory.pickle"))
             torch.cuda.memory._record_memory_history(enabled=None)
 
 
-def _file(step: Step, subject: Subject, kind: str) -> str:
-    subject.folder.mkdir(parents=True, exist_ok=True)
-    return str(subject.folder / f"step_{step.number:08}_rank{subject.learner.world.rank}_{kind}")
+def _file(folder: Path, step: Step, trainer: "Trainer", kind: str) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    return str(folder / f"step_{step.number:08}_rank{trainer.world.rank}_{kind}")

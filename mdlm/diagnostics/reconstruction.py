@@ -1,18 +1,22 @@
 """A validation row beside what the model makes of it when part of it is masked."""
 
 import dataclasses
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 from pydantic import Field
 
-from mdlm import rng
 from mdlm.batch import Batch
-from mdlm.diagnostics.diagnostic import Diagnostic, Step, Subject
+from mdlm.core import rng
+from mdlm.core.callback import Step
+from mdlm.diagnostics.diagnostic import Diagnostic
 from mdlm.errors import Count
 from mdlm.loss.scorer import Scorer, autocast
 from mdlm.models import Denoiser
 from mdlm.rows import Rows
+
+if TYPE_CHECKING:
+    from mdlm.training.trainer import Trainer
 
 _ROWS_TO_TRY = 64  # a chat's prompt may fill its whole row
 
@@ -28,30 +32,31 @@ class Reconstruction(Diagnostic):
     def due(self, step: Step) -> bool:
         return step.validated
 
-    def after(self, step: Step, subject: Subject) -> None:
-        source, (_, seq_len) = subject.feed.stream.corpus.validation, subject.feed.stream.shape(1)
+    def after(self, step: Step, trainer: "Trainer") -> None:
+        source, (_, seq_len) = trainer.loader.stream.corpus.validation, trainer.loader.stream.shape(1)
         with (
-            subject.speedometer.paused(),
-            subject.learner.inference(),
-            subject.learner.replica.network() as model,
+            trainer.inference(),
+            trainer.state.model.network() as model,
         ):
             rows = source.ordered(np.arange(min(source.count(seq_len), _ROWS_TO_TRY)), seq_len)
-            if row := rows[np.flatnonzero(rows.maskable.any(axis=1))[:1]]:
-                step.tables["reconstruction"] = [self._at(rate, row, model, subject) for rate in self.rates]
+            if row := rows[np.flatnonzero(rows.loss_mask.any(axis=1))[:1]]:
+                step.tables["reconstruction"] = [self._at(rate, row, model, trainer) for rate in self.rates]
 
-    def _at(self, rate: float, rows: Rows, model: Denoiser, subject: Subject) -> dict[str, str | float]:
-        feed, corpus, seq_len = subject.feed, subject.feed.stream.corpus, rows.length
-        maskable = np.flatnonzero(rows.maskable[0])
-        chosen = rng.generator(0, "reconstruction").permutation(maskable)[
-            : int(np.ceil(rate * len(maskable)))
+    def _at(self, rate: float, rows: Rows, model: Denoiser, trainer: "Trainer") -> dict[str, str | float]:
+        loader, corpus, seq_len = trainer.loader, trainer.loader.stream.corpus, rows.length
+        loss_mask = np.flatnonzero(rows.loss_mask[0])
+        chosen = rng.generator(0, "reconstruction").permutation(loss_mask)[
+            : int(np.ceil(rate * len(loss_mask)))
         ]
         masked = np.isin(np.arange(seq_len), chosen)
-        batch = feed.objective.factorization.batch(rows, masked[None], np.ones((1, seq_len)), feed.mask_id)
-        if subject.learner.replica.model.bands:
+        batch = loader.objective.factorization.batch(
+            rows, masked[None], np.ones((1, seq_len)), loader.mask_id
+        )
+        if trainer.state.model.model.bands:
             batch = dataclasses.replace(batch, time=np.array([rate]))
         original, filled = rows.tokens[0], rows.tokens[0].copy()
-        filled[masked] = _guesses(model, subject.learner.replica.scorer, batch)[: len(chosen)]
-        shown = maskable[: self.length]  # of a chat, the answer
+        filled[masked] = _guesses(model, trainer.state.model.scorer, batch)[: len(chosen)]
+        shown = loss_mask[: self.length]  # of a chat, the answer
 
         def text(ids: np.ndarray) -> str:
             return corpus.tokenizer.decode(ids) if corpus.tokenizer else "".join(f"{id} " for id in ids)

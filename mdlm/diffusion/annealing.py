@@ -9,7 +9,7 @@ from pydantic import Field
 
 from mdlm.batch import Batch, Visibility
 from mdlm.diffusion.draw import Draw, TimeSampling
-from mdlm.diffusion.factorization import Layout, at_segment_end, segment_starts
+from mdlm.diffusion.factorization import ModelInputs, at_segment_end, segment_starts
 from mdlm.diffusion.objectives import MaskedDiffusion
 from mdlm.diffusion.schedules import Schedule
 from mdlm.diffusion.weightings import Weighting
@@ -50,5 +50,5 @@ class Annealed(MaskedDiffusion):
         return dataclasses.replace(
             batch,
             visibility=Visibility(*(torch.tensor(each).int().tile(copies, 1) for each in (turn, until))),
-            attended=Layout(rows.tokens, turn=turn, until=until).attended(),
+            attended=ModelInputs(rows.tokens, turn=turn, until=until).attended(),
         )

@@ -12,21 +12,21 @@ BUCKETS = ("00-20", "20-40", "40-60", "60-80", "80-100")  # percent; each holds 
 COLUMNS = 2 * len(BUCKETS)
 
 
-def tally(batch: Batch, shares: np.ndarray, factorization: Factorization) -> np.ndarray:
+def tally(batch: Batch, token_losses: np.ndarray, factorization: Factorization) -> np.ndarray:
     """(rows, COLUMNS): the nats in each bucket, then the tokens. `shares` are the scorer's weighted losses."""
     rows, length = batch.masked.shape
     block, sums = factorization.block_length(length), np.zeros((rows, 2, len(BUCKETS)))
     if block > 1:  # a token on its own has no rate
-        masked, maskable = (
+        masked, loss_mask = (
             np.add.reduceat(flags, range(0, length, block), axis=1, dtype=np.int64)
-            for flags in (batch.masked, batch.maskable)
+            for flags in (batch.masked, batch.loss_mask)
         )
-        buckets = (len(BUCKETS) * masked - 1) // np.maximum(maskable, 1)
+        buckets = (len(BUCKETS) * masked - 1) // np.maximum(loss_mask, 1)
         weights = batch.weights.numpy()
         counted = np.flatnonzero(weights)
         row, column = np.divmod(batch.scored.numpy()[counted], batch.tokens.shape[1])
         bucket = buckets[row, column // block]
-        np.add.at(sums[:, 0], (row, bucket), shares[counted] / weights[counted])
+        np.add.at(sums[:, 0], (row, bucket), token_losses[counted] / weights[counted])
         np.add.at(sums[:, 1], (row, bucket), 1)
     return sums.reshape(rows, COLUMNS)
 

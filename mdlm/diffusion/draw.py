@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mdlm import rng
+from mdlm.core import rng
 
 
 @dataclass(frozen=True)

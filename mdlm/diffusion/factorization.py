@@ -16,7 +16,7 @@ from mdlm.rows import Rows
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModelInputs:
     """The network's input. The prediction for token i of a row is read at position i."""
 
     tokens: np.ndarray
@@ -41,13 +41,13 @@ class Factorization(ABC):
         """How many neighbouring tokens of a row are denoised together, and so share a noise level."""
 
     @abstractmethod
-    def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> Layout: ...
+    def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> ModelInputs: ...
 
     def batch(self, rows: Rows, masked: np.ndarray, weights: np.ndarray, mask_id: int) -> Batch:
         layout = self.layout(rows, masked, mask_id)
         row, column = np.nonzero(masked)
         padding = padding_for(len(row), masked.size)
-        tail = np.zeros_like(masked) if rows.tail is None else rows.tail & rows.maskable
+        eos_padding = np.zeros_like(masked) if rows.eos_padding is None else rows.eos_padding & rows.loss_mask
 
         def padded(values: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(np.pad(values, (0, padding)))
@@ -63,12 +63,12 @@ class Factorization(ABC):
             targets=padded(rows.tokens[masked]),
             weights=padded(weights[masked].astype(np.float32)),
             attended=layout.attended(),
-            in_tail=padded(tail[masked]),
+            is_eos_padding=padded(eos_padding[masked]),
             counts=torch.tensor(
-                [np.count_nonzero(rows.maskable), np.count_nonzero(tail)], dtype=torch.float32
+                [np.count_nonzero(rows.loss_mask), np.count_nonzero(eos_padding)], dtype=torch.float32
             ),
             masked=masked,
-            maskable=rows.maskable,
+            loss_mask=rows.loss_mask,
             sources=rows.sources,
         )
 
@@ -80,8 +80,8 @@ class WholeRow(Factorization):
     def block_length(self, length: int) -> int:
         return length
 
-    def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> Layout:
-        return Layout(np.where(masked, mask_id, rows.tokens), turn=rows.segments, until=rows.segments)
+    def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> ModelInputs:
+        return ModelInputs(np.where(masked, mask_id, rows.tokens), turn=rows.segments, until=rows.segments)
 
 
 @dataclass(frozen=True)
@@ -97,10 +97,10 @@ class Blocks(Factorization):
     def block_length(self, length: int) -> int:
         return min(self.block_size, length)
 
-    def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> Layout:
+    def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> ModelInputs:
         positions, starts = np.arange(rows.length), segment_starts(rows)
         noisy = 2 * np.cumsum(starts | (positions % self.block_size == 0), axis=1)
-        return Layout(
+        return ModelInputs(
             tokens=np.hstack([np.where(masked, mask_id, rows.tokens), rows.tokens]),
             positions=np.tile(positions, (1, 2)),
             turn=np.hstack([noisy, noisy + 1]),
@@ -116,11 +116,11 @@ class NextToken(Factorization):
     def block_length(self, length: int) -> int:
         return 1
 
-    def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> Layout:
+    def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> ModelInputs:
         starts = segment_starts(rows)
         turn = np.broadcast_to(np.arange(rows.length), starts.shape)
         tokens = np.where(starts, mask_id, np.roll(rows.tokens, 1, axis=1))
-        return Layout(tokens, turn=turn, until=at_segment_end(turn, starts))
+        return ModelInputs(tokens, turn=turn, until=at_segment_end(turn, starts))
 
 
 def segment_starts(rows: Rows) -> np.ndarray:

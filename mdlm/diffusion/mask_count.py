@@ -12,8 +12,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mdlm import rng
 from mdlm.batch import Bands, Batch
+from mdlm.core import rng
 from mdlm.diffusion.factorization import Factorization
 from mdlm.rows import Rows
 
@@ -34,15 +34,15 @@ def mask_count_batch(
     """
     block = factorization.block_length(rows.length)
     blocks = -(-rows.length // block)
-    maskable = np.pad(rows.maskable, ((0, 0), (0, -rows.length % block))).reshape(len(rows), blocks, block)
+    loss_mask = np.pad(rows.loss_mask, ((0, 0), (0, -rows.length % block))).reshape(len(rows), blocks, block)
     uniform = np.stack([rng.generator(seed, "bound", *at).random((blocks, block + 1)) for at in addresses])
-    n, time = maskable.sum(axis=-1, keepdims=True), None
+    n, time = loss_mask.sum(axis=-1, keepdims=True), None
     if bands:
         time, k = _times_and_counts(n, addresses, draws, seed, bands)
     else:
         k = _counts(n, addresses, draws, seed, uniform[..., :1])
-    order = np.where(maskable, uniform[..., 1:], np.inf).argsort(axis=-1).argsort(axis=-1)
-    masked = maskable & (order < k)
+    order = np.where(loss_mask, uniform[..., 1:], np.inf).argsort(axis=-1).argsort(axis=-1)
+    masked = loss_mask & (order < k)
     weights = np.broadcast_to(n / k, masked.shape)
     masked, weights = (array.reshape(len(rows), -1)[:, : rows.length] for array in (masked, weights))
     return replace(factorization.batch(rows, masked, weights, mask_id), time=time)

@@ -34,7 +34,7 @@ class Autoregressive(Objective):
     factorization = NextToken()
 
     def noise(self, rows: Rows, draw: Draw, mask_id: int) -> Batch:
-        return self.factorization.batch(rows, rows.maskable, np.ones(rows.tokens.shape), mask_id)
+        return self.factorization.batch(rows, rows.loss_mask, np.ones(rows.tokens.shape), mask_id)
 
 
 class MaskedDiffusion(Objective):
@@ -59,15 +59,15 @@ class MaskedDiffusion(Objective):
     def noise(self, rows: Rows, draw: Draw, mask_id: int) -> Batch:
         block = self.factorization.block_length(rows.length)
         if block == 1:  # one token has only one masking worth scoring, so the bound is exact
-            return self.factorization.batch(rows, rows.maskable, np.ones(rows.tokens.shape), mask_id)
+            return self.factorization.batch(rows, rows.loss_mask, np.ones(rows.tokens.shape), mask_id)
         t = self.weighting.snap(self.time_sampling.times(draw, -(-rows.length // block)))
         # Without a floor the weight 1/m has infinite variance. The same floored rate masks and weights,
         # which errs only by order min_rate squared.
         rate = np.clip(self.schedule.rate(t), self.min_rate, 1 - self.min_rate if self.complementary else 1)
         t, rate = (np.repeat(level, block, axis=1)[:, : rows.length] for level in (t, rate))
-        masked = rows.maskable & (draw.uniform("mask", rows.length) < rate)
+        masked = rows.loss_mask & (draw.uniform("mask", rows.length) < rate)
         if self.complementary:
-            rows, masked = Rows.join([rows, rows]), np.vstack([masked, rows.maskable & ~masked])
+            rows, masked = Rows.join([rows, rows]), np.vstack([masked, rows.loss_mask & ~masked])
             t, rate = np.vstack([t, t]), np.vstack([rate, 1 - rate])
         weights = self.weighting.weights(Masking(self.schedule, t, rate, masked, rows.segments))
         return self.factorization.batch(rows, masked, weights, mask_id)
@@ -97,7 +97,7 @@ class _InBands(Objective):
         schedule = _Squeezed(whole.schedule, low, high)
         t = np.repeat(whole.weighting.snap(whole.time_sampling.times(draw, 1)), rows.length, axis=1)
         rate = np.clip(schedule.rate(t), max(low, whole.min_rate), high)
-        masked = rows.maskable & (draw.uniform("mask", rows.length) < rate)
+        masked = rows.loss_mask & (draw.uniform("mask", rows.length) < rate)
         weights = whole.weighting.weights(Masking(schedule, t, rate, masked, rows.segments))
         return replace(self.factorization.batch(rows, masked, weights, mask_id), time=rate[:, 0])
 

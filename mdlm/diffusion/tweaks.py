@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mdlm import rng
 from mdlm.batch import Batch
+from mdlm.core import rng
 from mdlm.diffusion.draw import Draw
 from mdlm.diffusion.objectives import Objective
 from mdlm.errors import Fraction, Natural, Seed, UserError
@@ -66,7 +66,7 @@ class Truncate(Tweak):
         cut = np.arange(rows.length) >= max(2, int(random.integers(1, rows.length + 1)))
         segments = np.zeros_like(rows.tokens) if rows.segments is None else rows.segments
         segments = np.where(cut, segments[:, -1:] + 1, segments)
-        return dataclasses.replace(rows, maskable=rows.maskable & ~cut, segments=segments), draw
+        return dataclasses.replace(rows, loss_mask=rows.loss_mask & ~cut, segments=segments), draw
 
 
 class MaskFirst(Tweak):
@@ -80,7 +80,7 @@ class MaskFirst(Tweak):
             raise UserError(
                 "tweaks=mask_first needs an objective that masks. Drop it, or use objective=mdlm."
             )
-        blocks = np.split(rows.maskable, range(block, rows.length, block), axis=1)
+        blocks = np.split(rows.loss_mask, range(block, rows.length, block), axis=1)
         shares = np.hstack([each.cumsum(1) / each.sum(1, keepdims=True).clip(min=1) for each in blocks])
         # Just below, since a token is masked when its number is less than the rate.
         return rows, _SetMasks(**vars(draw) | {"numbers": np.nextafter(shares, 0)})
@@ -108,8 +108,10 @@ class SkipEnd(Tweak):
         copies = (len(batch.masked) // len(rows), 1)  # complementary masks double the rows
         counted = np.tile(rows.tokens != end_id, copies)
         kept = torch.from_numpy(np.flatnonzero(counted[batch.masked]))
-        maskable = batch.maskable & counted
-        tail = 0 if rows.tail is None else np.count_nonzero(np.tile(rows.tail, copies) & maskable)
+        loss_mask = batch.loss_mask & counted
+        eos_padding = (
+            0 if rows.eos_padding is None else np.count_nonzero(np.tile(rows.eos_padding, copies) & loss_mask)
+        )
 
         def without_ends(listed: torch.Tensor) -> torch.Tensor:
             return torch.cat([listed[kept], listed.new_zeros(len(listed) - len(kept))])
@@ -119,8 +121,8 @@ class SkipEnd(Tweak):
             scored=without_ends(batch.scored),
             targets=without_ends(batch.targets),
             weights=without_ends(batch.weights),
-            in_tail=without_ends(batch.in_tail),
-            counts=batch.counts.new_tensor([np.count_nonzero(maskable), tail]),
+            is_eos_padding=without_ends(batch.is_eos_padding),
+            counts=batch.counts.new_tensor([np.count_nonzero(loss_mask), eos_padding]),
             masked=batch.masked & counted,
-            maskable=maskable,
+            loss_mask=loss_mask,
         )

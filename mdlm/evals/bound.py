@@ -21,11 +21,11 @@ BY_RATE = slice(6, 6 + by_rate.COLUMNS)
 
 
 class Scoring(Protocol):
-    """A `Scorer`, or a rank's `Replica` of one."""
+    """A `Scorer`, or a rank's `ParallelModel` of one."""
 
     model: Denoiser
 
-    def shares(self, batch: Batch) -> torch.Tensor: ...
+    def token_losses(self, batch: Batch) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -84,20 +84,22 @@ class BoundEstimator:
         """(rows, columns) sums, averaged over the draws. A forward pass takes at most `batch_size` rows."""
         tally = np.zeros((len(rows), BY_RATE.stop))
         for which, batch in self._batches(rows, indices, batch_size):
-            shares = self.scorer.shares(batch).cpu().double().numpy()
+            token_losses = self.scorer.token_losses(batch).cpu().double().numpy()
             row = batch.scored.numpy() // batch.tokens.shape[1]
-            nats = np.bincount(row, shares * ~batch.in_tail.numpy(), len(which))
-            tail_nats = np.bincount(row, shares * batch.in_tail.numpy(), len(which))
+            nats = np.bincount(row, token_losses * ~batch.is_eos_padding.numpy(), len(which))
+            tail_nats = np.bincount(row, token_losses * batch.is_eos_padding.numpy(), len(which))
             for column, values in ((NATS, nats), (NATS_SQUARED, nats**2), (TAIL_NATS, tail_nats)):
                 np.add.at(tally[:, column], which, values / self.draws)
-            np.add.at(tally[:, BY_RATE], which, by_rate.tally(batch, shares, self.factorization) / self.draws)
-        tally[:, TOKENS] = rows.maskable.sum(axis=1)
-        if rows.tail is not None:
-            tally[:, TAIL_TOKENS] = (rows.tail & rows.maskable).sum(axis=1)
+            np.add.at(
+                tally[:, BY_RATE], which, by_rate.tally(batch, token_losses, self.factorization) / self.draws
+            )
+        tally[:, TOKENS] = rows.loss_mask.sum(axis=1)
+        if rows.eos_padding is not None:
+            tally[:, TAIL_TOKENS] = (rows.eos_padding & rows.loss_mask).sum(axis=1)
             tally[:, TOKENS] -= tally[:, TAIL_TOKENS]
         if self.byte_lengths is not None:
             sizes = np.pad(self.byte_lengths, (0, 1)).take(rows.tokens, mode="clip")  # spare ids hold no text
-            tally[:, BYTES] = (sizes * rows.maskable).sum(axis=1)
+            tally[:, BYTES] = (sizes * rows.loss_mask).sum(axis=1)
         return tally
 
     def _batches(

@@ -10,7 +10,7 @@ from mdlm.evals.bound import NATS, BoundEstimator
 from mdlm.loss.scorer import autocast
 from mdlm.rows import Rows
 from mdlm.sampling import Canvas, Network
-from mdlm.sampling.network import Feed
+from mdlm.sampling.network import DecodeRequest
 
 Pair = tuple[list[int], list[int]]  # a question, which stays clean, and its answer
 
@@ -30,8 +30,8 @@ def log_likelihoods(estimator: BoundEstimator, pairs: Sequence[Pair], batch_size
     columns = np.arange(ends.max())
     tokens = np.zeros((len(pairs), len(columns)), np.int64)
     tokens[columns < ends] = np.concatenate([question + answer for question, answer in pairs])
-    maskable = (starts <= columns) & (columns < ends) & (tokens != estimator.scorer.model.vocabulary.mask_id)
-    rows = Rows(tokens, maskable, segments=(columns >= ends).astype(np.int64))
+    loss_mask = (starts <= columns) & (columns < ends) & (tokens != estimator.scorer.model.vocabulary.mask_id)
+    rows = Rows(tokens, loss_mask, segments=(columns >= ends).astype(np.int64))
     # The masks follow from the text, not from its place in a batch. Answers to one question share them, which
     # steadies their comparison, and different questions do not, so that the noise averages out.
     streams = np.array([zlib.crc32(repr(question or answer).encode()) for question, answer in pairs])
@@ -52,7 +52,9 @@ def is_greedy(network: Network, pairs: Sequence[Pair]) -> np.ndarray:
         for row in rows:
             end = next(network.spans(masks[row], None)).window.stop
             feeds.append(
-                Feed(0, truths[row][:end], masks[row][:end], range(end), np.flatnonzero(masks[row][:end]))
+                DecodeRequest(
+                    0, truths[row][:end], masks[row][:end], range(end), np.flatnonzero(masks[row][:end])
+                )
             )
         with autocast(network.device, network.dtype):
             hidden = network.hidden(feeds).split([len(feed.wanted) for feed in feeds])

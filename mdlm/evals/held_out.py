@@ -31,7 +31,7 @@ def passages(source: Source, length: int, count: int, mask_id: int) -> list[np.n
     whole = min(source.count(length), source.tokens // length)
     indices = np.linspace(0, whole, min(count, whole), endpoint=False).astype(np.int64)
     rows = source.ordered(indices, length) if whole else None
-    if rows is None or not (rows.maskable | (rows.tokens == mask_id)).all():  # chat has prompts and padding
+    if rows is None or not (rows.loss_mask | (rows.tokens == mask_id)).all():  # chat has prompts and padding
         raise UserError(
             f"samples= are compared with plain text of the same length, and data.path has no {length} tokens "
             "of it in a row. Lower length=, or name a longer text."

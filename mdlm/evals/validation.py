@@ -8,7 +8,7 @@ from mdlm.data import Source
 from mdlm.diffusion import by_rate
 from mdlm.errors import UserError
 from mdlm.evals.bound import BY_RATE, Bound, BoundEstimator
-from mdlm.parallel.world import World
+from mdlm.parallel.world import DistContext
 
 
 class Validation:
@@ -19,19 +19,19 @@ class Validation:
         seq_len: int,
         tokens: int,
         batch_size: int,
-        world: World,
+        world: DistContext,
     ) -> None:
         """Takes rows evenly spread over `source`, up to `tokens` in all."""
         self.estimator, self.batch_size, self.world = estimator, batch_size, world
         available = source.count(seq_len)
         count = min(available, max(1, tokens // seq_len))
         # Every rank runs the same number of passes, so the last ones fill up with rows that count for nothing.
-        each = -(-count // world.layout.readers)
+        each = -(-count // world.dims.readers)
         slots = np.arange(world.reader * each, (world.reader + 1) * each)
         self.indices = np.minimum(slots, count - 1) * available // max(count, 1)
         rows = source.ordered(self.indices, seq_len)
-        self.rows = dataclasses.replace(rows, maskable=rows.maskable & (slots < count)[:, None])
-        if not any(world.gather(bool(self.rows.maskable.any()))):
+        self.rows = dataclasses.replace(rows, loss_mask=rows.loss_mask & (slots < count)[:, None])
+        if not any(world.gather(bool(self.rows.loss_mask.any()))):
             raise UserError(
                 f"The validation data has nothing to score in rows of trainer.seq_len={seq_len}. "
                 "Raise trainer.seq_len, or name other data with data.val_path."

@@ -19,9 +19,10 @@ from mdlm.checkpoint.checksums import checksum
 from mdlm.checkpoint.files import NewerFormat, read_versioned
 from mdlm.checkpoint.release import CARD
 from mdlm.checkpoint.remote import checkpoint_steps, place_of
+from mdlm.config.settings import HubSettings
+from mdlm.core.hub_client import HubError, Unreachable, explained, retried, token
+from mdlm.core.outputs import write_whole
 from mdlm.errors import UserError
-from mdlm.hub_client import HubError, Unreachable, check_id, explained, retried, token
-from mdlm.outputs import write_whole
 
 log = logging.getLogger(__name__)
 
@@ -30,19 +31,6 @@ _INDEX, _FORMAT, _VERSION = "run/index.json", "mdlm-hub", 1
 _MODEL_SUFFIXES = ("config.json", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
 _PARALLEL_DOWNLOADS = 8
 FREE_QUOTA = 100 * 10**9  # bytes of private storage in a free account
-
-
-@dataclass(frozen=True)
-class HubSettings:
-    """The `hub` keys. conf/train.yaml says what each means."""
-
-    repo_id: str | None
-    private: bool
-    squash: bool
-
-    def __post_init__(self) -> None:
-        if self.repo_id:
-            check_id("hub.repo_id (or $HF_REPO_ID)", self.repo_id)
 
 
 @dataclass(frozen=True)

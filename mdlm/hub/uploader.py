@@ -15,10 +15,11 @@ from mdlm.checkpoint.checksums import CHECKSUMS, WEIGHT_FILE, read_checksums
 from mdlm.checkpoint.model import CONFIG
 from mdlm.checkpoint.release import CARD
 from mdlm.checkpoint.remote import place_of
-from mdlm.checkpoint.saver import SaveSettings
+from mdlm.checkpoint.saver import kept_steps
+from mdlm.config.settings import SaveSettings
+from mdlm.core.hub_client import HubError, retried
 from mdlm.errors import UserError
 from mdlm.hub.repo import RECORD, Contents, Repo, is_own_file
-from mdlm.hub_client import HubError, retried
 
 log = logging.getLogger(__name__)
 
@@ -195,4 +196,4 @@ class Uploader:
         return manifests
 
     def _kept(self, scores: dict[int, folders.Score]) -> dict[int, folders.Score]:
-        return {step: scores[step] for step in sorted(self.save.kept(scores, self.validation))}
+        return {step: scores[step] for step in sorted(kept_steps(self.save, scores, self.validation))}

@@ -1,4 +1,4 @@
-"""The portable cross-entropy: a chunk of tokens at a time, with the gradient formed in the forward pass."""
+"""The portable loss: a chunk of tokens at a time, with the gradient formed in the forward pass."""
 
 import math
 from typing import Any
@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from mdlm.errors import UserError
+from mdlm.loss.losses import Loss
 
 _CLASS_MULTIPLE = 64  # at other sizes, cuBLAS takes kernels that are several times slower (pytorch#146817)
 
@@ -20,18 +23,66 @@ class ChunkedCrossEntropy:
     def __call__(
         self, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
-        chunks = -(-len(hidden) * len(matrix) // self.chunk_logits)
-        rows = -(-len(hidden) // chunks)
+        chunk_size = _chunk_size(hidden, matrix, self.chunk_logits)
         if torch.is_grad_enabled():
-            return _WithGradient.apply(hidden, matrix, targets, weights, rows, self.softmax)
+            return _WithGradient.apply(hidden, matrix, targets, weights, chunk_size, self._chunk)
         padded = _padded(matrix, hidden)
         losses = torch.cat(
             [
                 F.cross_entropy(_logits(states, padded, len(matrix)).float(), wanted, reduction="none")
-                for states, wanted in zip(hidden.split(rows), targets.split(rows), strict=True)
+                for states, wanted in zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True)
             ]
         )
         return (losses * weights).sum(), losses
+
+    def _chunk(
+        self, hidden: Tensor, padded: Tensor, classes: int, targets: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return a chunk's losses, and the gradient of their weighted sum with respect to its logits."""
+        if _is_cpu_float32(hidden):
+            # MKL's three products are a tenth faster with the vocabulary as the outer dimension.
+            losses, gradient = _softmax_loss_in_place((padded @ hidden.T).T, targets, weights)
+        else:
+            losses, gradient = self.softmax(_logits(hidden, padded, classes), targets, weights)
+        # At the target the gradient is p - 1, formed in float32: bf16 would round it to 0 as p nears 1.
+        at_target = weights * torch.expm1(-losses)
+        gradient[torch.arange(len(targets), device=hidden.device), targets] = at_target.to(gradient.dtype)
+        return losses, gradient
+
+
+class ChunkedLoss:
+    """The same for any `Loss`, whose gradient autograd finds one chunk at a time."""
+
+    def __init__(self, loss: Loss, chunk_logits: int = 2**24) -> None:
+        self.loss = loss
+        self.chunk_logits = chunk_logits // 4  # autograd keeps several float32 tensors of the logits' size
+
+    def __call__(
+        self, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        chunk_size = _chunk_size(hidden, matrix, self.chunk_logits)
+        return _WithGradient.apply(hidden, matrix, targets, weights, chunk_size, self._chunk)
+
+    def _chunk(
+        self, hidden: Tensor, padded: Tensor, classes: int, targets: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        logits = (hidden @ padded.T).requires_grad_()
+        with torch.enable_grad():
+            # A copy, so that the loss may change it in place.
+            losses = self.loss(logits[:, :classes].to(torch.float32, copy=True), targets)
+        if not isinstance(losses, Tensor) or losses.shape != targets.shape or not losses.requires_grad:
+            raise UserError(
+                f"task.loss: {type(self.loss).__name__} must return one loss for each token, as a differentiable "
+                'tensor of the shape of its targets. Pass reduction="none", and take no mean.'
+            )
+        (gradient,) = torch.autograd.grad(losses, logits, weights.to(losses.dtype))
+        return losses.detach(), gradient
+
+
+def _chunk_size(hidden: Tensor, matrix: Tensor, chunk_logits: int) -> int:
+    """Return the tokens in each of the fewest equal chunks that have at most `chunk_logits` logits."""
+    chunks = math.ceil(len(hidden) * len(matrix) / chunk_logits)
+    return math.ceil(len(hidden) / chunks)
 
 
 def _is_cpu_float32(hidden: Tensor) -> bool:
@@ -81,26 +132,26 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor, rows: int, softmax: Any
+        ctx: Any,
+        hidden: Tensor,
+        matrix: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        chunk_size: int,
+        run_chunk: Any,
     ) -> tuple[Tensor, Tensor]:
         classes, padded = len(matrix), _padded(matrix, hidden)
         losses = torch.empty_like(weights)
         hidden_grad = torch.empty_like(hidden)
         matrix_grad = torch.zeros_like(padded, dtype=torch.float32)  # chunks add up in float32
-        # MKL's three products are a tenth faster with the vocabulary as the outer dimension.
-        by_class = _is_cpu_float32(hidden)
-        softmax = _softmax_loss_in_place if by_class else softmax
-        for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
-            logits = (padded @ hidden[chunk].T).T if by_class else _logits(hidden[chunk], padded, classes)
-            losses[chunk], logits_grad = softmax(logits, targets[chunk], weights[chunk])
-            # At the target the gradient is p - 1, formed in float32: bf16 would round it to 0 as p nears 1.
-            at_target = weights[chunk] * torch.expm1(-losses[chunk])
-            each_row = torch.arange(len(at_target), device=hidden.device)
-            logits_grad[each_row, targets[chunk]] = at_target.to(logits_grad.dtype)
+        for start in range(0, len(hidden), chunk_size):
+            chunk = slice(start, start + chunk_size)
+            losses[chunk], logits_grad = run_chunk(
+                hidden[chunk], padded, classes, targets[chunk], weights[chunk]
+            )
             torch.mm(logits_grad, padded, out=hidden_grad[chunk])
             _add_product(matrix_grad, logits_grad.T, hidden[chunk])
-            del logits, logits_grad
+            del logits_grad
         ctx.gradients = hidden_grad, matrix_grad[:classes]
         ctx.mark_non_differentiable(losses)
         return (losses * weights).sum(), losses

@@ -11,7 +11,7 @@ from mdlm.models import Denoiser, Mask
 from mdlm.models.attention import dense_mask
 
 
-class CrossEntropy(Protocol):
+class LossKernel(Protocol):
     def __call__(
         self, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -25,12 +25,15 @@ class Scorer(nn.Module):
     def __init__(
         self,
         model: Denoiser,
-        cross_entropy: CrossEntropy,
+        cross_entropy: LossKernel,
         dtype: torch.dtype = torch.float32,
         make_mask: Callable[..., Mask] = dense_mask,
+        training_loss: LossKernel | None = None,
     ) -> None:
+        """`training_loss` replaces the cross-entropy in forward passes with gradients."""
         super().__init__()
         self.model, self.cross_entropy, self.dtype, self.make_mask = model, cross_entropy, dtype, make_mask
+        self.training_loss = training_loss or cross_entropy
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The batch's summed loss, and each scored position's weighted share of it."""
@@ -41,7 +44,7 @@ class Scorer(nn.Module):
             )
         return self.loss(hidden, batch)
 
-    def shares(self, batch: Batch) -> Tensor:
+    def token_losses(self, batch: Batch) -> Tensor:
         """The latter alone, for a batch on the host."""
         return self(batch.to(self.model.head().device))[1]
 
@@ -51,7 +54,8 @@ class Scorer(nn.Module):
             batch.targets - (batch.targets > self.model.vocabulary.mask_id).long()
         )  # past the mask's row
         matrix = self.model.output_matrix()
-        total, losses = self.cross_entropy(hidden.to(self.dtype), matrix, classes, batch.weights)
+        kernel = self.training_loss if torch.is_grad_enabled() else self.cross_entropy
+        total, losses = kernel(hidden.to(self.dtype), matrix, classes, batch.weights)
         return total, losses * batch.weights
 
 

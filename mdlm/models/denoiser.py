@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mdlm import rng
 from mdlm.batch import Bands
+from mdlm.core import rng
 from mdlm.errors import UserError
 from mdlm.models.attention import Cache, Mask
 from mdlm.vocabulary import Vocabulary

@@ -12,7 +12,7 @@ from torch import nn
 from mdlm.errors import UserError
 from mdlm.models import Denoiser
 from mdlm.parallel import devices, layers, tensor_parallel
-from mdlm.parallel.layout import Layout
+from mdlm.parallel.dims import ParallelDims
 
 _TILE = 16  # the kernels need every width to be a multiple of this
 
@@ -42,7 +42,7 @@ class Float8:
         """The head is outside the layers, and so never among them."""
         return {name: module for name, module in _linears(model).items() if not self._skips(name)}
 
-    def check(self, model: Denoiser, layout: Layout) -> None:
+    def check(self, model: Denoiser, dims: ParallelDims) -> None:
         names = list(_linears(model))
         for pattern in self.skip:
             if not fnmatch.filter(names, pattern):
@@ -52,14 +52,14 @@ class Float8:
                 )
         if not self.chosen(model):
             raise UserError("hardware.float8.skip leaves nothing in float8. Use hardware.precision=bf16.")
-        tile, shards = _TILE * layout.tensor, layout.shard * layout.context
+        tile, shards = _TILE * dims.tensor, dims.shard * dims.context
         for name, module in self.chosen(model).items():
             if not self.emulate and (module.in_features % tile or module.out_features % tile):
                 raise UserError(
                     f"float8 needs widths that are multiples of {tile}, and {name} is {module.out_features} × "
                     f"{module.in_features}. Change the model, or list it in hardware.float8.skip."
                 )
-            ways = layout.tensor if tensor_parallel.cut_dimension(f"{name}.weight") == 0 else 1
+            ways = dims.tensor if tensor_parallel.cut_dimension(f"{name}.weight") == 0 else 1
             if self.all_gather and module.out_features % (ways * shards):  # torchao does not pad
                 raise UserError(
                     f"hardware.float8.all_gather=true needs equal shards, and the {module.out_features} rows of "

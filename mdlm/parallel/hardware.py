@@ -7,8 +7,8 @@ import torch
 
 from mdlm.errors import Count, Positive, UserError, did_you_mean
 from mdlm.parallel import cluster, devices
+from mdlm.parallel.dims import ParallelDims
 from mdlm.parallel.float8 import Float8
-from mdlm.parallel.layout import Layout
 from mdlm.parallel.mesh import Mesh
 
 Auto = Literal["auto"]
@@ -104,8 +104,8 @@ class Hardware:
         return self.per_node * self.nodes
 
     @property
-    def layouts(self) -> list[Layout]:
-        return self.mesh.layouts(self.ranks)
+    def candidate_dims(self) -> list[ParallelDims]:
+        return self.mesh.candidate_dims(self.ranks)
 
     @property
     def allows_graphs(self) -> bool:

@@ -17,7 +17,7 @@ from mdlm.errors import UserError
 from mdlm.loss import ChunkedCrossEntropy, CutCrossEntropy
 from mdlm.models.attention import attend, block_mask, dense_mask
 from mdlm.parallel import layers
-from mdlm.parallel.world import World
+from mdlm.parallel.world import DistContext
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 TOLERANCE = 0.02
 
 
-def passes(setting: str, required: bool, error: Callable[[], float], world: World, instead: str) -> bool:
+def passes(
+    setting: str, required: bool, error: Callable[[], float], world: DistContext, instead: str
+) -> bool:
     """Whether `error()`, the adapter's distance from its twin, is small on every rank."""
     try:
         with warnings.catch_warnings():

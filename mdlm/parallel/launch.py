@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from mdlm import console
+from mdlm.core import console
 from mdlm.errors import UNFINISHED, Diverged, RankFailed, UserError
 from mdlm.parallel import cluster, worker, world
 from mdlm.parallel.hardware import Hardware

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mdlm.optim.groups import Block, Transform, WholeMatrices
-from mdlm.parallel.holdings import Holding, consecutive, local, within
-from mdlm.parallel.replica import Replica
+from mdlm.parallel.model import ParallelModel
+from mdlm.parallel.shards import ShardSpec, consecutive, local, within
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class _Matrix:
 class ShardedMatrices(WholeMatrices):
     """Among the ranks of one pipeline stage."""
 
-    def __init__(self, dtype: torch.dtype, replica: Replica) -> None:
+    def __init__(self, dtype: torch.dtype, model: ParallelModel) -> None:
         super().__init__(dtype)
-        self.holdings = {weight: replica.holdings[name] for name, weight in replica.weights.items()}
-        world, layout = replica.world, replica.world.layout
-        self.device, self.replicas, self.size = (world.device, layout.replicate, layout.stage_ranks)
+        self.shard_specs = {weight: model.shard_specs[name] for name, weight in model.weights.items()}
+        world, dims = model.world, model.world.dims
+        self.device, self.replicas, self.size = (world.device, dims.replicate, dims.stage_ranks)
         self.me, self.first = world.rank % self.size, world.rank - world.rank % self.size
         self.group = world.meshes.stage.get_group() if world.meshes and world.meshes.stage else None
 
@@ -42,7 +42,7 @@ class ShardedMatrices(WholeMatrices):
         return local(tensor)
 
     def blocks(self, parameter: Tensor, parts: Sequence[int]) -> Sequence[Block]:
-        return _blocks(self.holdings[parameter], tuple(parts), self.first + self.me)
+        return _blocks(self.shard_specs[parameter], tuple(parts), self.first + self.me)
 
     def total(self, tensor: Tensor) -> Tensor:
         dist.all_reduce(tensor, group=self.group)
@@ -54,12 +54,12 @@ class ShardedMatrices(WholeMatrices):
         me, ranks, shards = self.me, range(self.size), self.size // self.replicas
         matrices = []
         for index, (parameter, rows) in enumerate(zip(parameters, parts, strict=True)):
-            by_rank = [_blocks(self.holdings[parameter], tuple(rows), self.first + rank) for rank in ranks]
+            by_rank = [_blocks(self.shard_specs[parameter], tuple(rows), self.first + rank) for rank in ranks]
             by_part = zip(rows, zip(*by_rank, strict=True), strict=True)
             matrices += [_Matrix(index, (count, parameter.shape[1]), blocks) for count, blocks in by_part]
         owned = _balance(matrices, self.size)
         # Replicas hold the same values, so an owner collects from its own replica, and answers all of them.
-        replica = range(me - me % shards, me - me % shards + shards)
+        model = range(me - me % shards, me - me % shards + shards)
 
         def my_blocks(tensors: list[Tensor], owner: int) -> list[Tensor]:
             return [tensors[matrix.parameter][matrix.blocks[me].held] for matrix in owned[owner]]
@@ -70,8 +70,8 @@ class ShardedMatrices(WholeMatrices):
 
         wholes = [updates[0].new_empty(matrix.shape, dtype=self.dtype) for matrix in owned[me]]
         self._exchange(
-            send=[my_blocks(updates, rank) if rank in replica else [] for rank in ranks],
-            receive=[blocks_of(wholes, rank) if rank in replica else [] for rank in ranks],
+            send=[my_blocks(updates, rank) if rank in model else [] for rank in ranks],
+            receive=[blocks_of(wholes, rank) if rank in model else [] for rank in ranks],
         )
         wholes = function(wholes)
         results = [torch.empty_like(update, dtype=self.dtype) for update in updates]
@@ -95,10 +95,10 @@ class ShardedMatrices(WholeMatrices):
 
 
 @functools.cache
-def _blocks(holding: Holding, parts: tuple[int, ...], rank: int) -> list[Block]:
+def _blocks(holding: ShardSpec, parts: tuple[int, ...], rank: int) -> list[Block]:
     """What a rank holds of each part. No part lies in two of its boxes."""
     boxes, nothing = holding.boxes(rank), slice(0, 0)
-    width = holding.shape[1] // (holding.layout.tensor if holding.tensor_dim == 1 else 1)
+    width = holding.shape[1] // (holding.dims.tensor if holding.tensor_dim == 1 else 1)
     blocks = [Block(nothing, nothing, slice(0, width))] * len(parts)
     for (rows, columns), place in zip(boxes, consecutive([len(box[0]) for box in boxes]), strict=True):
         for number, part in enumerate(consecutive(parts)):
@@ -120,5 +120,5 @@ def _balance(matrices: list[_Matrix], ranks: int) -> list[list[_Matrix]]:
     return owned
 
 
-def matrices_for(replica: Replica, dtype: torch.dtype) -> WholeMatrices:
-    return ShardedMatrices(dtype, replica) if replica.world.meshes else WholeMatrices(dtype)
+def matrices_for(model: ParallelModel, dtype: torch.dtype) -> WholeMatrices:
+    return ShardedMatrices(dtype, model) if model.world.meshes else WholeMatrices(dtype)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from mdlm.errors import Count, UserError
-from mdlm.parallel.layout import Layout
+from mdlm.parallel.dims import ParallelDims
 
 
 @dataclass(frozen=True)
@@ -36,17 +36,17 @@ class Mesh:
     context: Count | Literal["auto"] = 1
     pipeline: Count = 1
 
-    def layouts(self, ranks: int) -> list[Layout]:
+    def candidate_dims(self, ranks: int) -> list[ParallelDims]:
         """One, or under `context=auto` all that use every rank, the least split first."""
         contexts = range(1, ranks + 1) if self.context == "auto" else [self.context]
-        layouts = []
+        candidate_dims = []
         for context in contexts:
             left = ranks // (self.pipeline * self.replicate * context * self.tensor)
             shard = left if self.shard == -1 else self.shard
-            layouts.append(Layout(self.pipeline, self.replicate, shard, context, self.tensor))
-        if fitting := [layout for layout in layouts if layout.ranks == ranks]:
+            candidate_dims.append(ParallelDims(self.pipeline, self.replicate, shard, context, self.tensor))
+        if fitting := [dims for dims in candidate_dims if dims.ranks == ranks]:
             return fitting
-        axes = " × ".join(f"{axis}={getattr(self, axis)}" for axis in vars(Layout()))
+        axes = " × ".join(f"{axis}={getattr(self, axis)}" for axis in vars(ParallelDims()))
         raise UserError(
             f"hardware.mesh has {axes}, which does not make the {ranks} processes of this run. "
             "Change them, or hardware.processes."
@@ -56,29 +56,29 @@ class Mesh:
         """Before any work, raise a `UserError` if `connected` could not work here."""
 
     @contextmanager
-    def connected(self, device: torch.device, layout: Layout) -> Iterator[Meshes]:
+    def connected(self, device: torch.device, dims: ParallelDims) -> Iterator[Meshes]:
         """Every rank calls this, after joining torch.distributed's default group."""
         from torch.distributed.tensor.debug import _clear_sharding_prop_cache  # slow to import
 
         def grid(**sizes: int) -> DeviceMesh:
-            sizes = {"pipeline": layout.pipeline, "replicate": layout.replicate, **sizes}
+            sizes = {"pipeline": dims.pipeline, "replicate": dims.replicate, **sizes}
             used = {axis: size for axis, size in sizes.items() if size > 1 or axis == "shard"}
             return init_device_mesh(device.type, tuple(used.values()), mesh_dim_names=tuple(used))
 
         def among(size: int, stride: int) -> DeviceMesh:
-            groups = torch.arange(layout.ranks).view(-1, size, stride).mT.reshape(-1, size).tolist()
+            groups = torch.arange(dims.ranks).view(-1, size, stride).mT.reshape(-1, size).tolist()
             return DeviceMesh.from_group(dist.new_subgroups_by_enumeration(groups)[0], device.type)
 
         _clear_sharding_prop_cache()  # DTensor would take an earlier run's equal mesh, and its groups, for this one
-        fsdp, has_tensor, has_pipeline = _fsdp_axes(layout), layout.tensor > 1, layout.pipeline > 1
-        whole = grid(shard=layout.shard * layout.context, tensor=layout.tensor)
+        fsdp, has_tensor, has_pipeline = _fsdp_axes(dims), dims.tensor > 1, dims.pipeline > 1
+        whole = grid(shard=dims.shard * dims.context, tensor=dims.tensor)
         yield Meshes(
             layers=whole[fsdp],
-            ends=(grid(shard=layout.shard * layout.spans) if has_tensor else whole)[fsdp],
+            ends=(grid(shard=dims.shard * dims.spans) if has_tensor else whole)[fsdp],
             tensor=whole["tensor"] if has_tensor else None,
-            context=among(layout.context, stride=layout.tensor) if layout.context > 1 else None,
+            context=among(dims.context, stride=dims.tensor) if dims.context > 1 else None,
             pipeline=whole["pipeline"] if has_pipeline else None,
-            stage=among(layout.stage_ranks, stride=1) if has_pipeline else None,
+            stage=among(dims.stage_ranks, stride=1) if has_pipeline else None,
         )
 
 
@@ -100,7 +100,7 @@ class TorchCommsMesh(Mesh):
         _torchcomms()
 
     @contextmanager
-    def connected(self, device: torch.device, layout: Layout) -> Iterator[Meshes]:
+    def connected(self, device: torch.device, dims: ParallelDims) -> Iterator[Meshes]:
         torchcomms, default = _torchcomms(), dist.group.WORLD
         backend = self.backend or ("nccl" if device.type == "cuda" else "gloo")
         assert default is not None
@@ -109,10 +109,10 @@ class TorchCommsMesh(Mesh):
         everyone = torchcomms.new_comm(
             backend, device, name="everyone", store=store, hints={"persistent_store": "true"}
         )
-        ranks = torch.arange(layout.ranks).view(layout.replicate, layout.shard)
-        replica, shard = divmod(everyone.get_rank(), layout.shard)
+        ranks = torch.arange(dims.ranks).view(dims.replicate, dims.shard)
+        replica, shard = divmod(everyone.get_rank(), dims.shard)
         members = {"replicate": ranks[:, shard].tolist(), "shard": ranks[replica].tolist()}
-        axes = _fsdp_axes(layout)
+        axes = _fsdp_axes(dims)
         comms = tuple(everyone.split(members[axis], axis) for axis in axes)
         mesh = torchcomms.device_mesh.init_device_mesh(comms, axes, _global_comm=everyone)
         dist.GroupMember.WORLD = default  # Muon's exchange and the metrics stay on torch's own group
@@ -121,8 +121,8 @@ class TorchCommsMesh(Mesh):
             comm.finalize()
 
 
-def _fsdp_axes(layout: Layout) -> tuple[str, ...]:
-    return ("replicate", "shard") if layout.replicate > 1 else ("shard",)
+def _fsdp_axes(dims: ParallelDims) -> tuple[str, ...]:
+    return ("replicate", "shard") if dims.replicate > 1 else ("shard",)
 
 
 def _torchcomms() -> Any:

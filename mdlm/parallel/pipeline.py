@@ -8,24 +8,29 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage as TorchStage
+from torch.distributed.pipelining import Schedule1F1B
 
 from mdlm.batch import Batch
-from mdlm.parallel.execution import pipeline_rounds
-from mdlm.parallel.stage import Stage
+from mdlm.parallel.plan import pipeline_rounds
+from mdlm.parallel.stage import PipelineStage
 
 
 class Pipeline(nn.Module):
     """The module that the schedule calls, once for each pass and in their order."""
 
     def __init__(
-        self, stage: Stage, mesh: DeviceMesh, device: torch.device, before_backward: Callable[[bool], None]
+        self,
+        stage: PipelineStage,
+        mesh: DeviceMesh,
+        device: torch.device,
+        before_backward: Callable[[bool], None],
     ) -> None:
         super().__init__()
         self.stage, self.device, self.before_backward = stage, device, before_backward
         self.group, self.index, self.count = mesh.get_group(), mesh.get_local_rank(), mesh.size()
         self.waiting: deque[Batch] = deque()
-        self.shares: list[Tensor] = []
+        self.token_losses: list[Tensor] = []
         self.shape: tuple[int, ...] = ()  # of a round's streams: (passes, rows, span, dim)
         self.schedule: Schedule1F1B | None = None
 
@@ -36,17 +41,17 @@ class Pipeline(nn.Module):
         if self.schedule is None or shape != self.shape:
             self.schedule = None  # frees its buffers first
             self.shape, self.schedule = shape, self._schedule(shape)
-        self.waiting, self.shares, blank = deque(batches), [], torch.zeros(shape[0], device=self.device)
+        self.waiting, self.token_losses, blank = deque(batches), [], torch.zeros(shape[0], device=self.device)
         for _ in range(rounds):
             self.schedule.step(*[blank] * self.stage.is_first, target=blank, return_outputs=False)
-        return self.shares
+        return self.token_losses
 
     def forward(self, received: Tensor) -> Tensor:
         batch = self.waiting.popleft().to(self.device)
         rows, is_last_pass = len(batch.tokens), not self.waiting
         result = self.stage(batch, None if self.stage.is_first else received[:rows])
         if self.stage.is_last:
-            self.shares.append(result[1])
+            self.token_losses.append(result[1])
             result = result[0][None]
         else:  # the schedule sends one shape, and passes may differ by a row
             result = nn.functional.pad(result, (0, 0, 0, 0, 0, self.shape[1] - rows))
@@ -80,5 +85,5 @@ class Pipeline(nn.Module):
         stream, one = (torch.empty(size, device="meta") for size in (shape[1:], (1,)))
         takes = one if self.stage.is_first else stream.clone().requires_grad_()
         gives = (one if self.stage.is_last else stream).clone().requires_grad_()
-        stage = PipelineStage(self, self.index, self.count, self.device, takes, gives, group=self.group)
+        stage = TorchStage(self, self.index, self.count, self.device, takes, gives, group=self.group)
         return Schedule1F1B(stage, shape[0], loss_fn=lambda loss, _: loss.sum(), scale_grads=False)

@@ -17,14 +17,14 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from mdlm.parallel.layout import Layout
+from mdlm.parallel.dims import ParallelDims
 from mdlm.parallel.mesh import Mesh
-from mdlm.parallel.stage import Stage
-from mdlm.parallel.world import World
+from mdlm.parallel.stage import PipelineStage
+from mdlm.parallel.world import DistContext
 
 # These read real values, or try an operation out on whole fake tensors that no device would hold.
 _ON_THE_HOST = (
-    (Stage, "cut"),
+    (PipelineStage, "cut"),
     (DeviceMesh, "__init__"),
     (ShardingPropagator, "propagate_op_sharding_non_cached"),
     (ShardingPropagator, "_propagate_tensor_meta_non_cached"),
@@ -71,12 +71,12 @@ class MemoryCount(TorchDispatchMode):
 
 @dataclass(frozen=True)
 class Simulation:
-    world: World
+    world: DistContext
     memory: MemoryCount
 
 
 @contextmanager
-def simulated(layout: Layout, rank: int = 0) -> Iterator[Simulation]:
+def simulated(dims: ParallelDims, rank: int = 0) -> Iterator[Simulation]:
     """Inside, give a learner batches of real tensors."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -89,15 +89,15 @@ def simulated(layout: Layout, rank: int = 0) -> Iterator[Simulation]:
 
     with ExitStack() as stack:
         meshes = None
-        if layout.ranks > 1:
-            dist.init_process_group("fake", rank=rank, world_size=layout.ranks, store=FakeStore())
+        if dims.ranks > 1:
+            dist.init_process_group("fake", rank=rank, world_size=dims.ranks, store=FakeStore())
             stack.callback(dist.destroy_process_group)
-            meshes = stack.enter_context(Mesh().connected(cpu, layout))
+            meshes = stack.enter_context(Mesh().connected(cpu, dims))
         stack.enter_context(mock.patch.object(UntypedStorage, "resize_", resize))
         for owner, name in _ON_THE_HOST:
             stack.enter_context(mock.patch.object(owner, name, _unsimulated(getattr(owner, name))))
         with mode, memory:
-            yield Simulation(World(cpu, rank, layout, meshes=meshes), memory)
+            yield Simulation(DistContext(cpu, rank, dims, meshes=meshes), memory)
 
 
 def _unsimulated(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ from mdlm.loss import Scorer
 from mdlm.loss.scorer import autocast
 from mdlm.models import Transformer
 from mdlm.models.shift import predecessors
-from mdlm.parallel.world import World
+from mdlm.parallel.world import DistContext
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,19 @@ class GatheredKeys:
         return keys, values
 
 
-class Stage(Scorer):
+class PipelineStage(Scorer):
     """It follows `Transformer.forward`. Each token is scored where it lies, so no logits ever travel."""
 
     model: Transformer
 
-    def __init__(self, whole: Scorer, world: World, held: set[str]) -> None:
+    def __init__(self, whole: Scorer, world: DistContext, held: set[str]) -> None:
         """Takes `whole` apart, and keeps only the parameters in `held`."""
-        super().__init__(whole.model, whole.cross_entropy, whole.dtype, whole.make_mask)
+        super().__init__(whole.model, whole.cross_entropy, whole.dtype, whole.make_mask, whole.training_loss)
         assert world.meshes
-        model, self.layout, self.rank = self.model, world.layout, world.rank
-        stage, self.dim = self.layout.stage_of(world.rank), model.head().shape[1]
-        self.is_first, self.is_last = stage == 0, stage == self.layout.pipeline - 1
-        self.mine = self.layout.layers_of(stage, len(model.layers))
+        model, self.dims, self.rank = self.model, world.dims, world.rank
+        stage, self.dim = self.dims.stage_of(world.rank), model.head().shape[1]
+        self.is_first, self.is_last = stage == 0, stage == self.dims.pipeline - 1
+        self.mine = self.dims.layers_of(stage, len(model.layers))
         self.keys = GatheredKeys(world.meshes.context) if world.meshes.context else None
         for index in set(range(len(model.layers))) - set(self.mine):
             model.layers[index] = nn.Identity()  # the other layers keep their names
@@ -56,7 +56,7 @@ class Stage(Scorer):
     def cut(self, batch: Batch) -> tuple[Batch, Tensor]:
         """On the host: the batch with only the tokens that this rank scores, and their places in its list."""
         rows, length = batch.tokens.shape
-        span = _span(length, self.rank, self.layout.spans)
+        span = _span(length, self.rank, self.dims.spans)
         width, row, column = span.stop - span.start, batch.scored // length, batch.scored % length
         if self.model.shift:
             column = predecessors(self._positions(batch).expand(rows, length), batch.visibility)[row, column]
@@ -72,14 +72,14 @@ class Stage(Scorer):
         return dataclasses.replace(batch, **mine), places
 
     def stream_shape(self, batch: Batch) -> tuple[int, int, int]:
-        return len(batch.tokens), batch.tokens.shape[1] // self.layout.spans, self.dim
+        return len(batch.tokens), batch.tokens.shape[1] // self.dims.spans, self.dim
 
     def forward(self, batch: Batch, x: Tensor | None = None) -> Any:
         """Takes a `cut` batch, and after the first stage the residual stream. Returns that stream, or on the last
         stage what a `Scorer` does."""
         model, length, positions = self.model, batch.tokens.shape[1], self._positions(batch)
         # Inside attention, the tensor ranks' spans are joined again.
-        queries = _span(length, self.rank // self.layout.tensor, self.layout.context)
+        queries = _span(length, self.rank // self.dims.tensor, self.dims.context)
         mask = self.make_mask(batch.visibility, queries) if batch.visibility else None
         with autocast(batch.tokens.device, self.dtype):
             cos, sin = model.angles(positions[:, queries])
@@ -92,7 +92,7 @@ class Stage(Scorer):
         return self.loss(hidden, batch)
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        span = _span(tokens.shape[1], self.rank, self.layout.spans)
+        span = _span(tokens.shape[1], self.rank, self.dims.spans)
         if type(self.model).embed is Transformer.embed:
             return self.model.embed(tokens[:, span], positions[:, span])
         return self.model.embed(tokens, positions)[:, span].contiguous()  # it may read the whole row

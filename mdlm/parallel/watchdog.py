@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from mdlm import console
+from mdlm.core import console
 from mdlm.errors import UserError
 from mdlm.parallel import worker
 

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from mdlm import console
+from mdlm.core import console
 from mdlm.core.secrets import scrub
 from mdlm.errors import Diverged, UserError
 

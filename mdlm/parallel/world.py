@@ -16,8 +16,8 @@ from torch import Tensor
 
 from mdlm.errors import UserError
 from mdlm.parallel import cluster, devices
+from mdlm.parallel.dims import ParallelDims
 from mdlm.parallel.hardware import Hardware
-from mdlm.parallel.layout import Layout
 from mdlm.parallel.mesh import Meshes
 from mdlm.parallel.watchdog import Watchdog
 
@@ -26,14 +26,14 @@ T = TypeVar("T")
 # Long, since a rank may wait for another that is tokenising a corpus. A dead or frozen rank is noticed sooner.
 _PATIENCE = datetime.timedelta(hours=2)
 _uses_of_store = itertools.count()
-_ONE = Layout()
+_ONE = ParallelDims()
 
 
 @dataclass(frozen=True)
-class World:
+class DistContext:
     device: torch.device
     rank: int = 0
-    layout: Layout = _ONE
+    dims: ParallelDims = _ONE
     local_size: int = 1  # ranks on this node
     meshes: Meshes | None = None
     host_group: dist.ProcessGroup | None = None  # for values on the host: it never waits for a GPU
@@ -45,20 +45,20 @@ class World:
 
     @property
     def size(self) -> int:
-        return self.layout.ranks
+        return self.dims.ranks
 
     @property
     def reader(self) -> int:
         """Ranks with the same number work on the same rows."""
-        return self.layout.reader_of(self.rank)
+        return self.dims.reader_of(self.rank)
 
     @property
     def leads(self) -> bool:
-        return self.layout.leads(self.rank)
+        return self.dims.leads(self.rank)
 
-    def share(self, count: int) -> range:
-        """This rank's part of `count` rows. The first ranks take the remainder."""
-        each, extra = divmod(count, self.layout.readers)
+    def local_indices(self, count: int) -> range:
+        """Return this rank's part of `count` sequences. The first ranks take the remainder."""
+        each, extra = divmod(count, self.dims.readers)
         start = self.reader * each + min(self.reader, extra)
         return range(start, start + each + (self.reader < extra))
 
@@ -74,6 +74,10 @@ class World:
         dist.all_reduce(held, dist.ReduceOp.MAX, group=self.host_group)
         return int(held)
 
+    def barrier(self) -> None:
+        """Wait for all ranks on the host, where NCCL's timeout does not run."""
+        self.max(0)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
@@ -83,7 +87,7 @@ class World:
 
     def gather_readers(self, value: T) -> list[T]:
         """The same for what was found on a rank's rows, with no rows twice."""
-        return [each for rank, each in enumerate(self.gather(value)) if self.layout.leads(rank)]
+        return [each for rank, each in enumerate(self.gather(value)) if self.dims.leads(rank)]
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Do `work` once. The other ranks wait, and get its result."""
@@ -98,14 +102,14 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
-    def for_thread(self) -> "World":
+    def for_thread(self) -> "DistContext":
         """The same ranks over a connection of their own, so that a background thread can talk too."""
         group = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
         return replace(self, host_group=group)
 
 
 @contextmanager
-def joined(hardware: Hardware, layout: Layout | None = None) -> Iterator[World]:
+def joined(hardware: Hardware, dims: ParallelDims | None = None) -> Iterator[DistContext]:
     """Take this process's device, and join the other ranks if there are any."""
     place = cluster.place(hardware.nodes)
     device = torch.device(hardware.device_type)
@@ -120,7 +124,7 @@ def joined(hardware: Hardware, layout: Layout | None = None) -> Iterator[World]:
     if hardware.deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(hardware.deterministic)
     if place is None or place.size == 1:
-        yield World(device)
+        yield DistContext(device)
         return
     late = datetime.timedelta(seconds=hardware.timeout + 60)  # the watchdog comes first, and names the rank
     dist.init_process_group(
@@ -138,19 +142,19 @@ def joined(hardware: Hardware, layout: Layout | None = None) -> Iterator[World]:
             f"The ranks cannot reach each other over gloo ({error}). On every node, set GLOO_SOCKET_IFNAME to the "
             "network interface that joins them, such as eth0."
         ) from error
-    layout = layout or hardware.layouts[0]
+    dims = dims or hardware.candidate_dims[0]
     store = dist.PrefixStore(f"watchdog {next(_uses_of_store)}", _store().clone())  # type: ignore[attr-defined]
     store_on_rank_0 = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     watchdog = Watchdog(store, place.rank, place.size, hardware.timeout, store_on_rank_0)
-    with watchdog.running(), hardware.mesh.connected(device, layout) as meshes:
-        world = World(device, place.rank, layout, place.local_size, meshes, host_group, watchdog)
+    with watchdog.running(), hardware.mesh.connected(device, dims) as meshes:
+        world = DistContext(device, place.rank, dims, place.local_size, meshes, host_group, watchdog)
         yield world
         # Not after a failure: the others are then in some other collective, and this would wait for them.
-        world.max(0)
+        world.barrier()
     dist.destroy_process_group()
 
 
-def agreed(value: T) -> T:
+def broadcast(value: T) -> T:
     """Rank 0's value, such as a time stamp, on every rank. It needs no process group."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return value
@@ -163,7 +167,7 @@ def agreed(value: T) -> T:
 def wait_for_main() -> None:
     """Return on every rank once rank 0 has called this too, or has gone."""
     with suppress(RuntimeError):
-        agreed(None)
+        broadcast(None)
 
 
 def is_first_to_fail() -> bool:

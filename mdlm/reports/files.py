@@ -4,7 +4,7 @@ import io
 import warnings
 from pathlib import Path
 
-from mdlm import outputs
+from mdlm.core import outputs
 from mdlm.reports import tables
 from mdlm.reports.comparison import Comparison
 

@@ -17,8 +17,8 @@ import yaml
 from mdlm.checkpoint import run_record
 from mdlm.config import command
 from mdlm.config.environment import FROM_ENV
+from mdlm.core.metrics import METRICS, read_metrics
 from mdlm.errors import UserError
-from mdlm.metrics import METRICS, read_metrics
 from mdlm.sweeps import arm, settings
 
 _MARKS = {"config.yaml", METRICS}

@@ -11,7 +11,7 @@ import numpy as np
 from rich.live import Live
 from rich.text import Text
 
-from mdlm import console
+from mdlm.core import console
 from mdlm.sampling.canvas import Canvas
 
 GIVEN, MASKED, NEW, SETTLED = range(4)
@@ -28,7 +28,7 @@ def printable(text: str) -> str:
 
 
 @dataclass
-class Camera:
+class FrameRecorder:
     """Takes pictures of a canvas. Tokens revealed since the last one are new."""
 
     canvas: Canvas
@@ -53,7 +53,7 @@ class Camera:
 
 
 @contextmanager
-def live_view(camera: Camera, caption: str = "") -> Iterator[Callable[[], None]]:
+def live_view(camera: FrameRecorder, caption: str = "") -> Iterator[Callable[[], None]]:
     """Yields the function to call after each step. The view is erased at the end."""
     shown_at = 0.0
     with Live(console=console.out, auto_refresh=False, transient=True) as live:

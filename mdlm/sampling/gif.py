@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mdlm.sampling.display import GIVEN, MASKED, NEW, SETTLED, Camera, Frame
+from mdlm.sampling.display import GIVEN, MASKED, NEW, SETTLED, Frame, FrameRecorder
 
 _COLUMNS, _MAX_LINES, _MAX_FRAMES = 72, 40, 128
 _FONT_SIZE, _LINE_HEIGHT, _MARGIN = 16, 22, 16
@@ -11,8 +11,8 @@ _COLOURS = {GIVEN: (110, 200, 240), MASKED: (58, 64, 80), NEW: (255, 205, 70), S
 _SHADES = 8  # of each colour, for smooth letters in a small palette
 
 
-class Film:
-    def __init__(self, camera: Camera) -> None:
+class GifWriter:
+    def __init__(self, camera: FrameRecorder) -> None:
         self.camera, self.frames = camera, [camera.frame()]
         self.every, self.shot_at = 1, 0
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mdlm.sampling.canvas import Canvas
-from mdlm.sampling.network import Feed, Network
+from mdlm.sampling.network import DecodeRequest, Network
 
 FIRST_LENGTH = 16
 _LONGEST_PROBE = 32  # positions
@@ -21,7 +21,7 @@ def grow(network: Network, canvases: Sequence[Canvas]) -> None:
         for canvas in canvases:
             probe = min(_trailing_masks(canvas) // 4, _LONGEST_PROBE)
             wanted = np.arange(len(canvas) - probe, len(canvas))
-            feeds.append(Feed(0, canvas.tokens, canvas.masked, range(len(canvas)), wanted))
+            feeds.append(DecodeRequest(0, canvas.tokens, canvas.masked, range(len(canvas)), wanted))
         hidden = network.hidden(feeds).split([len(feed.wanted) for feed in feeds])
         too_short = []
         for canvas, states in zip(canvases, hidden, strict=True):

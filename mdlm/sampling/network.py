@@ -18,7 +18,7 @@ TOKENS_A_PASS = 8192
 
 
 @dataclass(frozen=True)
-class Feed:
+class DecodeRequest:
     """One row's part in a forward pass. Positions count from the start of its window."""
 
     row: int  # in the cache
@@ -63,7 +63,7 @@ class Network:
         spans = block_causal_spans(masked, self.context, size, self.factorization.block_length(self.context))
         return spans if self.model.cacheable else (replace(span, block=span.window) for span in spans)
 
-    def hidden(self, feeds: Sequence[Feed], caches: Sequence[KeyValues] | None = None) -> Tensor:
+    def hidden(self, feeds: Sequence[DecodeRequest], caches: Sequence[KeyValues] | None = None) -> Tensor:
         """One forward pass. (n, dim): the wanted positions of all feeds, in order."""
         if getattr(self.model, "shift", False):  # a token is read from the output before it
             feeds = [replace(feed, run=range(max(feed.run.start - 1, 0), feed.run.stop)) for feed in feeds]
@@ -98,7 +98,7 @@ class Network:
         with autocast(self.device, torch.float32):
             return self.model.logits(hidden.to(self.model.head().dtype))
 
-    def _input(self, feed: Feed) -> np.ndarray:
+    def _input(self, feed: DecodeRequest) -> np.ndarray:
         mask_id = self.model.vocabulary.mask_id
         tokens = np.where(feed.masked, mask_id, feed.tokens)
         return np.append(mask_id, tokens[:-1]) if isinstance(self.factorization, NextToken) else tokens

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mdlm.core.pixels import NO_LABEL
 from mdlm.errors import UserError
-from mdlm.pixels import NO_LABEL
 from mdlm.sampling.canvas import Canvas
 from mdlm.sampling.network import Network
 from mdlm.sampling.pictures import tiled

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from pydantic import Field, SkipValidation
 
-from mdlm import rng
 from mdlm.config.instantiate import checked
+from mdlm.core import rng
 from mdlm.errors import Count, NonNegative, UserError
 from mdlm.loss.scorer import autocast
 from mdlm.sampling.caches import Caching, ExactCache, KeyValues, NoCache
 from mdlm.sampling.canvas import Canvas
 from mdlm.sampling.growth import grow
-from mdlm.sampling.network import Feed, Network
+from mdlm.sampling.network import DecodeRequest, Network
 from mdlm.sampling.orders import Order, Random, ranks
 from mdlm.sampling.paces import Even, Move, Pace, Share, Threshold
 from mdlm.sampling.spans import Span
@@ -31,7 +31,7 @@ _CHUNK_LOGITS = 2**24
 
 @dataclass(frozen=True)
 class _Query:
-    feeds: list[Feed]  # the row and, under guidance, its twin with the condition masked
+    feeds: list[DecodeRequest]  # the row and, under guidance, its twin with the condition masked
     uniform: np.ndarray  # for each wanted position, the number that draws its candidate
     cached: bool
     opens_span: bool
@@ -164,10 +164,12 @@ class Sampler:
             if move.remask:
                 canvas.masked[shown] = random.random(len(shown)) < move.remask
 
-    def _feeds(self, canvas: Canvas, number: int, span: Span, run: range, wanted: np.ndarray) -> list[Feed]:
+    def _feeds(
+        self, canvas: Canvas, number: int, span: Span, run: range, wanted: np.ndarray
+    ) -> list[DecodeRequest]:
         start, window = span.window.start, slice(span.window.start, span.window.stop)
         run = range(run.start - start, run.stop - start)
-        feed = Feed(number, canvas.tokens[window], canvas.masked[window], run, wanted - start)
+        feed = DecodeRequest(number, canvas.tokens[window], canvas.masked[window], run, wanted - start)
         if not self.guidance:
             return [feed]
         unprompted = feed.masked | canvas.condition[window]

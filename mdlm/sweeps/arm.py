@@ -12,8 +12,8 @@ import pydantic
 from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.config.environment import FROM_ENV
 from mdlm.config.overrides import AUTO, typed_values
+from mdlm.core.outputs import writing
 from mdlm.errors import UserError
-from mdlm.outputs import writing
 from mdlm.sweeps import settings
 
 RECORD, _FORMAT, _VERSION = "arm.json", "mdlm-arm", 1

@@ -12,9 +12,9 @@ from mdlm.checkpoint import run_record
 from mdlm.config import command, environment
 from mdlm.config.multirun import Multirun
 from mdlm.config.stored import read_config, restore_group
+from mdlm.core.hub_client import arm_repo
 from mdlm.core.secrets import REDACTED
 from mdlm.errors import UserError
-from mdlm.hub_client import arm_repo
 from mdlm.parallel import cluster
 from mdlm.sweeps import locks, process, settings
 from mdlm.sweeps.arm import Arm, Ending, folder_of, from_earlier_release, name_of
@@ -109,8 +109,7 @@ class Job:
 
     def _check_data(self, folder: Path) -> None:
         """An arm's settings name its files, which may have been edited since it was trained."""
-        from mdlm.run.plan import downloads
-        from mdlm.training.resolve import open_corpus
+        from mdlm.training.resolve import downloads, open_corpus
 
         trained_on = run_record.setting(run_record.checkpoints_of(folder), "data")
         if not trained_on or downloads(self.config):

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from mdlm import console
+from mdlm.core import console
 from mdlm.core.secrets import scrub
 from mdlm.errors import UNFINISHED, Diverged, RankFailed, UserError
 from mdlm.parallel import signals, worker
@@ -19,16 +19,16 @@ from mdlm.sweeps.arm import Ending
 from mdlm.sweeps.locks import visible_gpus
 
 # Imported before the fork, which saves each arm several seconds.
-_SLOW_IMPORTS = ("mdlm.run.entry", "torch._dynamo", "matplotlib.figure")
+_SLOW_IMPORTS = ("mdlm.training.fit", "torch._dynamo", "matplotlib.figure")
 INTERRUPTED = Ending("stopped", reason="a signal")
 
 
 def train_here(config: dict[str, Any], overrides: list[str]) -> Ending:
-    from mdlm.run import entry
-    from mdlm.trainer import SIGNAL
+    from mdlm.training import fit
+    from mdlm.training.stopping import SIGNAL
 
     try:
-        outcome = entry.train(config, overrides)
+        outcome = fit.train(config, overrides)
     except SystemExit as asked:  # the ranks were stopped before they had anything to save
         if asked.code != UNFINISHED:
             raise

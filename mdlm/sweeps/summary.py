@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from mdlm import console
 from mdlm.config.multirun import Multirun
-from mdlm.outputs import write_whole
+from mdlm.core import console
+from mdlm.core.outputs import write_whole
 from mdlm.sweeps.arm import Ending
 
 log = logging.getLogger(__name__)

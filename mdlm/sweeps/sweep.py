@@ -17,9 +17,9 @@ from typing import Any
 
 import psutil
 
-from mdlm import console, outputs
 from mdlm.config import command
 from mdlm.config.multirun import Multirun
+from mdlm.core import console, outputs
 from mdlm.errors import UNFINISHED, UserError
 from mdlm.parallel import cluster, signals
 from mdlm.sweeps import checks, locks, process, summary
@@ -154,4 +154,4 @@ def _agreed(folder: Path) -> Path:
     from mdlm.parallel import launch, world
 
     with launch.under_launcher(nodes=1):
-        return Path(world.agreed(str(folder)))
+        return Path(world.broadcast(str(folder)))

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from mdlm.metrics import METRICS, iter_metrics, parse_record
-from mdlm.outputs import write_whole
+from mdlm.core.metrics import METRICS, iter_metrics, parse_record
+from mdlm.core.outputs import write_whole
 from mdlm.tracking import curves
 from mdlm.tracking.tracker import Run, Table, Tracker, as_text
 

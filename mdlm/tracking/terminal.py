@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from mdlm import console
+from mdlm.core import console
 from mdlm.tracking.tracker import Tracker
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
+from mdlm.core.metrics import iter_metrics
 from mdlm.errors import Positive
-from mdlm.metrics import iter_metrics
 from mdlm.tracking.tracker import Run, Table, Tracker, require
 
 log = logging.getLogger(__name__)

@@ -5,18 +5,15 @@ import math
 import pkgutil
 from typing import Any
 
-import torch
-
 from mdlm.config.command import Config
 from mdlm.config.instantiate import instantiate, validated
 from mdlm.config.overrides import AUTO
-from mdlm.data import Corpus, RowStream
+from mdlm.data import Corpus, SequenceStream
 from mdlm.data.chat_source import SHORT_TAIL, ChatSource
 from mdlm.errors import Count, Positive, UserError
-from mdlm.models import Denoiser
 from mdlm.optim import MuonAdamW
 from mdlm.training import scaling
-from mdlm.vocabulary import Vocabulary
+from mdlm.training.components import meta_model
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 
@@ -149,33 +146,24 @@ def _measure(model: dict[str, Any], corpus: Corpus) -> tuple[int, int]:
     return built.head().shape[1], sum(parameter.numel() for parameter in built.layers.parameters())
 
 
-def meta_model(model: dict[str, Any], vocabulary: Vocabulary) -> Denoiser:
-    """Build the network on the meta device, where it has shapes and no storage."""
-    with torch.device("meta"):
-        built = instantiate(model, "model", vocabulary=vocabulary)
-    if not isinstance(built, Denoiser):
-        raise UserError(f"model._target_={model['_target_']} must subclass mdlm.models.Denoiser.")
-    return built
-
-
 def _position_table(model: dict[str, Any]) -> int | None:
     length = model.get("learned_positions")
     return length if type(length) is int else None  # an image model's is a switch
 
 
-def _stream(config: Config, corpus: Corpus) -> RowStream:
+def _stream(config: Config, corpus: Corpus) -> SequenceStream:
     """Lay out the run. A stored config has its steps beside the tokens or epochs that they came from."""
     trainer, curriculum = config["trainer"], instantiate(config["curriculum"], "curriculum")
     shape = {"seed": 0, "batch_size": trainer["batch_size"], "seq_len": trainer["seq_len"]}
     given = {key: trainer[key] for key in LENGTH_KEYS if trainer[key] is not None}
-    streams = [RowStream(corpus, curriculum, **shape, **{key: value}) for key, value in given.items()]
+    streams = [SequenceStream(corpus, curriculum, **shape, **{key: value}) for key, value in given.items()]
     if len({stream.steps for stream in streams}) > 1:
         keys = " or ".join(f"trainer.{key}" for key in given)
         raise UserError(f"Set {keys}: one of them, and the other to null.")
     return streams[0]
 
 
-def _learning_rate(config: Config, width: int, stream: RowStream) -> float:
+def _learning_rate(config: Config, width: int, stream: SequenceStream) -> float:
     optimizer = config["optimizer"]
     target = pkgutil.resolve_name(optimizer["_target_"])
     is_muon = isinstance(target, type) and issubclass(target, MuonAdamW)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from mdlm.batch import Batch
-from mdlm.learner import Learner
-from mdlm.parallel.holdings import local
+from mdlm.parallel.shards import local
+from mdlm.training.trainer import Trainer
 
 _PROBE_MICRO_BATCHES = 4
 _MAX_LOSS_RATIO = 2  # to a uniform guess, or to the first step's loss if that was higher
@@ -15,40 +15,43 @@ _MAX_WEIGHT_GROWTH = 1000  # of the largest weight, since the last healthy state
 
 
 class HealthCheck:
-    """Runs the first step's micro-batches again, forward and backward. All ranks call it alike."""
+    """Runs the first step's micro-batches again, forward and backward. Every rank calls it."""
 
-    def __init__(self, learner: Learner) -> None:
-        self.learner = learner
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
         self.probe: Sequence[Batch] = ()
         self.latest: Sequence[Batch] = ()
         self.first_loss = torch.tensor(math.nan)  # of the probe; NaN if its step was skipped
-        self.uniform_loss = math.log(learner.replica.plain.vocabulary.size)
+        self.uniform_loss = math.log(trainer.state.model.plain.vocabulary.size)
         self.healthy_weight = self._largest_weight()
 
-    def after_step(self, batches: Sequence[Batch]) -> None:
-        """Read nothing back from the device."""
-        self.latest = batches[: max(_PROBE_MICRO_BATCHES, self.learner.world.layout.pipeline)]
+    def note_step(self, batches: Sequence[Batch]) -> None:
+        """Keep some micro-batches of the step that has just run, without waiting for the device."""
+        self.latest = batches[: max(_PROBE_MICRO_BATCHES, self.trainer.world.dims.pipeline)]
         if not self.probe:
             self.probe = self.latest
-            self.first_loss = self._mean_loss(self.probe).where(self.learner.skipped[1] == 0, math.nan)
+            self.first_loss = self._mean_loss(self.probe).where(self.trainer.state.skipped[1] == 0, math.nan)
 
     def find_problem(self, step: int, nelbo: float | None) -> str | None:
-        learner = self.learner
-        if learner.skipped_in_a_row > 1:
-            return f"the loss or gradient was not finite in {learner.skipped_in_a_row} steps in a row"
-        if (skipped := int(learner.skipped[0])) > step / 2:
+        """Return why the present weights must not be saved, or None."""
+        state = self.trainer.state
+        if state.skipped_in_a_row > 1:
+            return f"the loss or gradient was not finite in {state.skipped_in_a_row} steps in a row"
+        if (skipped := int(state.skipped[0])) > step / 2:
             return f"the loss or gradient was not finite in {skipped} of {step} steps"
         if nelbo is not None and not math.isfinite(nelbo):
             return "val/nelbo is not finite"
-        if not (largest := self._largest_weight()) <= _MAX_WEIGHT_GROWTH * max(self.healthy_weight, 1):
+        largest = self._largest_weight()
+        if largest > _MAX_WEIGHT_GROWTH * max(self.healthy_weight, 1):
             return f"a weight has grown to {largest:.3g}"
+
         first_loss = float(self.first_loss)
         probe = self.probe
         if not math.isfinite(first_loss):  # those batches may be at fault
             probe = self.latest
             first_loss = 0.0
-        is_finite = bool(learner.backward(probe))
-        learner.optimizer.zero_grad()
+        is_finite = bool(self.trainer.backward(probe))
+        state.optimizer.zero_grad()
         if not is_finite:
             return "the weights give a loss or gradient that is not finite"
         if (loss := float(self._mean_loss(probe))) > _MAX_LOSS_RATIO * max(self.uniform_loss, first_loss):
@@ -57,11 +60,11 @@ class HealthCheck:
         return None
 
     def _mean_loss(self, batches: Sequence[Batch]) -> torch.Tensor:
-        """Return the unweighted mean cross-entropy of `batches`, with which the latest backward pass began."""
-        world = self.learner.world
+        """Return the unweighted mean loss of `batches`, with which the latest backward pass began."""
+        world = self.trainer.world
         sums = torch.zeros(2, device=world.device)
         if world.leads:
-            for batch, weighted_losses in zip(batches, self.learner.shares, strict=False):
+            for batch, weighted_losses in zip(batches, self.trainer.output.token_losses, strict=False):
                 weights = batch.weights.to(world.device, non_blocking=True)
                 sums[0] += (weighted_losses.detach() / weights).where(weights != 0, 0).sum()
                 sums[1] += (weights != 0).sum()
@@ -69,7 +72,8 @@ class HealthCheck:
         return total / count.clamp_min(1)
 
     def _largest_weight(self) -> float:
-        values = [local(weight.detach()) for weight in self.learner.weights.values()]
+        """Return the largest absolute weight on any rank. NaN counts as infinite."""
+        values = [local(weight.detach()) for weight in self.trainer.state.model.weights.values()]
         largest = [value.abs().max() for value in values if value.numel()]
-        mine = torch.stack(largest).max().nan_to_num(math.inf, math.inf).item() if largest else 0.0
-        return max(self.learner.world.gather(mine))
+        here = torch.stack(largest).max().nan_to_num(math.inf, math.inf).item() if largest else 0.0
+        return max(self.trainer.world.gather(here))

@@ -9,7 +9,6 @@ from typing import Any
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.locate import locate
 from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, read_tokenizer, recipe_of
-from mdlm.checkpoint.run_record import own_checkpoints
 from mdlm.config.environment import is_reference
 from mdlm.config.instantiate import accepts, instantiate, locate_target
 from mdlm.config.overrides import AUTO
@@ -69,7 +68,7 @@ def inherit(config: dict[str, Any], typed: dict[str, str]) -> None:
 def _own_checkpoint(config: Mapping[str, Any]) -> Path | None:
     if config["run_dir"] is not None:
         run_dir = RunDir.of(config)
-        for own in own_checkpoints(run_dir.path, run_dir.root) or folders.finished(run_dir.root):
+        for own in run_dir.own_checkpoints() or folders.finished(run_dir.root):
             with suppress(UserError):
                 read_tokenizer(own)
                 return own
@@ -88,8 +87,8 @@ def _architecture(
                 if key != "_target_" and (key not in model or "model" not in typed) and accepts(model, key)
             }
         return _overlaid(model | inherited, model, typed, "model")
-    target, nested = stored.model.get("_target_"), "_target_" in str(list(stored.model.values()))
-    if not stored.has_own_network and (target != model["_target_"] or nested):
+    target = stored.model.get("_target_")
+    if not stored.has_own_network and (target != model["_target_"] or stored.has_nested_code):
         raise UserError(
             f"{source} holds a {target}, and a stored file may not choose the code that runs. "
             "Name the architecture yourself, with model=NAME."
@@ -147,13 +146,14 @@ def check_vocabulary(source: Path, corpus: Corpus) -> None:
             f"{corpus.vocabulary.image or 'text'}. Name data of the model's kind, or start without it."
         )
     if stored.vocabulary != corpus.vocabulary:
-        raise UserError(
+        message = (
             f"{source} has {stored.vocab_size} tokens and mask id {stored.mask_id}; the data has "
             f"{corpus.vocabulary.size} and {corpus.vocabulary.mask_id}. "
             f"Set data.vocab_size={stored.vocab_size} data.mask_id={stored.mask_id}."
-            + " It has no tokenizer, so for text name its own with data.tokenizer."
-            * bool(ours and not theirs)
         )
+        if ours and not theirs:
+            message += " It has no tokenizer, so for text name its own with data.tokenizer."
+        raise UserError(message)
 
 
 def _same_ids(one: Tokenizer, other: Tokenizer) -> bool:

@@ -3,7 +3,8 @@
 import copy
 import logging
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,15 @@ from mdlm.config.command import Config
 from mdlm.config.files import CONF
 from mdlm.config.instantiate import check_component, check_group, instantiate
 from mdlm.config.overrides import AUTO, is_demo_data, typed_values
+from mdlm.config.settings import hub_settings
+from mdlm.core.hub_client import Unreachable
 from mdlm.data import Corpus, Files, Tokenizer, load_tokenizer
 from mdlm.data.bpe import BPE, suitable_vocab_size
 from mdlm.data.remote import is_remote
 from mdlm.errors import UserError
-from mdlm.hub_client import Unreachable
+from mdlm.hub.uploads import stored_settings
 from mdlm.training import init_checkpoint, scaling
+from mdlm.training.components import check_without_data
 from mdlm.training.derive import LENGTH_KEYS, derive, with_placeholders
 from mdlm.training.stored_run import LEARNING_GROUPS, OBJECTIVE_PARTS, continue_with, find_stored_run
 
@@ -39,41 +43,73 @@ class Resolved:
 def resolve(
     composed: Config,
     overrides: list[str],
-    check: Callable[[Config], object],
-    hub_settings: dict[str, Any] | None = None,
     corpus: Corpus | None = None,
+    before_download: Callable[[Resolved], None] | None = None,
 ) -> Resolved:
-    """`check` sees a provisional config before any data is fetched, so that a mistake does not wait for it.
-
-    `hub_settings` are those of the newest checkpoint in `hub.repo_id`. A given `corpus` replaces the `data` group.
-    """
-    config, typed = copy.deepcopy(composed), typed_values(overrides)
+    """A given `corpus` replaces the `data` group. `before_download` sees the run as a dry run would plan it."""
+    config = copy.deepcopy(composed)
+    typed = typed_values(overrides)
     for group in ("trainer", "save", "hub"):
         check_group(config[group], group)
     for group in (*LEARNING_GROUPS, "data"):
         check_component(config.get(group), group)
 
-    stored = find_stored_run(config, typed, hub_settings)
+    # A run that exists, in its folder or on the Hub, continues with its own settings.
+    _read_repo_variable(config, typed)
+    stored = find_stored_run(config, typed, stored_settings(hub_settings(config), config["dry_run"]))
     if stored:
         config = continue_with(stored, config, typed)
     else:
         require_init_checkpoint(config, typed)
+    has_saved = bool(stored and stored.settings)
     _prefer_typed_length(config["trainer"], typed)
     init_checkpoint.inherit(config, typed)
-    check(with_placeholders(config))
+
+    # Mistakes are refused before any data is fetched.
+    check_without_data(with_placeholders(config), needs_data_path=corpus is None)
     _warn_of_unused_groups(config, typed)
     _choose_packing(config["data"], typed)
+    if corpus is not None:
+        return _derive(config, config, corpus)
 
-    given = copy.deepcopy(config)
-    if corpus is None:
-        is_automatic = typed.get("recipe", AUTO) == AUTO and not is_demo_data(config)
-        if not (stored and stored.settings):
-            _limit_download(config)
-        _choose_bpe(config, by_default=is_automatic and not (stored and stored.settings))
-        corpus = open_corpus(config, _tokenizer_to_check(config, typed))
+    if before_download and downloads(config) and not config["dry_run"]:
+        before_download(_with_corpus(config | {"dry_run": True}, typed, has_saved))
+    if is_demo_data(config):
+        log.info("This is the bundled demo text. Name your own with data.path=FILE_OR_FOLDER.")
+    return _with_corpus(config, typed, has_saved)
+
+
+def downloads(config: Mapping[str, Any]) -> dict[str, str]:
+    """Return the data's remote addresses, by key."""
+    data = config["data"] if isinstance(config["data"], dict) else {}
+    return {f"data.{key}": data[key] for key in ("path", "val_path") if is_remote(str(data.get(key)))}
+
+
+def _with_corpus(given: Config, typed: dict[str, str], has_saved: bool) -> Resolved:
+    """Choose the tokenizer, and fetch and tokenise the data. A dry run gets a synthetic corpus for remote data."""
+    config = copy.deepcopy(given)
+    is_automatic = typed.get("recipe", AUTO) == AUTO and not is_demo_data(config)
+    if not has_saved:
+        _limit_download(config)
+    _choose_bpe(config, by_default=is_automatic and not has_saved)
+    return _derive(given, config, open_corpus(config, _tokenizer_to_check(config, typed)))
+
+
+def _derive(given: Config, config: Config, corpus: Corpus) -> Resolved:
     source = init_checkpoint.folder(config)
-    config = derive(config, corpus, ModelConfig.read(source).context if source else None)
-    return Resolved(config, corpus, _differences(given, config))
+    final = derive(config, corpus, ModelConfig.read(source).context if source else None)
+    return Resolved(final, corpus, _differences(given, final))
+
+
+def _read_repo_variable(config: Config, typed: dict[str, str]) -> None:
+    """A variable that was exported for another tool must not send a run anywhere, except from a rented machine."""
+    repo_id = os.environ.get("HF_REPO_ID")
+    if not repo_id or config["hub"].get("repo_id") or "hub.repo_id" in typed:
+        return
+    if {"JOB_ID", "ACCELERATOR"} <= os.environ.keys():  # Hugging Face Jobs sets both
+        config["hub"]["repo_id"] = repo_id
+    else:
+        log.info("$HF_REPO_ID is set, but only hub.repo_id says where a run is uploaded.")
 
 
 def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
@@ -82,7 +118,7 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
 
 
 def _tokenizer_to_check(config: Config, typed: dict[str, str]) -> Tokenizer | None:
-    """A dry run's stand-in corpus must fit the named tokenizer. Our own recipes do, and so are planned offline."""
+    """A dry run's synthetic corpus must fit the named tokenizer. Our own recipes do, and so are planned offline."""
     name = config["data"].get("tokenizer")
     is_our_recipe = (CONF / "recipe" / f"{typed.get('recipe', AUTO)}.yaml").exists()
     is_ours = is_our_recipe and not typed.keys() & {"data", "data.tokenizer", "data.vocab_size"}
@@ -96,9 +132,7 @@ def require_init_checkpoint(config: Config, typed: dict[str, str]) -> None:
     recipe = typed.get("recipe")
     if recipe not in _FINE_TUNING_RECIPES or config["init_from"] or config["resume_from"]:
         return
-    if (
-        recipe == "sft_36b" and config["dry_run"]
-    ):  # it names its architecture, so it can be planned without weights
+    if recipe == "sft_36b" and config["dry_run"]:  # it names its architecture, so it needs no weights
         return
     raise UserError(
         f"recipe={recipe} fine-tunes a model, and none is named. Add init_from=RUN_OR_MODEL, "

@@ -20,8 +20,8 @@ from mdlm.checkpoint.run_record import OWNER, RunRecord
 from mdlm.config import environment
 from mdlm.config.stored import RUN_CONFIG
 from mdlm.core.locks import try_lock
+from mdlm.core.outputs import write_whole, writing
 from mdlm.errors import UserError
-from mdlm.outputs import write_whole, writing
 
 _WRITTEN = (RUN_CONFIG, "metrics.jsonl", "curves.png", "model")
 _PACKAGES = ("torch", "numpy", "hydra-core", "tokenizers", "safetensors")
@@ -44,6 +44,13 @@ class RunDir:
         other = Path(str(config["resume_from"])).expanduser() if config["resume_from"] else None
         return RunDir(path, folders.root_for(path, config["save"]["dir"]), other)
 
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    def own_checkpoints(self) -> list[Path]:
+        return run_record.own_checkpoints(self.path, self.root)
+
     def checkpoints(self, hub_run_id: Callable[[], str | None] = lambda: None) -> list[Path]:
         """Return the checkpoints that this run continues from, newest first. Another run's are refused."""
         record = RunRecord.read(self.path)
@@ -52,7 +59,7 @@ class RunDir:
                 f"run_dir={self.path} holds a {theirs[0]} that no run wrote. Name an empty or a new folder."
             )
         found = folders.finished(self.root)
-        own = run_record.own_checkpoints(self.path, self.root)
+        own = self.own_checkpoints()
         if found and (owner := self._living_owner()):
             raise UserError(
                 f"{self.root} holds the checkpoints of the run in {owner}. Give each run its own save.dir; "

@@ -23,7 +23,7 @@ from mdlm.errors import UserError
 from mdlm.training.run_dir import RunDir
 
 OBJECTIVE_PARTS = ("masking", "time_sampling", "weighting")
-LEARNING_GROUPS = ("model", "optimizer", "lr_schedule", "curriculum", "objective", *OBJECTIVE_PARTS)
+LEARNING_GROUPS = ("task", "model", "optimizer", "lr_schedule", "curriculum", "objective", *OBJECTIVE_PARTS)
 LEARNING_KEYS = ("batch_size", "seq_len", "grad_clip", "ema_decay", "steps")  # in `trainer`
 BPE_KEYS = ("tokenizer", "vocab_size")  # in `data`; a checkpoint has them if its run trained a BPE
 READING_KEYS = ("version", "max_gb")  # in `data`; they decide which tokens the same path gives
@@ -78,7 +78,7 @@ def continue_with(stored: StoredRun, composed: Config, typed: dict[str, str]) ->
     replaced = [key for key in [*typed, *_OF_ONE_START] if key not in kept_options]
     stored_config = _restored(stored, replaced)
     _check_resume_from(stored, stored_config, composed)
-    before = _overlay(copy.deepcopy(composed), copy.deepcopy(stored_config))
+    before = copy.deepcopy(composed | stored_config)
     _apply_settings(before, stored.settings)
     if stored_config and stored.settings:  # it may have been lengthened since it last saved
         before["trainer"]["steps"] = max(
@@ -187,19 +187,6 @@ def _newest_settings(checkpoints: list[Path]) -> dict[str, Any]:
     return {}
 
 
-def _overlay(composed: Config, stored: Config) -> Config:
-    """Return `stored`, with the keys that it lacks taken from `composed`."""
-    config = composed | stored
-    for key in ("trainer", "save", "hub"):
-        config[key] = composed[key] | stored.get(key, {})
-    if (
-        config["data"].get("_target_") == composed["data"].get("_target_")
-        and "named_sources" in composed["data"]
-    ):
-        config["data"].setdefault("named_sources", composed["data"]["named_sources"])
-    return config
-
-
 def _apply_settings(config: Config, settings: dict[str, Any]) -> None:
     """Put a checkpoint's settings into `config`."""
     links = _objective_links(config)
@@ -223,8 +210,8 @@ def _apply_settings(config: Config, settings: dict[str, Any]) -> None:
             group, _, name = key.rpartition(".")
             (config[group] if group else config)[name] = settings[key]
     if settings and config["data"].get("_target_") == "mdlm.data.Files":
-        config["data"]["version"] = settings.get("data.version", 1)
-        config["data"]["max_gb"] = settings.get("data.max_gb")
+        config["data"]["version"] = settings["data.version"]
+        config["data"]["max_gb"] = settings["data.max_gb"]
         for key, default in _CHAT_DEFAULTS_OF_FIRST_RELEASE.items():
             if config["data"]["version"] == 1 and config["data"].get(key) is None:
                 config["data"][key] = default

@@ -19,7 +19,7 @@ from mdlm.errors import UserError
 from mdlm.sampling import Sampler
 from mdlm.vocabulary import Vocabulary
 from tests.checkpoint.pretrained import IDS, assert_same, edit_config, saved, transformers
-from tests.toys import TINY, setup_of, train
+from tests.toys import TINY, spec_of, train
 
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 50.0}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0, **STRETCHED}
@@ -97,27 +97,27 @@ def test_the_shift_survives_training_saving_and_sampling(llama, tmp_path):
     assert_same(opened.logits(IDS)[:, 1:], all_see_all)
     assert (opened.context, opened.trained_length) == (theirs.config.max_position_embeddings, 16)
     with pytest.raises(UserError, match="two places back"):
-        setup_of(*keys, "objective=autoregressive", "model.shift=true")
+        spec_of(*keys, "objective=autoregressive", "model.shift=true")
 
 
 def test_typed_keys_lie_over_the_stored_architecture(copy):
     edit_config(copy, rope_parameters=YARN)
-    model = setup_of(f"init_from={copy}", "+model.rope_scaling.factor=8", "model.shift=false").blueprint
+    model = spec_of(f"init_from={copy}", "+model.rope_scaling.factor=8", "model.shift=false").meta_model
     assert (model.rope_scaling.kind, model.rope_scaling.factor, model.shift) == ("yarn", 8, False)
-    assert setup_of(f"init_from={copy}", "model=tiny").blueprint.shift
+    assert spec_of(f"init_from={copy}", "model=tiny").meta_model.shift
     for mistake in ("+model.rope_scaling.factr=8", "+model.rope_scaling.factor=0", "model.head_dim=5"):
         with pytest.raises(UserError, match=r"model\.(rope_scaling|head_dim)="):
-            setup_of(f"init_from={copy}", mistake)
+            spec_of(f"init_from={copy}", mistake)
 
 
 def test_a_stored_class_of_our_own_needs_no_model_key(llama, tmp_path):
     shutil.copytree(mdlm.load(llama[0]).origin["folder"], tmp_path / "model")
     model, other_name = ModelConfig.read(tmp_path / "model").model, "mdlm.models.transformer.Transformer"
     edit_config(tmp_path / "model", model=model | {"_target_": other_name})
-    assert setup_of(f"init_from={tmp_path}").config["model"]["_target_"] == other_name
+    assert spec_of(f"init_from={tmp_path}").config["model"]["_target_"] == other_name
     edit_config(tmp_path / "model", model=model | {"_target_": "mdlm.models.Projection"})
     with pytest.raises(UserError, match="may not choose the code"):
-        setup_of(f"init_from={tmp_path}")
+        spec_of(f"init_from={tmp_path}")
 
 
 def test_the_smollm2_option_is_what_its_published_config_says():
@@ -157,7 +157,7 @@ def test_the_seed_oss_option_is_what_its_published_config_says():
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(copy, changes, message):
     edit_config(copy, **changes)
-    for attempt in (lambda: mdlm.load(copy), lambda: setup_of(f"init_from={copy}", "dry_run=true")):
+    for attempt in (lambda: mdlm.load(copy), lambda: spec_of(f"init_from={copy}", "dry_run=true")):
         with pytest.raises(UserError, match=message):
             attempt()
 
@@ -221,7 +221,7 @@ def hub(tmp_path, monkeypatch):
 
 def test_a_dry_run_fetches_no_weights_and_a_real_one_fetches_them_once(hub):
     theirs, fetched = hub
-    assert setup_of("init_from=some/model", "dry_run=true").blueprint.head().shape == (257, 24)
+    assert spec_of("init_from=some/model", "dry_run=true").meta_model.head().shape == (257, 24)
     assert not [name for name in fetched if name.endswith(".safetensors")]
     assert not list(Path(os.environ["MDLM_CACHE"]).rglob("*.safetensors"))
     for _ in range(2):

@@ -3,8 +3,8 @@
 import pytest
 from torch import nn
 
-from mdlm.learner import Learner
 from mdlm.models import Denoiser, Role
+from mdlm.training.trainer import Trainer
 from tests.toys import train, weights_of
 
 
@@ -25,14 +25,14 @@ class OneLayer(Denoiser):
 
 @pytest.mark.parametrize(("matrix", "role"), [(True, Role.HIDDEN), (False, Role.VECTOR)])
 def test_every_group_keeps_its_settings_and_its_state(tmp_path, monkeypatch, matrix, role):
-    update, seen = Learner.update, []
+    update, seen = Trainer.update, []
 
-    def watched(learner, step, batches):
-        update(learner, step, batches)
-        groups = learner.optimizer.param_groups
+    def watched(trainer, step, batches):
+        update(trainer, step, batches)
+        groups = trainer.state.optimizer.param_groups
         seen.append({each["role"]: (each["lr"], each["betas"], each["weight_decay"]) for each in groups})
 
-    monkeypatch.setattr(Learner, "update", watched)
+    monkeypatch.setattr(Trainer, "update", watched)
     keys = [f"model._target_={__name__}.OneLayer", f"+model.matrix={matrix}", "lr_schedule=constant"]
     keys += ["optimizer.lr=0.02", "optimizer.adamw_lr_scale=0.5", "optimizer.betas=[0.5,0.6]"]
     keys += ["optimizer.weight_decay=0.3"]

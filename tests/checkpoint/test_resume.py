@@ -16,7 +16,7 @@ from mdlm.checkpoint.model import write_weights
 from mdlm.errors import UserError
 from mdlm.tracking import read_metrics
 from mdlm.training import run_dir
-from tests.toys import ROOT, setup_of, train, weights_of
+from tests.toys import ROOT, spec_of, train, weights_of
 
 EVERY_STEP = ["save.every=1", "save.keep=9"]
 
@@ -308,7 +308,7 @@ def test_a_stored_config_cannot_run_code(whole, tmp_path, monkeypatch, recipe):
     with pytest.raises(UserError, match="trust_code"):
         mdlm.load(path.parent)
     with pytest.raises(UserError, match="may not choose the code"):
-        setup_of(f"init_from={path.parent}")
+        spec_of(f"init_from={path.parent}")
     assert not (tmp_path / "planted").exists()
 
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from mdlm.compat.train import translate
 from mdlm.config.command import compose
-from mdlm.run import entry
-from mdlm.train import LITERAL
+from mdlm.config.overrides import TRAIN_LITERAL_KEYS
+from mdlm.training import fit
 
 
 def write_shards(folder, *names, tokens=4000):
@@ -17,9 +17,9 @@ def write_shards(folder, *names, tokens=4000):
 
 def config_of(flags):
     command = translate(flags.split())
-    return compose(command.name, command.overrides, LITERAL)
+    return compose(command.name, command.overrides, TRAIN_LITERAL_KEYS)
 
 
 def run(flags):
     overrides = translate([*flags.split(), "hardware.device=cpu", "hardware.precision=fp32"]).overrides
-    return entry.train(compose("train", overrides, LITERAL), overrides)
+    return fit.train(compose("train", overrides, TRAIN_LITERAL_KEYS), overrides)

@@ -17,11 +17,11 @@ from mdlm.config.command import CONF
 from mdlm.config.instantiate import instantiate
 from mdlm.errors import UserError
 from mdlm.models import Role
-from mdlm.optim import WholeMatrices
-from mdlm.run import timing
+from mdlm.optim import WholeMatrices, parameter_groups
 from mdlm.tracking import read_metrics
+from mdlm.training.benchmark import benchmark
 from tests.compat.running import config_of, run, write_shards
-from tests.toys import ROOT, environment, full_size_setup
+from tests.toys import ROOT, environment, full_size_spec
 
 DOMAINS = ["fineweb-edu", "dclm", "finemath", "cosmopedia", "python-edu"]
 SMALL = "--d 8 --num_heads 1 --head_dim 4 --mlp_hidden_dim 8 --layers_per_block 1 --seq_len 12 --batch_size 2"
@@ -39,8 +39,8 @@ def a_bare_machine(tmp_path, monkeypatch):
     write_shards(tmp_path / "sftdata", *names, "dclm_val_0.bin", "dclm/medieval.bin", tokens=20_000)
 
 
-def setup_of(flags=""):
-    return full_size_setup(*translate(f"--data_dir sftdata --local_ssd_dir ssd {flags}".split()).overrides)
+def spec_of(flags=""):
+    return full_size_spec(*translate(f"--data_dir sftdata --local_ssd_dir ssd {flags}".split()).overrides)
 
 
 def test_every_flag_is_known_and_documented():
@@ -51,26 +51,26 @@ def test_every_flag_is_known_and_documented():
 
 def test_the_defaults(caplog):
     with caplog.at_level("INFO"):
-        setup = setup_of()
+        spec = spec_of()
     assert re.findall(r"shards(?: found)?: (\d)", caplog.text) == ["8", "6", "1", "1"]
-    stream, model = setup.make_stream(), setup.blueprint
-    assert DEFAULT_SIZES.items() <= setup.config["model"].items()
-    assert (stream.steps, setup.run.seed, setup.objective.factorization.block_size) == (85_000, 42, 20)
-    assert (model.vocabulary.size, model.vocabulary.mask_id, setup.trainer.grad_clip) == (49_152, 49_151, 1)
+    stream, model = spec.stream, spec.meta_model
+    assert DEFAULT_SIZES.items() <= spec.config["model"].items()
+    assert (stream.steps, spec.run.seed, spec.objective.factorization.block_size) == (85_000, 42, 20)
+    assert (model.vocabulary.size, model.vocabulary.mask_id, spec.trainer.grad_clip) == (49_152, 49_151, 1)
     assert (stream.shape(75_000), stream.shape(75_001)) == ((512, 2048), (256, 4096))
     for step, rows in {1: [238, 179, 49, 31, 15, 0], 65_000: [219, 165, 45, 28, 14, 41]}.items():
         assert [512 * stream.shares(step)[name] for name in (*DOMAINS, "sft")] == pytest.approx(rows, abs=1)
     shares = {1: 0.001, 2: 0.001, 501: 0.5, 1001: 1, 76_501: 1, 80_751: 0.56, 85_000: 0.12}
-    assert {step: setup.lr_schedule(step, 85_000) for step in shares} == pytest.approx(shares, abs=1e-6)
-    assert setup.lr_schedule(76_502, 85_000) < 1
+    assert {step: spec.lr_schedule(step, 85_000) for step in shares} == pytest.approx(shares, abs=1e-6)
+    assert spec.lr_schedule(76_502, 85_000) < 1
 
 
 @pytest.mark.parametrize(
     ("flags", "hidden", "rest"), [("", 1, 0.5), ("--optimizer adamw", 1, 1), ("--train_block 0", 1, 1)]
 )
 def test_the_rate_and_decay_of_each_kind_of_parameter(flags, hidden, rest):
-    setup = setup_of(f"--lr 1 --weight_decay 0.25 {flags}")
-    groups = setup.make_optimizer(setup.blueprint, WholeMatrices()).param_groups
+    spec = spec_of(f"--lr 1 --weight_decay 0.25 {flags}")
+    groups = spec.make_optimizer(parameter_groups(spec.meta_model, WholeMatrices())).param_groups
     assert {group["role"]: (group["lr"], group["weight_decay"]) for group in groups} == {
         Role.HIDDEN: (hidden, 0.25),
         Role.CONDITIONING: (rest, 0.25),
@@ -97,9 +97,7 @@ def test_other_schedules(flags, step, share):
 
 @pytest.mark.parametrize("switch", [100, 45_000])
 def test_only_the_switch_to_long_rows_moves(switch):
-    stream = setup_of(
-        f"--context_ext_step {switch} --total_steps 80000 --seq_len 512 --batch 2000"
-    ).make_stream()
+    stream = spec_of(f"--context_ext_step {switch} --total_steps 80000 --seq_len 512 --batch 2000").stream
     assert (stream.shape(switch), stream.shape(switch + 1)) == ((2000, 512), (1000, 4096))
     shares = [stream.shares(step)["sft"] for step in (25_000, 35_000, 55_000, 66_000)]
     assert shares == pytest.approx([0, 0.02, 0.06, 0.08], abs=0.0011)
@@ -140,7 +138,7 @@ def test_the_search_for_the_data(tmp_path, monkeypatch):
     address = "--data_dir https://huggingface.co/datasets/me/mine/tree/main --download_pattern *_val_*.bin"
     assert found(address)[0] == "hf://datasets/me/mine@main/*_val_*.bin"
     assert found("--data_dir hf://datasets/me/mine@v1/")[0] == "hf://datasets/me/mine@v1/*.bin"
-    setup_of("--clone_to_ssd")
+    spec_of("--clone_to_ssd")
     assert len(list(tmp_path.glob("ssd/.staged/**/*.bin"))) == 8
     for name, variable in (("data", None), ("b", "TORCHDIFF_DATA_DIR"), ("a", "DATA_DIR"), ("ssd", None)):
         write_shards(tmp_path / name, "deep/x.bin")
@@ -177,7 +175,7 @@ def test_a_mistake_is_named_by_its_flag(tmp_path, flags, message):
 @pytest.mark.parametrize(("name", "source"), [("x_val_0.bin", "general"), ("smoltalk_0.bin", "sft")])
 def test_a_corpus_without_pretraining_shards_is_still_trained_on(tmp_path, name, source):
     write_shards(tmp_path / "only", name)
-    assert setup_of(f"--data_dir only {TINY} --total_steps 9").make_stream().shares(1) == {source: 1}
+    assert spec_of(f"--data_dir only {TINY} --total_steps 9").stream.shares(1) == {source: 1}
 
 
 def test_training_on_by_torchdiffs_file_names(tmp_path):
@@ -213,7 +211,7 @@ def test_the_benchmark_needs_no_corpus():
     config = config_of(f"--mode bench --synthetic_bench --no_compile --bench_steps 2 --bench_warmup 1 {TINY}")
     job = {key: config.pop(key) for key in ("warmup", "timed", "output")}
     assert (job["warmup"], job["timed"]) == (3, 2)
-    assert timing.time_steps(job | {"config": config, "real_data": False})["tokens_per_s"] > 0
+    assert benchmark(config, [], job["warmup"], job["timed"], real_data=False)["tokens_per_s"] > 0
 
 
 def test_the_script_prints_its_command_and_runs_it_without_waiting_for_torch():

@@ -26,21 +26,23 @@ from safetensors.torch import load_file
 from tokenizers import ByteLevelBPETokenizer
 
 import mdlm
-from mdlm import console, evaluate, export, prepare, report, sample
+from mdlm import evaluate, export, prepare, report, sample
 from mdlm.config.command import CONF, compose
 from mdlm.config.instantiate import instantiate
+from mdlm.core import console
 from mdlm.diagnostics import Step
 from mdlm.errors import UserError
 from mdlm.models import Transformer
 from mdlm.parallel import world
 from mdlm.parallel.world import joined
-from mdlm.run import dry, entry, rank
 from mdlm.tracking import read_metrics
+from mdlm.training import dry_run, fit
+from mdlm.training.build import build_trainer, choose_plan
 from scripts import keys
 from tests.images.toys import stripes, write_idx
 from tests.reports.synthetic import write_run
 from tests.sampling.toys import filled, network_of, opinionated, save
-from tests.toys import TINY
+from tests.toys import TINY, spec_from
 
 IMAGES = "data=mnist data.path=images trainer.seq_len=null"
 _STEP = [word for word in TINY if not re.match(r"trainer\.(steps|log_every|eval_|prompts)", word)]
@@ -92,24 +94,20 @@ def write_inputs():
 
 def learned(words):
     """The weights after an early, a middle and the last step."""
-    setup = _setup(words)
-    with joined(setup.hardware) as world:
-        stream = setup.make_stream()
-        how = rank.choose_execution(setup, stream, world)
-        learner, feed = (
-            rank.make_learner(setup, stream, world, how),
-            rank.make_feed(setup, stream, world, how),
-        )
+    spec = _spec(words)
+    with joined(spec.hardware) as world:
+        trainer = build_trainer(spec, world, choose_plan(spec, world))
+        stream = spec.stream
         for step in (1, 3, stream.steps):
-            learner.update(step, feed.batches(step))
-        assert learner.metrics()["train/skipped_steps"] == 0
-    return [weight.detach().numpy().tobytes() for weight in learner.final_weights.values()]
+            trainer.update(step, trainer.loader.batches(step))
+        assert trainer.metrics()["train/skipped_steps"] == 0
+    return [weight.detach().numpy().tobytes() for weight in trainer.state.final_weights.values()]
 
 
 def recorded(words):
     """What a whole run leaves, less its settings and its timings."""
     with _working():
-        entry.train(_config("train", [*TINY, "run_dir=out/run", *words]), words)
+        fit.train(_config("train", [*TINY, "run_dir=out/run", *words]), words)
     runs = [file.parent for file in _OUT.rglob("metrics.jsonl")]
     metrics = [item for run in runs for record in read_metrics(run) for item in record.items()]
     assert not any(value for name, value in metrics if name == "train/skipped_steps")
@@ -135,7 +133,7 @@ def saving_threads(words):
 
 def deterministic(words):
     """Whether torch is held to deterministic kernels during a run."""
-    with world.joined(_setup(words).hardware):
+    with world.joined(_spec(words).hardware):
         is_held = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(False)
     return is_held
@@ -143,20 +141,20 @@ def deterministic(words):
 
 def planned(words):
     """What a dry run says."""
-    with mock.patch("mdlm.run.plan.line") as line:
+    with mock.patch("mdlm.training.summary.line") as line:
         hours(["hardware=a100x4", *words])
     return [call.args for call in line.call_args_list if call.args[0] != "time"]
 
 
 def hours(words):
-    setup = _setup(["dry_run=true", *words], [word for word in TINY if not word.startswith("hardware")])
+    spec = _spec(["dry_run=true", *words], [word for word in TINY if not word.startswith("hardware")])
     with without_peak_memory():
-        return dry.dry_run(setup)
+        return dry_run.show_plan(spec)
 
 
 def without_peak_memory():
     """Simulating it is slow, and the tests of planning do."""
-    return mock.patch.object(dry, "peak", return_value=dry.Peak(0, 0))
+    return mock.patch.object(dry_run, "peak_memory", return_value=dry_run.Peak(0, 0))
 
 
 def due(words):
@@ -177,7 +175,7 @@ def swept(words):
     """The run that each value of a grid builds."""
     grid = words[0].partition("=")[2]
     values = yaml.safe_load((CONF / "grid" / f"{grid}.yaml").read_text())["hydra"]["sweeper"]["params"]
-    return [_setup([f"{key}={value}"]) for key in values for value in str(values[key]).split(",")]
+    return [_spec([f"{key}={value}"]) for key in values for value in str(values[key]).split(",")]
 
 
 def _command(module, defaults):
@@ -237,15 +235,15 @@ def _working():
     shutil.rmtree(_OUT, ignore_errors=True)
     with (
         torch.nn.modules.module.register_module_forward_pre_hook(note),
-        mock.patch("mdlm.outputs.provenance", return_value={}),
+        mock.patch("mdlm.core.outputs.provenance", return_value={}),
         mock.patch("mdlm.reports.plots.figures", return_value=[]),
         mock.patch.object(sys, "stdin", io.StringIO("typed\n")),
     ):
         yield passes
 
 
-def _setup(words, defaults=TINY):
-    return entry.checked_setup(_config("train", [*defaults, *words]), [*defaults, *words])
+def _spec(words, defaults=TINY):
+    return spec_from(_config("train", [*defaults, *words]), [*defaults, *words])
 
 
 def _config(command, words):

@@ -6,16 +6,16 @@ import pkgutil
 import re
 import subprocess
 import sys
-import types
-import typing
 
 import pytest
 
 from mdlm.__main__ import COMMANDS
-from mdlm.config import early
 from mdlm.config.command import compose
+from mdlm.config.instantiate import NO_KEYS
+from mdlm.config.settings import check_settings
+from mdlm.errors import UserError
 from scripts import keys
-from tests.toys import environment
+from tests.toys import environment, spec_of
 
 MISTAKES = {
     "trian": "trian is not a command. Did you mean train?",
@@ -27,10 +27,9 @@ MISTAKES = {
     "train --batch-size 3": "--batch-size is not a flag. Write trainer.batch_size=VALUE",
     "train seed=0,1": "For a sweep add -m",
     "train trainer.steps=many": "trainer.steps=many is not allowed: it must be a valid integer.",
-    "train optimizer.betas=0.9": "it must be a list",
-    "train masking=polynomial masking.power=0": "error: masking.power=0 is not allowed: it must be greater than 0.",
+    "train +optimizer.momentun=0.9": "Unknown key optimizer.momentun. Did you mean optimizer.momentum?",
     "train run_dir=file/run": "run_dir=file/run cannot be written: Not a directory.",
-    "train -m seed=0,1 optimizer.lr=-1": "optimizer.lr=-1 is not allowed",
+    "train -m seed=0,1 save.keep=0": "save.keep=0 is not allowed",
     "train -m masking=clipped,geometric masking.low=0.1": "write ++masking.low=",
     "train -m seed=0,1 run_dir=file/sweep": "run_dir=file/sweep cannot be written",
     "train +lr=1e-3": "Did you mean optimizer.lr?",
@@ -49,13 +48,13 @@ MISTAKES = {
     "bench timed=0": "timed=0 is not allowed",
     "bench output=file/a.json": "output=file/a.json cannot be written: Not a directory.",
     "report sweep=.": "holds no run",
-    "sample checkpoint=a sampler.top_p=2": "sampler.top_p=2 is not allowed",
     "evaluate checkpoint=a data.path=b draws=0": "draws=0 is not allowed",
     "export checkpoint=a output=b dtype=half": "'bfloat16' or 'float16'",
     "prepare input=a output=b tokenizer=bytes shard_tokens=0": "shard_tokens=0 is not allowed",
     "jobs job.follow=maybe": "job.follow=maybe is not allowed",
     "dashboard entity=a dry_run=maybe": "dry_run=maybe is not allowed",
 }
+DEFAULTS = compose("train")
 HELPS = [f"{name} --help" for name in COMMANDS]
 # All in one process, whose start is most of the cost. An exit with a message is an exit with status 1.
 DRIVER = """
@@ -100,26 +99,30 @@ def test_a_mistake_gets_one_line_without_loading_torch(results, line):
     assert MISTAKES[line] in err
 
 
-def test_what_is_read_from_a_classs_source_is_what_it_takes():
-    files = "\n".join(path.read_text(encoding="utf-8") for path in keys.CONF.rglob("*.yaml"))
-    takers = {taker for pairs in early.TAKERS.values() for _, taker in pairs}
-    for name in takers | set(re.findall(r"_target_: (\S+)", files)):
-        target, read = pkgutil.resolve_name(name), early.declared(name)
-        if read is None:  # a class that passes its other arguments on is left for later
-            assert "**" in inspect.getsource(target.__init__), name
-            continue
-        assert set(read) == set(inspect.signature(target).parameters), name
-        true = typing.get_type_hints(target.__init__, include_extras=True)
-        for key, hint in read.items():
-            assert hint is typing.Any or spelled(hint) == spelled(true[key]), f"{name}: {key}"
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("optimizer.betas=0.9", "it must be a list"),
+        ("masking=polynomial masking.power=0", "^masking.power=0 is not allowed: it must be greater than 0."),
+    ],
+)
+def test_a_value_that_a_class_cannot_take_is_refused_before_the_data_is_read(keys, message):
+    with pytest.raises(UserError, match=message):
+        spec_of("data.path=absent", *keys.split())
 
 
-def spelled(hint):
-    if typing.get_origin(hint) in (typing.Union, types.UnionType):  # Python 3.10 writes some as Optional
-        return [spelled(option) for option in typing.get_args(hint)]
-    return re.sub(r"<function .*?>+ at \w+>", "", repr(hint))
+def test_every_argument_of_our_classes_can_be_added_with_a_plus():
+    for file in keys.CONF.glob("*/*.yaml"):
+        if target := re.search(r"^_target_: (\S+)", file.read_text(encoding="utf-8"), re.MULTILINE):
+            group = file.parent.name
+            config = DEFAULTS | {group: {"_target_": target[1]}}
+            for name, parameter in inspect.signature(pkgutil.resolve_name(target[1])).parameters.items():
+                if name not in NO_KEYS and parameter.kind is not parameter.VAR_KEYWORD:
+                    check_settings(config, [f"+{group}.{name}=1"])
 
 
-def test_keys_of_an_inherited_model_or_of_a_users_class_are_left_for_later():
-    early.check("train", compose("train", ["init_from=banded", "+model.train_band=0"]), [])
-    early.check("train", compose("train", ["masking._target_=mine.Sine", "+masking.power=2"]), [])
+@pytest.mark.parametrize(
+    "keys", ["init_from=banded +model.train_band=0", "masking._target_=mine.Sine +masking.up=2"]
+)
+def test_keys_of_an_inherited_model_or_of_a_users_class_are_left_for_later(keys):
+    assert check_settings(compose("train", keys.split()), keys.split()) is None

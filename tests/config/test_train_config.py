@@ -8,7 +8,7 @@ from mdlm.errors import UserError
 from mdlm.tracking import read_metrics
 from mdlm.training.run_dir import RunDir
 from scripts.keys import options
-from tests.toys import config_of, full_size_setup, run_command, setup_of, train, weights_of
+from tests.toys import config_of, full_size_spec, run_command, spec_of, train, weights_of
 
 LEARNING_GROUPS = [
     "optimizer",
@@ -23,14 +23,14 @@ LEARNING_GROUPS = [
 
 @pytest.mark.parametrize(("size", "millions"), [("tiny", 0.33), ("small", 19), ("base", 85), ("large", 308)])
 def test_model_sizes(size, millions):
-    model = full_size_setup(f"model={size}").blueprint
+    model = full_size_spec(f"model={size}").meta_model
     assert sum(p.numel() for p in model.layers.parameters()) / 1e6 == pytest.approx(millions, rel=0.02)
 
 
 @pytest.mark.parametrize("preset", options("hardware"))
 def test_every_hardware_preset_builds(preset):
     count = re.search(r"(?:x|cpu)(\d+)$", preset.removeprefix("rtx"))
-    hardware = setup_of(f"hardware={preset}", "dry_run=true").hardware
+    hardware = spec_of(f"hardware={preset}", "dry_run=true").hardware
     assert hardware.ranks == (int(count[1]) if count else 1) or preset == "auto"
 
 
@@ -86,7 +86,7 @@ def test_the_command_line_replaces_the_recipes_option_whole():
 )
 def test_a_mistake_is_named_before_any_work(mistake, message):
     with pytest.raises(UserError, match=message):
-        setup_of(*mistake.split())
+        spec_of(*mistake.split())
 
 
 @pytest.mark.parametrize("path", ["a,b=c [1].txt", 'it\'s "${HOME}" é', "ends in \\", "\\${x}\\'", "1e3"])

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from mdlm.data import Constant, RowStream, load_tokenizer
+from mdlm.data import Constant, SequenceStream, load_tokenizer
 from mdlm.errors import UserError
 
 
@@ -43,7 +43,7 @@ def write(tmp_path):
 def stream_of():
     def stream_of(corpus, curriculum=None, **settings):
         defaults = {"seed": 0, "steps": 10, "epochs": None, "batch_size": 4, "seq_len": 16}
-        return RowStream(corpus, curriculum or Constant(), **defaults | settings)
+        return SequenceStream(corpus, curriculum or Constant(), **defaults | settings)
 
     return stream_of
 
@@ -54,6 +54,6 @@ def ids_of():
 
     def ids_of(source, seq_len=4096):
         rows = source.ordered(np.arange(source.count(seq_len)), seq_len)
-        return rows.tokens[rows.maskable].tolist()
+        return rows.tokens[rows.loss_mask].tolist()
 
     return ids_of

@@ -101,8 +101,8 @@ def test_every_layout_gives_the_same_row(rows_of, record):
     rows = rows_of([{}, record], seq_len=32, answer_tail=3, vary_tail=False)
     prompt = list(b"User:\nAdd\n1 2\n\nAssistant:\n")
     assert rows.tokens.tolist() == [[*prompt, *b"3", END, END, END, END, END]]
-    assert rows.maskable.tolist() == [[False] * 26 + [True] * 5 + [False]]
-    assert rows.tail.tolist() == [[False] * 28 + [True] * 3 + [False]]
+    assert rows.loss_mask.tolist() == [[False] * 26 + [True] * 5 + [False]]
+    assert rows.eos_padding.tolist() == [[False] * 28 + [True] * 3 + [False]]
     assert rows.segments.tolist() == [[0] * 31 + [1]]
     assert load_tokenizer("bytes").chat_prompt(turns("Add\n1 2")) == prompt
 
@@ -153,19 +153,19 @@ def test_chat_in_parquet(rows_of, tmp_path):
 def test_special_tokens_in_a_message_stay_text(rows_of):
     rows = rows_of([{"messages": turns("<|endoftext|>", "a<|endoftext|>")}], answer_tail=0)
     assert rows.tokens[rows.segments == 0].tolist().count(END) == 1
-    assert rows.tokens[rows.maskable].tolist() == [*b"a<|endoftext|>", END]
+    assert rows.tokens[rows.loss_mask].tolist() == [*b"a<|endoftext|>", END]
 
 
 def test_a_row_does_not_depend_on_its_neighbours_or_length(rows_of):
     short = {"messages": turns("Hi", "Yo")}
     alone, beside = rows_of([short], 256), rows_of([short, {"messages": turns("Hi", "long " * 40)}], 512)
-    assert alone.tokens[alone.maskable].tolist() == beside.tokens[0, beside.maskable[0]].tolist()
-    tails = rows_of([short] * 999, 256).tail.sum(axis=1)
+    assert alone.tokens[alone.loss_mask].tolist() == beside.tokens[0, beside.loss_mask[0]].tolist()
+    tails = rows_of([short] * 999, 256).eos_padding.sum(axis=1)
     assert (tails.min(), tails.mean()) == (0, pytest.approx(15, abs=2))
     assert 120 < tails.max() <= 128
-    long = rows_of([{"messages": turns("Hi", "a" * 199)}] * 300, 512).tail.sum(axis=1)
+    long = rows_of([{"messages": turns("Hi", "a" * 199)}] * 300, 512).eos_padding.sum(axis=1)
     assert long.mean() == pytest.approx(100, abs=10)
-    assert alone.maskable.sum() == 2 + 1 + tails[0]
+    assert alone.loss_mask.sum() == 2 + 1 + tails[0]
 
 
 def test_cut_and_lost_answers_are_counted_and_lost_ones_never_drawn(write, stream_of):
@@ -222,7 +222,7 @@ def test_what_is_marked_as_bad_is_not_trained_on_and_all_that_is_left_out_is_cou
     for name in path, tmp_path / "out":
         corpus = Files(str(name), answer_tail=0).open_whole()
         rows = corpus.validation.ordered(np.arange(corpus.validation.count(64)), 64)
-        assert rows.tokens[rows.maskable].tolist() == [*b"good", END] * 2
+        assert rows.tokens[rows.loss_mask].tolist() == [*b"good", END] * 2
         for text in printed, corpus.describe():
             assert re.findall(r"(\d) records? with (\w+ \w+)", text) == [
                 ("3", "label false"),

@@ -12,7 +12,7 @@ ROWS = ["a$", "bbbbbbb$", "cccccccc", "cc$", "dd$"]
 
 def texts(rows):
     """Padding is a dot, and the end of a document a dollar."""
-    shown = np.where(rows.maskable, np.where(rows.tokens == 256, ord("$"), rows.tokens), ord("."))
+    shown = np.where(rows.loss_mask, np.where(rows.tokens == 256, ord("$"), rows.tokens), ord("."))
     return [bytes(row).decode() for row in shown.tolist()]
 
 
@@ -27,7 +27,7 @@ def test_each_token_is_in_one_row_with_its_own_document_alone(write, monkeypatch
         )
         rows = source.ordered(np.arange(source.count(8)), 8)
         assert texts(rows) == [row.ljust(8, ".") for row in ROWS]
-        assert ((rows.segments == rows.segments[:, :1]) == rows.maskable).all()
+        assert ((rows.segments == rows.segments[:, :1]) == rows.loss_mask).all()
 
 
 def test_a_shift_is_uniform_over_the_padding_and_the_same_on_any_rank(write, stream_of):
@@ -42,8 +42,8 @@ def test_a_shift_is_uniform_over_the_padding_and_the_same_on_any_rank(write, str
     counts = Counter(texts(rows))
     assert [counts[("." * n + "dd$").ljust(8, ".")] for n in range(6)] == pytest.approx([100] * 6, abs=35)
     assert Counter(text.strip(".") for text in counts.elements()) == dict.fromkeys(ROWS, 600)
-    own = rows.segments[np.arange(3000), rows.maskable.argmax(axis=1)]
-    assert ((rows.segments == own[:, None]) == rows.maskable).all()
+    own = rows.segments[np.arange(3000), rows.loss_mask.argmax(axis=1)]
+    assert ((rows.segments == own[:, None]) == rows.loss_mask).all()
     assert texts(stream(True).rows(1, range(7, 30))) == texts(rows)[7:30]
 
 

@@ -120,10 +120,10 @@ def test_chat_is_a_source_of_a_mixture_and_text_beside_shards_is_not(write, corp
     corpus = corpus_of("a.bin", tokenizer="bytes", weights={"general": 1, "sft": 1})
     assert "Left out, as text beside shards: input.txt" in corpus.describe()
     rows = stream_of(corpus, seq_len=32).rows(1, range(4))
-    assert sorted(rows.maskable[:, 0]) == [False, False, True, True]
+    assert sorted(rows.loss_mask[:, 0]) == [False, False, True, True]
     held_out = corpus.validation.ordered(np.array([2, 0, 1]), 32)
     assert [bytes(row[25:27].tolist()) for row in held_out.tokens[::2]] == [b"19", b"18"]
-    assert held_out.tokens[1, held_out.maskable[1]].tolist() == [100] * 10
+    assert held_out.tokens[1, held_out.loss_mask[1]].tolist() == [100] * 10
 
 
 def test_documents_are_isolated_by_index_or_end_token(write, stream_of):
@@ -142,7 +142,7 @@ def test_tokens_that_equal_the_mask_are_counted_and_not_scored(write, stream_of,
     corpus = Files(str(path), vocab_size=300, mask_id=299).open()
     with caplog.at_level(logging.WARNING):
         for rows in stream_of(corpus).rows(1, range(4)), corpus.validation.ordered(np.array([0]), 16):
-            assert np.array_equal(rows.maskable, rows.tokens != 299)
+            assert np.array_equal(rows.loss_mask, rows.tokens != 299)
     assert "(100 of 400 looked at)" in corpus.describe() and not caplog.records
 
 

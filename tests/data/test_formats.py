@@ -48,7 +48,7 @@ def test_public_shards_give_rows_with_their_published_documents(shared_data, str
     _, tokens, documents, first, *_ = published(shared_data, name)
     files = Files(str(shared_data / name), vocab_size=PUBLIC[name], isolate_documents=documents != "unmarked")
     rows = stream_of(files.open(), seq_len=256).rows(3, range(4))
-    assert rows.tokens.shape == (4, 256) and rows.maskable.all()
+    assert rows.tokens.shape == (4, 256) and rows.loss_mask.all()
     whole = files.open_whole().validation.ordered(np.array([0]), int(tokens))
     if documents != "unmarked":
         # llm.c's count is of separators, and its training shard begins inside a document.

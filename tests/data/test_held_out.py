@@ -68,7 +68,7 @@ def test_records_of_any_length_are_kept_out_of_every_batch(write, stream_of, key
     corpus = Files(str(write("a.jsonl", mixed)), str(validation), **keys).open()
     size = corpus.sources["general"].count(32)
     rows = stream_of(corpus, seq_len=32, batch_size=size).rows(1, range(size))
-    assert sorted(text_of(rows.tokens[rows.maskable])) == sorted("".join(own))
+    assert sorted(text_of(rows.tokens[rows.loss_mask])) == sorted("".join(own))
     assert "repeat validation text, and are not scored" in corpus.describe()
 
 

@@ -13,7 +13,7 @@ from mdlm.data import Files, Phased
 from mdlm.data.packing import Packing
 from mdlm.errors import UserError
 from mdlm.rows import Rows
-from tests.toys import scorer_of, setup_of, toy_model, train
+from tests.toys import scorer_of, spec_of, toy_model, train
 
 
 def chat(count):
@@ -23,7 +23,7 @@ def chat(count):
 
 def numbers(rows):
     """Of the conversations in each row, in order."""
-    starts = rows.maskable & ~np.roll(rows.maskable, 1, axis=1)
+    starts = rows.loss_mask & ~np.roll(rows.loss_mask, 1, axis=1)
     return [int(bytes(rows.tokens[row, at : at + 3].tolist())) for row, at in np.argwhere(starts)]
 
 
@@ -57,7 +57,7 @@ def test_a_packed_row_is_whole_conversations_and_then_padding(packed, stream_of)
     def conversations(source):
         rows = source.ordered(np.arange(source.count(128)), 128)
         assert (np.diff(rows.segments) >= 0).all()
-        columns = np.stack([rows.tokens, rows.maskable, rows.tail], axis=-1)
+        columns = np.stack([rows.tokens, rows.loss_mask, rows.eos_padding], axis=-1)
         parts = [row[ids == id] for row, ids in zip(columns, rows.segments, strict=True) for id in set(ids)]
         return sorted(part.tolist() for part in parts if part[:, 1].any())
 
@@ -114,7 +114,7 @@ def test_long_conversations_are_cut_or_wait_for_longer_rows(write, stream_of):
 @torch.no_grad()
 def test_a_conversation_scores_as_it_does_alone(packed, factorization, shift):
     model, row = toy_model(257, shift=shift), packed.open().validation.ordered(np.arange(1), 160)
-    masked = row.maskable & (np.random.default_rng(0).random((1, 160)) < 0.6)
+    masked = row.loss_mask & (np.random.default_rng(0).random((1, 160)) < 0.6)
 
     def scores(rows, masked):
         """The logits and the loss of each masked token."""
@@ -124,14 +124,14 @@ def test_a_conversation_scores_as_it_does_alone(packed, factorization, shift):
         return torch.cat(both, dim=1)[: masked.sum()]
 
     alone, offsets = [], set()
-    for segment in np.unique(row.segments[row.maskable]):
+    for segment in np.unique(row.segments[row.loss_mask]):
         own = row.segments[0] == segment
         offset = own.argmax() % 4 if isinstance(factorization, diffusion.Blocks) else 0
-        tokens, maskable, segments, hidden = (
+        tokens, loss_mask, segments, hidden = (
             np.pad(array[:, own], ((0, 0), (offset, 0)))
-            for array in (row.tokens, row.maskable, row.segments + 1, masked)
+            for array in (row.tokens, row.loss_mask, row.segments + 1, masked)
         )
-        alone.append(scores(Rows(tokens, maskable, segments if offset else None), hidden))
+        alone.append(scores(Rows(tokens, loss_mask, segments if offset else None), hidden))
         offsets.add(own.argmax() % 4)
     assert len(alone) >= 4 and len(offsets) > 1
     torch.testing.assert_close(scores(row, masked), torch.cat(alone), atol=1e-4, rtol=1e-4)
@@ -172,20 +172,20 @@ def test_data_that_is_not_packed_keeps_the_fingerprint_that_checkpoints_hold(wri
 def test_a_dry_run_without_data_plans_with_a_stand_in_and_a_real_run_is_refused():
     keys = ["data.path=null", "data.vocab_size=155136", "data.pack_conversations=true", "trainer.epochs=4"]
     keys += ["trainer.seq_len=131072", "trainer.batch_size=384"]
-    setup = setup_of(*keys, "dry_run=true")
-    stream = setup.make_stream()
-    assert "data.path is not set, and a real run needs it: random tokens stand in" in setup.corpus.describe()
+    spec = spec_of(*keys, "dry_run=true")
+    stream = spec.stream
+    assert "data.path is not set, and a real run needs it: random tokens stand in" in spec.corpus.describe()
     assert stream.tokens(stream.steps) == pytest.approx(4 * 60e9, rel=1e-3)
     rows = stream.rows(stream.steps, range(1))
-    assert np.array_equal(np.unique(rows.segments[rows.maskable]), range(10)) and rows.segments.max() == 10
-    assert rows.maskable.mean() == pytest.approx(0.99 * 0.75, abs=1e-3) and rows.tail.sum() == 640
-    batch = setup.objective.noise(rows, diffusion.Draw(0, 1, range(1), 384), 155_136)
+    assert np.array_equal(np.unique(rows.segments[rows.loss_mask]), range(10)) and rows.segments.max() == 10
+    assert rows.loss_mask.mean() == pytest.approx(0.99 * 0.75, abs=1e-3) and rows.eos_padding.sum() == 640
+    batch = spec.objective.noise(rows, diffusion.Draw(0, 1, range(1), 384), 155_136)
     assert batch.attended == pytest.approx(np.sum(np.bincount(rows.segments[0]) ** 2) / 131_072)
     with pytest.raises(UserError, match=r"data\.path= is required"):
-        setup_of(*keys)
+        spec_of(*keys)
 
 
 def test_the_stand_in_for_torchdiffs_corpus_has_its_five_domains_and_sft():
-    corpus = setup_of("recipe=slm388", "dry_run=true").corpus
+    corpus = spec_of("recipe=slm388", "dry_run=true").corpus
     assert "fineweb-edu     46.5%" in corpus.describe() and "general" not in corpus.sources
     assert sum(source.tokens for source in corpus.sources.values()) == 60e9

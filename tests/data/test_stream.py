@@ -89,8 +89,8 @@ def test_each_token_is_scored_once_an_epoch_whatever_the_lengths(numbered, strea
     seen = np.zeros(50_000, int)
     for step in range(1, 61):
         rows = batch(stream, step)
-        assert rows.maskable.any(axis=1).all()
-        np.add.at(seen, rows.tokens[rows.maskable], 1)
+        assert rows.loss_mask.any(axis=1).all()
+        np.add.at(seen, rows.tokens[rows.loss_mask], 1)
         for number, size in enumerate(SIZES.values()):
             assert np.ptp(seen[10_000 * number :][:size]) <= 1
     assert seen[:1000].any() and not seen[40_000:].any()

@@ -17,11 +17,9 @@ from mdlm import diagnostics as d
 from mdlm.diffusion import by_rate
 from mdlm.parallel import launch
 from mdlm.parallel.hardware import Hardware
-from mdlm.parallel.world import World
-from mdlm.run import rank
 from mdlm.tracking import read_metrics
 from tests.parallel import ranks
-from tests.toys import config_of, setup_of, train, weights_of
+from tests.toys import config_of, spec_of, train, trainer_of, weights_of
 
 ALL = ["diagnostics=[layers,reconstruction,profiler]", "diagnostics.profiler.every=6"]
 
@@ -35,20 +33,10 @@ def mixture(tmp_path_factory):
     return [f"data.path={folder}", "data.sources={digits: digits.txt, letters: letters.txt}"]
 
 
-def subject_of(folder, *overrides):
-    setup, world = setup_of(*overrides), World(torch.device("cpu"))
-    stream = setup.make_stream()
-    how = rank.choose_execution(setup, stream, world)
-    parts = (
-        make(setup, stream, world, how) for make in (rank.make_learner, rank.make_feed, rank.make_speedometer)
-    )
-    return d.Subject(*parts, folder)
-
-
-def watched(subject, *diagnostics, number=1, logged=True):
-    step = d.Step(number, subject.feed.batches(number), logged, validated=logged)
-    with d.watching(diagnostics, subject, step):
-        subject.learner.update(number, step.batches)
+def watched(trainer, *diagnostics, number=1, logged=True):
+    step = d.Step(number, trainer.loader.batches(number), logged, validated=logged)
+    trainer.callbacks = list(diagnostics)
+    trainer.run_step(step)
     return step
 
 
@@ -58,10 +46,10 @@ def learned(run):
 
 @pytest.mark.parametrize("keys", ["objective.complementary=true", "objective=block objective.block_size=5"])
 def test_the_loss_by_rate_and_by_source_is_that_of_plain_logits(tmp_path, mixture, keys):
-    subject = subject_of(tmp_path, *mixture, *keys.split(), "masking=cosine", "hardware.micro_batch_size=4")
-    model, block = subject.learner.replica.scorer.model, 5 if "block" in keys else 16
+    trainer = trainer_of(*mixture, *keys.split(), "masking=cosine", "hardware.micro_batch_size=4")
+    model, block = trainer.state.model.scorer.model, 5 if "block" in keys else 16
     losses, nats, tokens = defaultdict(list), defaultdict(float), defaultdict(int)
-    for batch in subject.feed.batches(1):
+    for batch in trainer.loader.batches(1):
         hidden = model(batch.tokens, batch.positions, batch.visibility and batch.visibility.dense())
         log_probs, masked = model.logits(hidden).log_softmax(-1), batch.tokens[:, :16] == 257
         scored = zip(masked.nonzero().tolist(), batch.targets.tolist(), batch.weights.tolist(), strict=False)
@@ -77,18 +65,18 @@ def test_the_loss_by_rate_and_by_source_is_that_of_plain_logits(tmp_path, mixtur
             tokens[source] += 16
     expected = {name: np.mean(values) for name, values in losses.items()}
     expected |= {f"train/loss_by_source/{name}": nats[name] / tokens[name] for name in ("digits", "letters")}
-    assert watched(subject, d.LossBreakdown()).metrics == pytest.approx(expected, rel=1e-5)
+    assert watched(trainer, d.LossBreakdown()).metrics == pytest.approx(expected, rel=1e-5)
 
 
 def test_layer_norms_are_those_of_the_tensors(tmp_path):
     keys = ["hardware.micro_batch_size=4", "model.tied_head=false"]
-    twin = subject_of(tmp_path, *keys, "trainer.grad_clip=null")
-    subject = subject_of(tmp_path, *keys, "trainer.grad_clip=0.01", "hardware.activation_checkpoint=full")
-    before, after = twin.learner.replica.scorer.model, subject.learner.replica.scorer.model
-    found = watched(subject, d.LayerNorms(), d.Reconstruction([0.5], 8)).metrics
+    reference = trainer_of(*keys, "trainer.grad_clip=null")
+    trainer = trainer_of(*keys, "trainer.grad_clip=0.01", "hardware.activation_checkpoint=full")
+    before, after = reference.state.model.scorer.model, trainer.state.model.scorer.model
+    found = watched(trainer, d.LayerNorms(), d.Reconstruction([0.5], 8)).metrics
     outputs = []
     before.layers[1].register_forward_hook(lambda _, inputs, output: outputs.append(output))
-    twin.learner.backward(twin.feed.batches(1))
+    reference.backward(reference.loader.batches(1))
     assert found["activation_rms/layer_01"] == pytest.approx(torch.cat(outputs).square().mean().sqrt().item())
     for name, path in {"layer_00": "layers.0", "layer_01": "layers.1", "output": "output"}.items():
         old, new = (list(model.get_submodule(path).parameters()) for model in (before, after))
@@ -105,11 +93,11 @@ def test_an_unlogged_step_runs_no_operation_more(tmp_path):
             return function(*args, **(kwargs or {}))
 
     called = []
-    for chosen in ([], [d.LossBreakdown(), *setup_of(*ALL).diagnostics.values()]):
-        subject = subject_of(tmp_path)
+    for chosen in ([], [d.LossBreakdown(), *spec_of(*ALL).diagnostics.values()]):
+        trainer = trainer_of()
         called.append([])
         with Record():
-            watched(subject, *chosen, logged=False)
+            watched(trainer, *chosen, logged=False)
     assert called[0] == called[1] != []
 
 
@@ -183,28 +171,27 @@ def test_hooks_neither_break_nor_repeat_a_compilation(tmp_path, monkeypatch):
         return graph
 
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
-    subject = subject_of(tmp_path, "hardware.compile=true")
-    subject.learner.replica.scorer.cross_entropy = subject_of(tmp_path).learner.replica.scorer.cross_entropy
-    watched(subject, logged=False)
+    trainer = trainer_of("hardware.compile=true")
+    trainer.state.model.scorer.training_loss = trainer_of().state.model.scorer.cross_entropy
+    watched(trainer, logged=False)
     compiled = len(graphs)
-    assert "activation_rms/layer_01" in watched(subject, d.LossBreakdown(), d.LayerNorms(), number=2).metrics
+    assert "activation_rms/layer_01" in watched(trainer, d.LossBreakdown(), d.LayerNorms(), number=2).metrics
     assert len(graphs) == compiled > 0
 
 
 def test_memory_is_dumped_even_when_the_step_fails(tmp_path):
     """With torch's CUDA calls replaced by stand-ins of the same signatures."""
-    subject, memory = subject_of(tmp_path), torch.cuda.memory
+    trainer, memory = trainer_of(), torch.cuda.memory
     with (
         mock.patch.object(memory, "_record_memory_history_impl", autospec=True) as record,
         mock.patch.object(memory, "_dump_snapshot", autospec=True) as dump,
     ):
+        snapshots = d.MemorySnapshots(every=4)
+        snapshots.folder = tmp_path
         for number in (2, 4):
-            watched(subject, d.MemorySnapshots(every=4), number=number)
-        with (
-            pytest.raises(MemoryError),
-            d.watching([d.MemorySnapshots(4)], subject, d.Step(1, [], False, False)),
-        ):
-            raise MemoryError
+            watched(trainer, snapshots, number=number)
+        with pytest.raises(MemoryError), mock.patch.object(trainer, "update", side_effect=MemoryError):
+            watched(trainer, snapshots)
     assert [call.args[0] for call in record.call_args_list] == ["all", None] * 2
     assert [call.args[0] for call in dump.call_args_list] == [
         str(tmp_path / f"step_0000000{number}_rank0_memory.pickle") for number in (4, 1)
@@ -212,16 +199,16 @@ def test_memory_is_dumped_even_when_the_step_fails(tmp_path):
 
 
 def test_a_wait_for_data_shows_in_its_own_step(tmp_path):
-    speedometer, now, shares = subject_of(tmp_path).speedometer, [time.perf_counter()], []
+    meter, now, shares = trainer_of().meter, [time.perf_counter()], []
 
-    def feed():
+    def steps():
         for seconds in (0, 3, 0):
             now[0] += seconds
             yield
 
-    with mock.patch("mdlm.tracking.speed.time", perf_counter=lambda: now[0]):
-        speedometer.read()
-        for _ in speedometer.waiting_for(feed()):
+    with mock.patch("mdlm.tracking.throughput.time", perf_counter=lambda: now[0]):
+        meter.read()
+        for _ in meter.timed(steps()):
             now[0] += 1  # the step itself
-            shares.append(speedometer.read()["perf/data_wait_share"])
+            shares.append(meter.read()["perf/data_wait_share"])
     assert shares == pytest.approx([0, 0.75, 0])

@@ -21,9 +21,9 @@ def model():
 
 
 @torch.no_grad()
-def estimate(model, objective, rows=12_000, maskable=None):
+def estimate(model, objective, rows=12_000, loss_mask=None):
     """The training loss on many copies of ROW, and its standard error."""
-    clean = rows_of(np.tile(ROW, (rows, 1)), maskable=np.tile(maskable or [True] * 6, (rows, 1)))
+    clean = rows_of(np.tile(ROW, (rows, 1)), loss_mask=np.tile(loss_mask or [True] * 6, (rows, 1)))
     batch = objective.noise(clean, d.Draw(0, 1, range(rows), rows), mask_id=5)
     total, shares = scorer_of(model)(batch)
     by_row = (
@@ -67,9 +67,9 @@ def test_variants_estimate_their_bound(model, options):
 
 
 def test_a_prompt_is_neither_scored_nor_counted(model):
-    maskable = [False, False, True, True, True, True]
-    exact = enumerated_nelbo(model, ROW, maskable=maskable) / 4
-    assert_agrees(estimate(model, masked_diffusion(), maskable=maskable), exact)
+    loss_mask = [False, False, True, True, True, True]
+    exact = enumerated_nelbo(model, ROW, loss_mask=loss_mask) / 4
+    assert_agrees(estimate(model, masked_diffusion(), loss_mask=loss_mask), exact)
 
 
 @torch.no_grad()
@@ -113,7 +113,7 @@ def test_validation_estimates_the_bound(model, block_size):
 @pytest.mark.parametrize("factorization", [d.WholeRow(), d.Blocks(4), d.NextToken()], ids=repr)
 def test_a_uniform_model_scores_ln_v_on_every_validation_draw(factorization):
     tokens = np.random.default_rng(0).integers(5, size=(3, 10))
-    bound = validated(toy_model(sharpness=0), factorization, rows_of(tokens, maskable=tokens > 0), draws=1)
+    bound = validated(toy_model(sharpness=0), factorization, rows_of(tokens, loss_mask=tokens > 0), draws=1)
     assert bound.nelbo == pytest.approx(math.log(5), rel=1e-6)
     assert bound.stderr == pytest.approx(0, abs=1e-6)
 

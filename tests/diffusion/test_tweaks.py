@@ -58,7 +58,7 @@ def test_truncation_comes_at_its_probability():
     ],
 )
 def test_the_first_positions_are_masked(rate, block_size, prompt, expected):
-    rows = dataclasses.replace(ROWS, maskable=ROWS.maskable & (np.arange(10) >= prompt))
+    rows = dataclasses.replace(ROWS, loss_mask=ROWS.loss_mask & (np.arange(10) >= prompt))
     batch = noise(masked_diffusion(Fixed(rate), block_size=block_size), MaskFirst(), rows=rows)
     assert {"".join(".#"[token == MASK] for token in row[:10]) for row in batch.tokens.tolist()} == {expected}
 

@@ -9,9 +9,9 @@ import torch
 
 from mdlm.diffusion import NextToken
 from mdlm.errors import UserError
+from mdlm.evals import harness_command
 from mdlm.evals.choices import is_greedy, windows
 from mdlm.harness import HarnessModel
-from mdlm.run import harness_command
 from mdlm.sampling import Confidence, Even, Sampler
 from tests.sampling.toys import FACTORIZATIONS, network_of, opinionated, save, tokens, word_tokenizer
 

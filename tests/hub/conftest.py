@@ -3,7 +3,7 @@ import logging
 import pytest
 from huggingface_hub import constants
 
-from mdlm import console
+from mdlm.core import console
 from tests.hub import loopback
 
 

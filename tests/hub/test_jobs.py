@@ -16,18 +16,18 @@ import yaml
 from huggingface_hub import JobHardware
 
 import mdlm
-from experiments.jobs.rehearse import SCHEDULE
+from benchmarks.jobs.rehearse import SCHEDULE
 from mdlm import jobs
 from mdlm.checkpoint.run_record import RunRecord
 from mdlm.cloud import machines, runner
 from mdlm.cloud.modules import own_code
 from mdlm.config.command import compose
+from mdlm.config.overrides import TRAIN_LITERAL_KEYS
 from mdlm.data.preparation import prepare
 from mdlm.errors import UserError
-from mdlm.run.dry import Peak
-from mdlm.train import LITERAL
+from mdlm.training.dry_run import Peak
 from tests.hub.loopback import DROP, DROP_ANSWER, TOKEN, Repo, contents_of
-from tests.toys import ROOT, arguments, environment, setup_of, train, weights_of
+from tests.toys import ROOT, arguments, environment, spec_of, train, weights_of
 
 WANDB_KEY = "madeUpKeyForWandb0123456789"
 
@@ -35,7 +35,9 @@ WANDB_KEY = "madeUpKeyForWandb0123456789"
 @pytest.fixture
 def submit(hub, said, monkeypatch):
     """Runs the command in this process. Gives its exit status and all that it printed."""
-    monkeypatch.setattr("mdlm.run.dry.peak", lambda *_: Peak(0, 0))  # slow, and tested with dry runs
+    monkeypatch.setattr(
+        "mdlm.training.dry_run.peak_memory", lambda *_: Peak(0, 0)
+    )  # slow, and tested with dry runs
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def run(*overrides, flags=()):
@@ -85,7 +87,7 @@ def test_the_request_holds_what_was_shown_and_the_printed_line_asks_for_the_same
     assert hub.buckets == {bucket["source"]: "private"}
     assert all(repo.private for repo in hub.repos.values())
     monkeypatch.delenv("HF_REPO_ID")
-    config = compose("train", train_arguments(request), LITERAL)
+    config = compose("train", train_arguments(request), TRAIN_LITERAL_KEYS)
     assert (config["name"], config["hub"]["repo_id"]) == (name, "me/model")
     assert config["data"]["path"] == corpus["mountPath"] and config["data"]["stage_dir"]
     public = planned + printed + json.dumps(request)
@@ -127,7 +129,7 @@ def test_each_arm_is_a_job_with_places_of_its_own(hub, submit):
     status, printed = submit(*keys, "trainer.batch_size=2,0", flags=["-m"])
     assert status == 1 and "batch_size=0" in printed and not hub.jobs
     assert submit(*keys, "seed=0,1", flags=["-m"])[0] == 0
-    configs = [compose("train", train_arguments(job["request"]), LITERAL) for job in hub.jobs]
+    configs = [compose("train", train_arguments(job["request"]), TRAIN_LITERAL_KEYS) for job in hub.jobs]
     assert [(each["seed"], each["name"], each["group"]) for each in configs] == [
         (0, "seed=0", "study"),
         (1, "seed=1", "study"),
@@ -160,12 +162,12 @@ def test_local_files_and_code_go_along(hub, submit, tmp_path, monkeypatch):
     train("base", "trainer.steps=1")
     keys = ["data.path=shards/*/*.ds", f"data.val_path={tmp_path}/book, 1.txt", "init_from=base"]
     assert submit(*keys, "masking=sine", flags=["--config-dir", "myconf"])[0] == 0
-    here, weights = setup_of(*keys), weights_of("base")
+    here, weights = spec_of(*keys), weights_of("base")
 
     request = hub.jobs[0]["request"]
     hub.mounted(request, tmp_path / "mounts")
     monkeypatch.chdir(*tmp_path.glob("mounts/me/mdlm-jobs/*"))
-    there = setup_of(*(word for word in train_arguments(request) if word != "masking=sine"))
+    there = spec_of(*(word for word in train_arguments(request) if word != "masking=sine"))
     assert not Path(there.config["data"]["val_path"]).is_absolute()
     assert there.corpus.fingerprint == here.corpus.fingerprint
     assert (there.origin / "model.safetensors").read_bytes() == weights
@@ -181,12 +183,12 @@ def test_a_checkpoint_of_torchdiffs_goes_along_with_its_config(hub, submit, shar
     request = hub.jobs[0]["request"]
     hub.mounted(request, tmp_path / "mounts")
     (bundle,) = tmp_path.glob("mounts/me/mdlm-jobs/*")
-    lm = mdlm.load(bundle / compose("train", train_arguments(request), LITERAL)["resume_from"])
+    lm = mdlm.load(bundle / compose("train", train_arguments(request), TRAIN_LITERAL_KEYS)["resume_from"])
     assert (lm.origin["step"], lm.factorization.block_size) == (2500, 4)
 
 
 def test_the_runner_keeps_the_run_folder_and_completes_only_with_a_model(tmp_path, monkeypatch):
-    """With a few lines in place of train. experiments/jobs/rehearse.py runs the real one."""
+    """With a few lines in place of train. benchmarks/jobs/rehearse.py runs the real one."""
     monkeypatch.setattr(runner, "_LOOK_SECONDS", 0.1)
     (tmp_path / "bundle/mdlm").mkdir(parents=True)
     (tmp_path / "bundle/mdlm/__init__.py").touch()  # the working folder's package is found first

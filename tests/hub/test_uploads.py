@@ -14,14 +14,14 @@ from huggingface_hub.utils import validate_repo_id
 import mdlm
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.remote import checkpoint_steps
+from mdlm.config.settings import HubSettings
+from mdlm.core.hub_client import arm_repo
 from mdlm.errors import UserError
 from mdlm.hub import uploader
-from mdlm.hub.repo import HubSettings
-from mdlm.hub_client import arm_repo
-from mdlm.run import entry
 from mdlm.sweeps import settings
 from mdlm.tracking import read_metrics
-from mdlm.trainer import SIGNAL, Trainer
+from mdlm.training import fit
+from mdlm.training.stopping import SIGNAL, StopCondition
 from tests.hub.loopback import DROP, DROP_ANSWER, READ_TOKEN, SIGNATURE, TOKEN, Repo
 from tests.toys import arguments, config_of, train, train_as_typed, weights_of
 
@@ -44,7 +44,7 @@ def losses(run_dir):
 def stopped_at(step, run_dir, *overrides):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            Trainer, "reason_to_stop", lambda trainer: SIGNAL if len(losses(run_dir)) == step else None
+            StopCondition, "reason", lambda trainer: SIGNAL if len(losses(run_dir)) == step else None
         )
         assert train(run_dir, *overrides)["stopped_by"] == SIGNAL
 
@@ -103,9 +103,7 @@ def test_training_does_not_wait_for_an_upload_and_spares_its_files(hub, monkeypa
             trained.set()
 
     hub.faults = {"preupload": [hold]}
-    monkeypatch.setattr(
-        Trainer, "reason_to_stop", lambda t: after_each_step(t) if steps_here("run") else None
-    )
+    monkeypatch.setattr(StopCondition, "reason", lambda t: after_each_step(t) if steps_here("run") else None)
     train(
         "run", REPO, "save.every=1", "save.keep=1", "save.best=false", "hub.squash=true", "hub.private=false"
     )
@@ -188,7 +186,7 @@ def test_a_run_stays_within_the_quota_and_frees_only_its_own_files(hub, said, mo
     train_as_typed(*arguments(*keys, "run_dir=run", "dry_run=true"))
     planned = 1000 * float(re.search(r"holds up to ([\d.]+) kB in total", said())[1])
     hub.quota = 1.6 * planned  # with room for the tagged checkpoint, and less than all six need
-    monkeypatch.setattr(Trainer, "reason_to_stop", once_uploaded)
+    monkeypatch.setattr(StopCondition, "reason", once_uploaded)
     train("run", *keys)
     assert "warning" not in said()
     held = {name.split("/")[1] if "/" in name else name for name, _ in repo.large.values()}
@@ -273,11 +271,11 @@ def test_write_access_is_checked_before_the_corpus_is_fetched(hub, monkeypatch):
     words = [REPO, "data.path=hf://datasets/me/corpus"]
     hub.faults = {"repos/create": [503]}  # which says nothing about access
     with pytest.raises(UserError, match="me/corpus is not on the Hub"):
-        entry.train(config_of(*words), words)
+        fit.train(config_of(*words), words)
     hub.requests.clear()
     monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
     with pytest.raises(UserError, match=r"HTTP 403.*hub.repo_id=null"):
-        entry.train(config_of(*words), words)
+        fit.train(config_of(*words), words)
     assert not any("corpus" in request for request in hub.requests)
 
 

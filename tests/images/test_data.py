@@ -6,9 +6,9 @@ import struct
 import numpy as np
 import pytest
 
-from mdlm.data import Constant, Images, RowStream
+from mdlm.core.pixels import ImageFormat
+from mdlm.data import Constant, Images, SequenceStream
 from mdlm.errors import UserError
-from mdlm.pixels import ImageFormat
 from tests.data.test_hub import ADDRESS, hub  # noqa: F401
 from tests.images.toys import idx, parquet, png, stripes, write_idx
 
@@ -31,7 +31,7 @@ def test_the_real_files_give_the_published_counts(shared_data):
     rows = data.open_whole(format).validation.ordered(np.arange(10_000), 785)
     assert (rows.tokens[:8, 0] - 33).tolist() == [7, 2, 1, 0, 4, 1, 4, 9]
     assert rows.tokens[0, 203:211].tolist() == [10, 23, 19, 18, 7, 4, 0, 0]
-    assert (rows.maskable.sum(), rows.tokens[rows.maskable].sum()) == (7_840_000, 32_338_863)
+    assert (rows.loss_mask.sum(), rows.tokens[rows.loss_mask].sum()) == (7_840_000, 32_338_863)
 
 
 @pytest.mark.parametrize(("bins", "centres"), [(2, [64, 192]), (32, range(4, 256, 8)), (256, range(256))])
@@ -177,7 +177,7 @@ def test_files_that_do_not_belong_together_are_refused(tmp_path):
 def test_training_drops_a_tenth_of_the_labels_anew_each_epoch_and_validation_none(tmp_path):
     write_idx(tmp_path, IMAGES, LABELS)
     corpus = Images(str(tmp_path), bins=256).open()
-    stream = RowStream(corpus, Constant(), seed=0, steps=60, epochs=None, batch_size=54, seq_len=13)
+    stream = SequenceStream(corpus, Constant(), seed=0, steps=60, epochs=None, batch_size=54, seq_len=13)
     tokens = np.concatenate([stream.rows(step, range(54)).tokens for step in range(1, 61)])
     dropped = tokens[:, 0] == corpus.vocabulary.mask_id
     assert dropped.mean() == pytest.approx(0.1, abs=0.02)

@@ -13,9 +13,9 @@ import mdlm
 from mdlm import evaluate, sample
 from mdlm.checkpoint.release import write_release
 from mdlm.config.command import compose
+from mdlm.core.pixels import ImageFormat
 from mdlm.errors import UserError
 from mdlm.models import ImageTransformer
-from mdlm.pixels import ImageFormat
 from mdlm.sampling import Even, Painter, Sampler
 from mdlm.sampling import sampler as sampler_module
 from mdlm.vocabulary import Vocabulary
@@ -70,9 +70,9 @@ def test_the_recipe_has_the_references_settings():
         "save": {"best": True},
     }
     assert {group: {key: config[group][key] for key in stated[group]} for group in stated} == stated
-    setup = toys.setup_of("recipe=mnist", "trainer.seq_len=null", "dry_run=true")
-    vocabulary = setup.blueprint.vocabulary
-    assert (setup.trainer.seq_len, vocabulary.mask_id, vocabulary.outputs) == (785, 32, 32)
+    spec = toys.spec_of("recipe=mnist", "trainer.seq_len=null", "dry_run=true")
+    vocabulary = spec.meta_model.vocabulary
+    assert (spec.trainer.seq_len, vocabulary.mask_id, vocabulary.outputs) == (785, 32, 32)
 
 
 def test_a_run_saves_grids_with_a_column_for_each_class(run):
@@ -148,7 +148,7 @@ def test_bits_per_pixel_are_the_enumerated_bound(tmp_path):
     assert not list(tmp_path.glob("run/samples/*"))
     model = mdlm.load(tmp_path / "run").model
     rows = np.column_stack([5 + labels, images[:, :, :2].reshape(6, 6) // 64]).tolist()
-    exact = sum(toys.enumerated_nelbo(model, row, maskable=[False] + [True] * 6) for row in rows) / 36
+    exact = sum(toys.enumerated_nelbo(model, row, loss_mask=[False] + [True] * 6) for row in rows) / 36
     result = score(tmp_path / "run", tmp_path / "data", "draws=600")
     assert (result["tokens"], result["bits_per_pixel"]) == (36, pytest.approx(exact / math.log(2), rel=0.01))
 
@@ -253,7 +253,7 @@ def test_a_mistake_in_training_or_scoring_is_named(run, data, tmp_path):
     }
     for message, overrides in mistakes.items():
         with pytest.raises(UserError, match=message):
-            toys.setup_of(*overrides)
+            toys.spec_of(*overrides)
     with pytest.raises(UserError, match="writes no text"):
         mdlm.load(run).generate()
     with pytest.raises(UserError, match="are for text"):

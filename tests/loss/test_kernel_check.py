@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from mdlm.errors import UserError
 from mdlm.loss.cut import CutCrossEntropy, has_exact_kernel
 from mdlm.parallel import kernels
-from mdlm.parallel.world import World
+from mdlm.parallel.world import DistContext
 
 
 @pytest.mark.parametrize(("offset", "kept"), [(0, True), (-7, False), (float("nan"), False)])
@@ -18,7 +18,7 @@ def test_a_kernel_whose_losses_are_off_is_dropped_though_its_gradients_are_right
         return F.cross_entropy(hidden @ matrix.T, targets, reduction="none") + offset
 
     monkeypatch.setattr(pytest.importorskip("cut_cross_entropy"), "linear_cross_entropy", kernel)
-    world = World(torch.device("cpu"))
+    world = DistContext(torch.device("cpu"))
 
     def error():
         return kernels.cut_loss_error(world.device, torch.float32, classes=50)

@@ -18,11 +18,11 @@ from mdlm.evals.bound import NATS, BoundEstimator
 from mdlm.lm import LanguageModel
 from mdlm.models import Denoiser, Role
 from mdlm.models.banded import BandedTransformer
-from mdlm.run import dry
 from mdlm.sampling import DualCache, Sampler
 from mdlm.tracking import read_metrics
+from mdlm.training import dry_run
 from mdlm.vocabulary import Vocabulary
-from tests.toys import full_size_setup, rows_of, scorer_of, setup_of, toy_model, train, weights_of
+from tests.toys import full_size_spec, rows_of, scorer_of, spec_of, toy_model, train, weights_of
 
 BANDED = ["model=torchdiff", "model.head_dim=6", "model.layers=1"]
 CANVASES = ["objective=block", "objective.block_size=5"]
@@ -98,7 +98,7 @@ def test_a_step_estimates_the_part_of_the_bound_that_lies_in_its_band(schedule, 
 
 def test_the_default_sizes_and_initial_weights_are_torchdiffs():
     with torch.device("meta"):
-        model = full_size_setup("model=torchdiff").make_model(Vocabulary(49_152, 49_151))
+        model = full_size_spec("model=torchdiff").make_model(Vocabulary(49_152, 49_151))
     unused_heads = 2 * 512 + 5 * 1024
     assert sum(parameter.numel() for parameter in model.parameters()) == 111_887_104 - unused_heads
     specs = model.specs()
@@ -136,7 +136,7 @@ def test_one_band_trains_alone_over_a_frozen_pretrained_embedding(tmp_path):
     keys = [*BANDED, "model.train_band=1", f"model.embedding_from={tmp_path}", "model.train_embedding=false"]
     keys += ["model.shared_conditioning=false", "trainer.steps=3"]
     train(tmp_path / "run", *keys)
-    trained, start = mdlm.load(tmp_path / "run").model, setup_of(*keys).make_model().to_empty(device="cpu")
+    trained, start = mdlm.load(tmp_path / "run").model, spec_of(*keys).make_model().to_empty(device="cpu")
     start.initialise(0)
     moved = {
         name for name, weight in trained.named_parameters() if not weight.equal(start.get_parameter(name))
@@ -160,7 +160,7 @@ def test_a_run_resumes_bit_for_bit_before_every_band_has_trained(tmp_path):
 
 def test_a_dry_run_measures_it(caplog):
     with caplog.at_level("INFO"):
-        dry.dry_run(setup_of(*BANDED, *CANVASES, "dry_run=true", "hardware=a100x4"))
+        dry_run.show_plan(spec_of(*BANDED, *CANVASES, "dry_run=true", "hardware=a100x4"))
     assert "GiB of tensors at the peak" in caplog.text
 
 
@@ -175,4 +175,4 @@ def test_a_dry_run_measures_it(caplog):
 )
 def test_what_cannot_work_is_refused(mistake, message):
     with pytest.raises(UserError, match=message):
-        setup_of(*BANDED, mistake)
+        spec_of(*BANDED, mistake)

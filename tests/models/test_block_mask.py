@@ -14,7 +14,7 @@ from tests.toys import rows_of
 def of_blocks(length, block_size, documents=1):
     segments = np.sort(np.random.default_rng(0).integers(documents, size=(2, length)))
     rows = rows_of(np.zeros((2, length), int), segments=segments)
-    return Blocks(block_size).batch(rows, rows.maskable, np.ones((2, length)), 5).visibility
+    return Blocks(block_size).batch(rows, rows.loss_mask, np.ones((2, length)), 5).visibility
 
 
 def causal(length):

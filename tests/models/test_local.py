@@ -11,7 +11,7 @@ from mdlm.models import LocalTransformer
 from mdlm.models.attention import block_mask, dense_mask
 from mdlm.models.local import ShortConvolution, _seen
 from mdlm.vocabulary import Vocabulary
-from tests.toys import setup_of, train
+from tests.toys import spec_of, train
 
 
 def test_the_convolution_is_torchs_depthwise_one():
@@ -46,7 +46,7 @@ def test_the_speedrun_trains_and_samples_but_not_from_part_of_a_row(tmp_path):
     prompts, greedy = ["a", "to be or"], sampling.Sampler(order=sampling.Confidence(), temperature=0)
     assert lm.generate_all(prompts, 6, 0, greedy) == [lm.generate_all([p], 6, 0, greedy)[0] for p in prompts]
     with pytest.raises(UserError, match="sampler/cache=exact"):
-        setup_of("sampler/cache=dual", "sampler.block_size=4").sampler.check(lm.network)
+        spec_of("sampler/cache=dual", "sampler.block_size=4").sampler.check(lm.network)
     for objective in ("block", "autoregressive"):
         with pytest.raises(UserError, match="objective=mdlm"):
-            setup_of("model=local", f"objective={objective}")
+            spec_of("model=local", f"objective={objective}")

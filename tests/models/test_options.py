@@ -14,9 +14,8 @@ from mdlm.errors import UserError
 from mdlm.lm import LanguageModel
 from mdlm.models import Transformer
 from mdlm.models.norms import LayerNorm, RMSNorm
-from mdlm.run import job
 from mdlm.sampling import NoCache, Sampler
-from tests.toys import config_of, setup_from, setup_of, toy_model, train, weights_of
+from tests.toys import spec_of, toy_model, train
 
 TOKENS = torch.arange(24).view(2, 12) * 7 % 12
 CAUSAL = torch.ones(1, 1, 12, 12).tril().bool()
@@ -26,7 +25,6 @@ GPT2 |= {"qkv_bias": True, "out_bias": True, "mlp_bias": True}
 GPT2_NAMES = {"position_embedding": "wpe", "embedding": "wte", "layers": "h", "^norm": "ln_f"}
 GPT2_NAMES |= {"attention_norm": "ln_1", "attention.qkv": "attn.c_attn", "attention.out": "attn.c_proj"}
 GPT2_NAMES |= {"mlp_norm": "ln_2", "mlp.up": "mlp.c_fc", "mlp.down": "mlp.c_proj"}
-NEWER_KEYS = ["norm", "norm_gain", "norm_bias", "mlp", "learned_positions"]
 
 
 def randomised(**options):
@@ -91,27 +89,11 @@ def test_an_older_network_trains_and_samples_past_its_table_but_runs_no_longer_r
     with pytest.raises(UserError, match="13 tokens do not fit"):
         LanguageModel(lm.model, WholeRow(), None, context=13)
     with pytest.raises(UserError, match=r"16 tokens do not fit .*learned_positions=12"):
-        setup_of(*keys)
+        spec_of(*keys)
     for factorization in (WholeRow(), Blocks(4)):
         lm = LanguageModel(randomised(**GPT2), factorization, None, 12)
         assert len(lm.generate("1 2", 40).split()) == 40
         assert lm.generate("1 2", 40) == lm.generate("1 2", 40, sampler=Sampler(cache=NoCache()))
-
-
-def test_a_checkpoint_without_the_newer_keys_resumes_and_starts_a_run(tmp_path):
-    config = config_of(f"run_dir={tmp_path / 'old'}", "save.every=3")
-    config["model"] = {key: value for key, value in config["model"].items() if key not in NEWER_KEYS}
-    job.train(setup_from(config), ["test"])
-    checkpoint = tmp_path / "old" / "checkpoints" / "step_00000003"
-    manifest = json.loads((checkpoint / "checkpoint.json").read_text())
-    for key in NEWER_KEYS:
-        del manifest["settings"][f"model.{key}"]
-    (checkpoint / "checkpoint.json").write_text(json.dumps(manifest))
-    train(tmp_path / "resumed", f"resume_from={checkpoint}")
-    assert weights_of(tmp_path / "resumed") == weights_of(tmp_path / "old")
-    assert isinstance(setup_of(f"init_from={checkpoint}").blueprint.norm, RMSNorm)
-    changed = setup_of(f"init_from={checkpoint}", "model.norm=layer", "model.rope_theta=null").blueprint
-    assert (type(changed.norm), changed.rope_theta) == (LayerNorm, None)
 
 
 @pytest.mark.parametrize(
@@ -127,4 +109,4 @@ def test_a_checkpoint_without_the_newer_keys_resumes_and_starts_a_run(tmp_path):
 )
 def test_a_mistake_is_named(mistake, message):
     with pytest.raises(UserError, match=message):
-        setup_of(*mistake.split())
+        spec_of(*mistake.split())

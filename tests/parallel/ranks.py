@@ -18,53 +18,51 @@ from mdlm import diffusion
 from mdlm.checkpoint import state
 from mdlm.models import Transformer
 from mdlm.optim import muon
-from mdlm.parallel import replica
-from mdlm.parallel.holdings import index, local
+from mdlm.parallel.shards import index, local
 from mdlm.parallel.world import joined
-from mdlm.run import job, rank
-from tests.toys import setup_from
+from mdlm.training import fit
+from mdlm.training.build import build_trainer, build_validation, choose_plan
+from tests.toys import spec_from
 
 
-def wholes(learner, tensors, prefix):
+def wholes(trainer, tensors, prefix):
     """Of the tensors that any rank has, in one exchange. An entry that no rank holds stays NaN."""
-    replica, found = learner.replica, {}
-    held = ((name, replica.held(name, tensors[name])) for name in replica.counted & tensors.keys())
+    replica, found = trainer.state.model, {}
+    held = ((name, replica.local_shard(name, tensors[name])) for name in replica.counted & tensors.keys())
     mine = [(name, box, values.numpy()) for name, each in held for box, values in each.blocks()]
-    for name, box, values in itertools.chain(*learner.world.gather(mine)):
-        whole = found.setdefault(f"{prefix}/{name}", torch.full(replica.holdings[name].shape, math.nan))
+    for name, box, values in itertools.chain(*trainer.world.gather(mine)):
+        whole = found.setdefault(f"{prefix}/{name}", torch.full(replica.shard_specs[name].shape, math.nan))
         whole[index(box)] = torch.from_numpy(values)
     return found
 
 
 def trace(config, file):
     """Writes each step's loss, gradient norm and whole gradients, then the weights and the validation bound."""
-    setup, found, counts = setup_from(config), {}, {}
-    with joined(setup.hardware, setup.layout) as world:
-        stream = setup.make_stream()
-        how = rank.choose_execution(setup, stream, world)
-        learner, feed = (
-            rank.make_learner(setup, stream, world, how),
-            rank.make_feed(setup, stream, world, how),
-        )
+    spec, found, counts = spec_from(config), {}, {}
+    with joined(spec.hardware, spec.dims) as world:
+        trainer = build_trainer(spec, world, choose_plan(spec, world))
+        stream = spec.stream
 
         def keep_gradients(*_):
-            gradients = {name: w.grad for name, w in learner.weights.items() if w.grad is not None}
-            found.update(wholes(learner, gradients, f"{step}/grad"))
+            gradients = {
+                name: w.grad for name, w in trainer.state.model.weights.items() if w.grad is not None
+            }
+            found.update(wholes(trainer, gradients, f"{step}/grad"))
 
-        learner.optimizer.register_step_pre_hook(keep_gradients)
+        trainer.state.optimizer.register_step_pre_hook(keep_gradients)
         for step in range(1, stream.steps + 1):
             with (
                 mock.patch.object(muon, "orthogonalise", wraps=muon.orthogonalise) as orthogonalise,
                 mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange,
             ):
-                learner.update(step, feed.batches(step))
-            found |= {f"{step}/{name}": torch.tensor(value) for name, value in learner.metrics().items()}
-        with learner.inference():
-            found["val/nelbo"] = torch.tensor(job._validation(setup, learner, how)()["val/nelbo"])
-        found |= wholes(learner, learner.final_weights, "weight")
+                trainer.update(step, trainer.loader.batches(step))
+            found |= {f"{step}/{name}": torch.tensor(value) for name, value in trainer.metrics().items()}
+        with trainer.inference():
+            found["val/nelbo"] = torch.tensor(build_validation(spec, trainer)()["val/nelbo"])
+        found |= wholes(trainer, trainer.state.final_weights, "weight")
         counts["matrices"] = sum(len(call.args[0]) for call in orthogonalise.call_args_list)
         counts["exchanges"] = exchange.call_count
-        counts["held"] = sum(local(weight).numel() for weight in learner.weights.values())
+        counts["held"] = sum(local(weight).numel() for weight in trainer.state.model.weights.values())
         found |= {f"count/{name}": torch.tensor(world.gather(count)) for name, count in counts.items()}
         if world.is_main:
             save_file(found, file)
@@ -72,20 +70,22 @@ def trace(config, file):
 
 def restore(config, checkpoints, file):
     """Writes all the state that it finds in each checkpoint, and the loss and gradient norm of a step from there."""
-    setup, found = setup_from(config), {}
-    with joined(setup.hardware, setup.layout) as world:
-        stream = setup.make_stream()
-        how = rank.choose_execution(setup, stream, world)
-        learner = rank.make_learner(setup, stream, world, how, initialise=False)
+    spec, found = spec_from(config), {}
+    with joined(spec.hardware, spec.dims) as world:
+        plan = choose_plan(spec, world)
+        trainer = build_trainer(spec, world, plan, initialise=())
         for name, folder in checkpoints.items():
-            state.restore(learner, Path(folder))
-            found |= wholes(learner, learner.weights, f"{name}/weights")
-            found |= wholes(learner, learner.final_weights, f"{name}/average")
+            state.restore(trainer.state, Path(folder))
+            found |= wholes(trainer, trainer.state.model.weights, f"{name}/weights")
+            found |= wholes(trainer, trainer.state.final_weights, f"{name}/average")
             for slot in ("momentum", "exp_avg_sq"):
-                slots = {key: learner.optimizer.state[w].get(slot) for key, w in learner.weights.items()}
-                found |= wholes(learner, {k: v for k, v in slots.items() if v is not None}, f"{name}/{slot}")
-            learner.update(3, rank.make_feed(setup, stream, world, how).batches(3))
-            found |= wholes(learner, learner.weights, f"{name}/next")
+                slots = {
+                    key: trainer.state.optimizer.state[w].get(slot)
+                    for key, w in trainer.state.model.weights.items()
+                }
+                found |= wholes(trainer, {k: v for k, v in slots.items() if v is not None}, f"{name}/{slot}")
+            trainer.update(3, trainer.loader.batches(3))
+            found |= wholes(trainer, trainer.state.model.weights, f"{name}/next")
         if world.is_main:
             save_file(found, file)
 
@@ -98,13 +98,13 @@ def work(tasks):
             if task.get("traced"):
                 patches.enter_context(mock.patch.object(torch, "compile", _traced))
             if task.get("layer by layer"):
-                patches.enter_context(mock.patch.object(replica, "_GATHERED_AT_ONCE", 0))
+                patches.enter_context(mock.patch("mdlm.parallel.model._GATHERED_AT_ONCE", 0))
             if "trace" in task:
                 trace(task["config"], task["trace"])
             elif "restore" in task:
                 restore(task["config"], task["checkpoints"], task["restore"])
             else:
-                job.train(setup_from(task["config"]), ["test"])
+                fit.train(task["config"], [])
 
 
 def _traced(function, dynamic=None, compile=torch.compile, **_):

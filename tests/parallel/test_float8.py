@@ -5,8 +5,8 @@ import torch
 
 from mdlm.errors import UserError
 from mdlm.parallel.float8 import Float8
-from mdlm.run import dry
-from tests.toys import assert_close, setup_of, toy_model
+from mdlm.training import dry_run
+from tests.toys import assert_close, spec_of, toy_model
 
 pytest.importorskip("torchao")
 
@@ -51,12 +51,12 @@ def test_a_product_and_its_gradients_are_those_of_the_rounded_tensors():
 )
 def test_what_cannot_run_in_float8_is_refused(keys, message):
     with pytest.raises(UserError, match=message):
-        setup_of(*keys)
+        spec_of(*keys)
 
 
 @pytest.mark.parametrize("hardware", ["a100", "cpu"])
 def test_a_dry_run_refuses_a_device_without_it(hardware):
     with pytest.raises(UserError, match=f"(?i)this run has {hardware}"):
-        dry.dry_run(
-            setup_of("hardware.precision=float8", "model.ff_dim=32", f"hardware={hardware}", "dry_run=true")
+        dry_run.show_plan(
+            spec_of("hardware.precision=float8", "model.ff_dim=32", f"hardware={hardware}", "dry_run=true")
         )

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from experiments.kills.kill import compare
+from benchmarks.kills.kill import compare
 from mdlm.checkpoint import folders
 from mdlm.evals.validation import Validation
 from mdlm.parallel import cluster, worker

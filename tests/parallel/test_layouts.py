@@ -13,7 +13,7 @@ from mdlm.parallel import launch
 from mdlm.parallel.hardware import Hardware
 from mdlm.tracking import read_metrics
 from tests.parallel import ranks
-from tests.toys import assert_close, config_of, setup_of, train, weights_of
+from tests.toys import assert_close, config_of, spec_of, train, weights_of
 
 # Grouped heads, and sizes that leave FSDP uneven shards which straddle the parts of a fused projection.
 MODEL = "model.dim=24 model.heads=6 model.kv_heads=2 model.ff_dim=14 optimizer.eps=1e-4 optimizer.lr=1e-3"
@@ -189,4 +189,4 @@ def test_an_optimisers_plain_state_resumes_on_every_rank(launched):
 )
 def test_a_mesh_that_does_not_fit_is_refused_with_the_numbers(mesh, learned, message):
     with pytest.raises(UserError, match=message):
-        setup_of(*(key for key in keys(learned, mesh) if "local" not in learned or "kv_heads" not in key))
+        spec_of(*(key for key in keys(learned, mesh) if "local" not in learned or "kv_heads" not in key))

@@ -10,18 +10,21 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_mask
 
-from experiments.scaling import measure
+from benchmarks.scaling import measure
 from mdlm.diffusion import Blocks
 from mdlm.errors import UserError
 from mdlm.loss import CutCrossEntropy, cut
 from mdlm.models.attention import block_mask
-from mdlm.parallel import execution, kernels
-from mdlm.parallel.layout import Layout
-from mdlm.parallel.world import World
-from mdlm.run import dry, rank
-from tests.toys import full_size_setup, rows_of, run_command, setup_of
+from mdlm.parallel import kernels
+from mdlm.parallel.dims import ParallelDims
+from mdlm.parallel.plan import ExecutionPlan, fit_to_memory, with_hoped_kernels, with_working_kernels
+from mdlm.parallel.world import DistContext
+from mdlm.training import dry_run
+from mdlm.training.build import choose_plan
+from mdlm.training.spec import workload
+from tests.toys import full_size_spec, rows_of, run_command, spec_of
 
-CPU = World(torch.device("cpu"))
+CPU = DistContext(torch.device("cpu"))
 
 
 @pytest.fixture
@@ -33,10 +36,10 @@ def warnings(monkeypatch):
 
 def kernels_for(*overrides, as_if="cuda"):
     """Hope for what that device would get, then try it here."""
-    setup = setup_of(*overrides)
-    hoped = execution.Execution(torch.bfloat16, "none", 64)
-    hoped = execution.with_hoped_kernels(hoped, setup.hardware, setup.workload(setup.make_stream()), as_if)
-    return execution.with_working_kernels(hoped, setup.hardware, CPU, setup.blueprint)
+    spec = spec_of(*overrides)
+    hoped = ExecutionPlan(torch.bfloat16, "none", 64)
+    hoped = with_hoped_kernels(hoped, spec.hardware, workload(spec), as_if)
+    return with_working_kernels(hoped, spec.hardware, CPU, spec.meta_model)
 
 
 def test_an_adapter_that_agrees_is_kept_if_it_is_exact(monkeypatch, warnings):
@@ -82,23 +85,23 @@ def test_an_adapter_that_cannot_run_is_dropped_or_refused(warnings):
     ],
 )
 def test_flex_attention_and_cuda_graphs_are_never_paired(keys, flex, graphed):
-    setup = setup_of("hardware=a100", "hardware.compile=true", "dry_run=true", *keys.split())
-    work = setup.workload(setup.make_stream())
-    how = execution.fit(setup.hardware, setup.blueprint, work, "cuda", torch.bfloat16, 80 * 2**30)
-    how = execution.with_hoped_kernels(how, setup.hardware, work, "cuda")
-    assert (how.flex, how.graphed) == (flex, graphed)
+    spec = spec_of("hardware=a100", "hardware.compile=true", "dry_run=true", *keys.split())
+    work = workload(spec)
+    plan = fit_to_memory(spec.hardware, spec.meta_model, work, "cuda", torch.bfloat16, 80 * 2**30)
+    plan = with_hoped_kernels(plan, spec.hardware, work, "cuda")
+    assert (plan.flex, plan.graphed) == (flex, graphed)
 
 
 def test_flex_attention_with_cuda_graphs_is_refused():
     with pytest.raises(UserError, match="record its graphs again"):
-        setup_of("hardware=a100", "hardware.attention=flex", "hardware.cuda_graphs=true", "dry_run=true")
+        spec_of("hardware=a100", "hardware.attention=flex", "hardware.cuda_graphs=true", "dry_run=true")
 
 
 def test_a_larger_gpu_takes_larger_chunks_of_logits():
-    setup = setup_of()
-    work = setup.workload(setup.make_stream())
+    spec = spec_of()
+    work = workload(spec)
     small, large = (
-        execution.fit(setup.hardware, setup.blueprint, work, "cuda", torch.bfloat16, gib * 2**30)
+        fit_to_memory(spec.hardware, spec.meta_model, work, "cuda", torch.bfloat16, gib * 2**30)
         for gib in (20, 80)
     )
     assert large.chunk_logits == pytest.approx(4 * small.chunk_logits)
@@ -117,13 +120,10 @@ def test_a_long_run_without_a_compiler_goes_on_uncompiled(tmp_path, monkeypatch)
 @pytest.mark.parametrize(("gib", "recompute"), [(2.0, "none"), (1.0, "none"), (0.5, "full")])
 def test_auto_picks_a_pass_that_fits(gib, recompute):
     size = "model.dim=256 model.heads=4 model.layers=8 model.ff_dim=704 trainer.seq_len=2048 trainer.batch_size=8"
-    setup = setup_of(*size.split())
-    stream = setup.make_stream()
-    how = execution.fit(
-        setup.hardware, setup.blueprint, setup.workload(stream), "cuda", torch.bfloat16, gib * 2**30
-    )
-    assert how.recompute == recompute
-    assert 0.2 * gib < dry.peak(setup, stream, how).bytes / 2**30 < gib
+    spec = spec_of(*size.split())
+    plan = fit_to_memory(spec.hardware, spec.meta_model, workload(spec), "cuda", torch.bfloat16, gib * 2**30)
+    assert plan.recompute == recompute
+    assert 0.2 * gib < dry_run.peak_memory(spec, plan).bytes / 2**30 < gib
 
 
 @pytest.mark.parametrize("layout", ["hardware.micro_batch_size=2", "hardware.processes=2"])
@@ -136,10 +136,10 @@ def test_a_dry_runs_peak_is_a_real_runs(layout):
         "trainer.seq_len=64",
         layout,
     ]
-    setup = measure.setup_of(keys)
-    how = rank.choose_execution(setup, setup.make_stream(), CPU)
+    spec = measure.spec_of(keys)
+    plan = choose_plan(spec, CPU)
     real = measure.on_ranks(measure.memory, keys)["peak"]
-    assert dry.peak(setup, setup.make_stream(), how).bytes == pytest.approx(real, rel=0.15)
+    assert dry_run.peak_memory(spec, plan).bytes == pytest.approx(real, rel=0.15)
 
 
 def test_sixty_four_gpus_are_planned_with_no_gpu_and_no_download(tmp_path, monkeypatch):
@@ -163,15 +163,15 @@ def test_sixty_four_gpus_are_planned_with_no_gpu_and_no_download(tmp_path, monke
 
 
 def test_the_36b_recipe_is_split_until_a_row_fits():
-    setup = full_size_setup("recipe=sft_36b", "hardware=a100x64", "dry_run=true")
-    assert sum(parameter.numel() for parameter in setup.blueprint.parameters()) == pytest.approx(
+    spec = full_size_spec("recipe=sft_36b", "hardware=a100x64", "dry_run=true")
+    assert sum(parameter.numel() for parameter in spec.meta_model.parameters()) == pytest.approx(
         36.15e9, rel=1e-3
     )
-    assert setup.layout == Layout(shard=4, context=16)
-    roomier = full_size_setup(
+    assert spec.dims == ParallelDims(shard=4, context=16)
+    roomier = full_size_spec(
         "recipe=sft_36b", "hardware=a100x64", "hardware.accelerator=H200", "dry_run=true"
     )
-    assert 1 < roomier.layout.context < 16
+    assert 1 < roomier.dims.context < 16
 
 
 @pytest.mark.parametrize("mesh", ["context=4", "pipeline=2 tensor=2"])
@@ -180,18 +180,15 @@ def test_long_packed_rows_are_planned_without_a_square_of_their_length(mesh):
         "data.path=null data.pack_conversations=true trainer.seq_len=131072 trainer.batch_size=4 dry_run=true"
     )
     keys += " hardware=a100x4 hardware.precision=bf16 model.shift=true model.kv_heads=2 model.heads=4"
-    setup = setup_of(*keys.split(), *(f"hardware.mesh.{axis}" for axis in mesh.split()))
-    stream = setup.make_stream()
-    how = execution.fit(
-        setup.hardware, setup.blueprint, setup.workload(stream), "cuda", torch.bfloat16, 2**36
-    )
-    assert dry.peak(setup, stream, dataclasses.replace(how, flex=True)).largest <= 257 * 131_072
-    assert dry.peak(setup, stream, how).largest >= 131_072**2 // 4  # a dense mask would be seen
+    spec = spec_of(*keys.split(), *(f"hardware.mesh.{axis}" for axis in mesh.split()))
+    plan = fit_to_memory(spec.hardware, spec.meta_model, workload(spec), "cuda", torch.bfloat16, 2**36)
+    assert dry_run.peak_memory(spec, dataclasses.replace(plan, flex=True)).largest <= 257 * 131_072
+    assert dry_run.peak_memory(spec, plan).largest >= 131_072**2 // 4  # a dense mask would be seen
 
 
 def test_a_span_of_queries_sees_the_same_under_flex_attention():
     rows = rows_of(np.zeros((2, 12), int), segments=np.repeat([[0, 1, 2], [0, 0, 1]], 4, axis=1))
-    visibility = Blocks(3).batch(rows, rows.maskable, np.ones((2, 12)), 5).visibility
+    visibility = Blocks(3).batch(rows, rows.loss_mask, np.ones((2, 12)), 5).visibility
     mask = block_mask(visibility, slice(6, 12))
     assert torch.equal(
         create_mask(mask.mask_mod, 2, 1, *mask.seq_lengths, "cpu"), visibility.dense()[:, :, 6:12]
@@ -203,5 +200,5 @@ def test_torchcomms_is_asked_for_by_name_and_its_placeholder_is_not_taken_for_it
     (tmp_path / "torchcomms" / "__init__.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match=r"torchcomms, which cannot be imported .*device_mesh"):
-        setup_of("hardware.processes=2", "hardware.mesh._target_=mdlm.parallel.mesh.TorchCommsMesh")
+        spec_of("hardware.processes=2", "hardware.mesh._target_=mdlm.parallel.mesh.TorchCommsMesh")
     del sys.modules["torchcomms"]

@@ -10,16 +10,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mdlm.errors import UserError
-from mdlm.learner import Learner
-from mdlm.parallel import execution, kernels, simulation
+from mdlm.parallel import kernels, simulation
 from mdlm.parallel.devices import GIB
+from mdlm.parallel.dims import ParallelDims
 from mdlm.parallel.hardware import Hardware
-from mdlm.parallel.layout import Layout
-from mdlm.parallel.world import World
-from mdlm.run import rank
-from tests.toys import setup_of, train
+from mdlm.parallel.plan import fit_to_memory
+from mdlm.parallel.world import DistContext
+from mdlm.training.build import build_trainer
+from mdlm.training.loader import BatchLoader
+from mdlm.training.spec import workload
+from mdlm.training.trainer import Trainer
+from tests.toys import spec_of, train, trainer_of
 
-CPU = World(torch.device("cpu"))
+CPU = DistContext(torch.device("cpu"))
 
 
 class Operations(TorchDispatchMode):
@@ -33,13 +36,6 @@ class Operations(TorchDispatchMode):
 
     def count(self, part):
         return sum(part in name for name in self.names)
-
-
-def parts(*overrides, world=CPU):
-    setup = setup_of(*overrides)
-    stream = setup.make_stream()
-    how = rank.choose_execution(setup, stream, world)
-    return rank.make_learner(setup, stream, world, how), rank.make_feed(setup, stream, world, how)
 
 
 @pytest.mark.parametrize(
@@ -58,17 +54,17 @@ def test_a_whole_curriculum_compiles_one_unbroken_graph_for_each_shape(monkeypat
     monkeypatch.setattr(torch, "compile", strict)
     monkeypatch.setattr(kernels, "compile_error", lambda device: 0.0)
     torch.compiler.reset()
-    learner, feed = parts(
+    trainer = trainer_of(
         *keys.split(), "curriculum=slm388", "trainer.steps=17", "hardware.compile=true", "model.layers=3"
     )
     for step in range(1, 18):
-        learner.update(step, feed.batches(step))
+        trainer.update(step, trainer.loader.batches(step))
     torch.compiler.reset()
-    assert len(graphs) == len(feed.stream.shapes()) == 2
+    assert len(graphs) == len(trainer.loader.stream.shapes()) == 2
 
 
 def test_no_tensor_is_read_between_logged_steps(tmp_path, monkeypatch):
-    reads, now, update = set(), [0], Learner.update
+    reads, now, update = set(), [0], Trainer.update
     readers = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
 
     class Reads(TorchFunctionMode):
@@ -84,7 +80,7 @@ def test_no_tensor_is_read_between_logged_steps(tmp_path, monkeypatch):
         now[0] = step
         update(self, step, batches)
 
-    monkeypatch.setattr(Learner, "update", noting)
+    monkeypatch.setattr(Trainer, "update", noting)
     with Reads():
         train(
             tmp_path,
@@ -99,18 +95,18 @@ def test_no_tensor_is_read_between_logged_steps(tmp_path, monkeypatch):
 @functools.cache
 def collectives(*keys):
     """On rank 0 of 4: the gathers and reductions of a step's passes, and all collectives of the optimiser."""
-    setup = setup_of("hardware.processes=4", "trainer.batch_size=12", "hardware.micro_batch_size=1", *keys)
-    stream = setup.make_stream()
-    how = execution.fit(
-        setup.hardware, setup.blueprint, setup.workload(stream), "cpu", torch.float32, 8 * GIB
+    spec = spec_of("hardware.processes=4", "trainer.batch_size=12", "hardware.micro_batch_size=1", *keys)
+    stream = spec.stream
+    plan = fit_to_memory(spec.hardware, spec.meta_model, workload(spec), "cpu", torch.float32, 8 * GIB)
+    batches = BatchLoader(stream, spec.objective, 0, dataclasses.replace(CPU, dims=spec.dims), plan).batches(
+        1
     )
-    batches = rank.make_feed(setup, stream, dataclasses.replace(CPU, layout=setup.layout), how).batches(1)
-    with simulation.simulated(setup.layout) as run:
-        learner = rank.make_learner(setup, stream, run.world, how, initialise=False)
+    with simulation.simulated(spec.dims) as run:
+        trainer = build_trainer(spec, run.world, plan, initialise=())
         with Operations() as passes:
-            learner.backward(batches)
+            trainer.backward(batches)
         with Operations() as update:
-            learner.optimizer.step()
+            trainer.state.optimizer.step()
     return passes.count("allgather"), passes.count("reduce_scatter"), update.count("c10d")
 
 
@@ -125,13 +121,13 @@ def test_three_passes_gather_and_reduce_once_where_memory_allows():
 
 def test_auto_defers_and_graphs_only_where_it_pays():
     def chosen(model, ranks, memory, rows=8):
-        setup = setup_of(f"trainer.batch_size={rows}", "trainer.seq_len=512", *model.split())
+        spec = spec_of(f"trainer.batch_size={rows}", "trainer.seq_len=512", *model.split())
         hardware, work = (
             Hardware(device="cuda", processes=ranks),
-            setup.workload(setup.make_stream(), Layout(shard=ranks)),
+            workload(dataclasses.replace(spec, dims=ParallelDims(shard=ranks))),
         )
-        how = execution.fit(hardware, setup.blueprint, work, "cuda", torch.bfloat16, memory * GIB)
-        return how.defer_reduction, how.graphed
+        plan = fit_to_memory(hardware, spec.meta_model, work, "cuda", torch.bfloat16, memory * GIB)
+        return plan.defer_reduction, plan.graphed
 
     wide = "model.dim=4096 model.ff_dim=11008 model.layers=16"
     assert chosen("", 1, 80) == (False, True)
@@ -143,11 +139,11 @@ def test_auto_defers_and_graphs_only_where_it_pays():
 def test_the_attention_kernel_is_the_one_asked_for():
     gradients = {}
     for name, fused in (("flash", 2), ("math", 0)):
-        learner, feed = parts(f"hardware.sdpa={name}")
+        trainer = trainer_of(f"hardware.sdpa={name}")
         with Operations() as seen:
-            learner.backward(feed.batches(1))
+            trainer.backward(trainer.loader.batches(1))
         assert seen.count("flash_attention_for_cpu.") == fused
-        gradients[name] = [weight.grad for weight in learner.weights.values()]
+        gradients[name] = [weight.grad for weight in trainer.state.model.weights.values()]
     torch.testing.assert_close(gradients["flash"], gradients["math"])
 
 
@@ -162,4 +158,4 @@ def test_the_attention_kernel_is_the_one_asked_for():
 )
 def test_what_only_a_gpu_has_is_refused(key, message):
     with pytest.raises(UserError, match=message):
-        parts(f"hardware.{key}")
+        trainer_of(f"hardware.{key}")

@@ -1,16 +1,7 @@
-"""Writes what a user of this release would have stored: python -m tests.released.make tests/released/NAME
+"""Writes what a user of this release would have stored: python -m tests.released.make tests/released/NAME"""
 
-It also adds this release's public names to names.txt.
-"""
-
-import contextlib
-import enum
-import importlib
-import inspect
 import json
 import os
-import pkgutil
-import re
 import shutil
 import subprocess
 import sys
@@ -18,7 +9,6 @@ import tempfile
 from pathlib import Path
 
 import mdlm
-from mdlm.config.files import CONF
 from mdlm.tracking import read_metrics
 from tests.hub import loopback
 
@@ -33,10 +23,6 @@ CURVES = [
     "data.path=chat trainer.seq_len=64 data.answer_tail=4",
 ]
 IDS = [[*b"To be, or not"]]
-PACKAGES = ("data", "diffusion", "models", "optim", "sampling", "tracking", "diagnostics")
-OTHERS = """mdlm.load mdlm.rows.Rows mdlm.batch.Batch mdlm.vocabulary.Vocabulary mdlm.errors.UserError
-    mdlm.lm.LanguageModel.logits mdlm.lm.LanguageModel.nelbo mdlm.lm.LanguageModel.generate
-    mdlm.lm.LanguageModel.generate_all mdlm.lm.LanguageModel.canvas mdlm.lm.LanguageModel.text"""
 
 
 def command(*words, **variables):
@@ -90,30 +76,7 @@ def store():
             file.unlink()
 
 
-def public_names():
-    packages = [importlib.import_module(f"mdlm.{name}") for name in PACKAGES]
-    names = {f"{package.__name__}.{name}" for package in packages for name in package.__all__}
-    targets = re.findall(
-        r"_target_: (mdlm[\w.]+)", "".join(file.read_text() for file in CONF.rglob("*.yaml"))
-    )
-    return sorted({*names, *targets, *OTHERS.split(), "mdlm.parallel.mesh.TorchCommsMesh"})
-
-
-def arguments_of(name):
-    thing = pkgutil.resolve_name(name)
-    if isinstance(thing, enum.EnumMeta):  # its signature is Python's, and differs between versions
-        return []
-    with contextlib.suppress(TypeError, ValueError):
-        if inspect.isfunction(thing) or inspect.isfunction(thing.__init__):
-            return list(inspect.signature(thing).parameters)
-    return []
-
-
 if __name__ == "__main__":
-    listing = Path(__file__).with_name("names.txt")
-    lines = {" ".join([name, *arguments_of(name)]) for name in public_names()}
-    lines |= set(listing.read_text().splitlines() if listing.exists() else [])
-    listing.write_text("\n".join(sorted(lines)) + "\n")
     Path(sys.argv[1]).mkdir()
     os.environ.pop("HF_REPO_ID", None)
     os.chdir(sys.argv[1])

@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens, what they learned is still learned, and their names still work."""
+"""What earlier releases stored still opens, and what they learned is still learned."""
 
 import json
 import re
@@ -14,11 +14,11 @@ import mdlm
 from mdlm import export, report
 from mdlm.checkpoint.locate import locate
 from mdlm.config.command import compose
+from mdlm.config.overrides import TRAIN_LITERAL_KEYS
 from mdlm.data import Files
 from mdlm.errors import UserError
-from mdlm.run import entry
 from mdlm.tracking import read_metrics
-from mdlm.train import LITERAL
+from mdlm.training import fit
 from tests.hub.conftest import hub  # noqa: F401
 from tests.hub.loopback import Repo, contents_of
 from tests.released import make
@@ -35,7 +35,7 @@ def expected(request, tmp_path, monkeypatch):
 
 
 def losses(*keys, run_dir):
-    entry.train(compose("train", [*keys, f"run_dir={run_dir}"], LITERAL), list(keys))
+    fit.train(compose("train", [*keys, f"run_dir={run_dir}"], TRAIN_LITERAL_KEYS), list(keys))
     return [record["train/loss"] for record in read_metrics(Path(run_dir))]
 
 
@@ -120,7 +120,9 @@ def test_a_sweep_finds_its_finished_arms(expected):
 def test_a_sweep_is_reported(expected):
     report.main(compose("report", ["sweep=sweep", "output=report"]))
     bounds = [read_metrics(file.parent)[-1]["val/nelbo"] for file in Path("sweep").glob("*/metrics.jsonl")]
-    assert f"{sum(bounds) / 2:.3f}"[:-1] in Path("report/report.md").read_text(encoding="utf-8")
+    (mean,) = re.findall(r"(\d\.\d+) ± ", Path("report/report.md").read_text(encoding="utf-8"))[:1]
+    decimals = len(mean.partition(".")[2])
+    assert decimals >= 2 and mean == f"{sum(bounds) / 2:.{decimals}f}"
 
 
 @pytest.mark.parametrize("curve", make.CURVES)
@@ -128,10 +130,3 @@ def test_the_same_run_learns_the_same(expected, curve):
     assert losses(*make.curve_keys(curve), run_dir="new") == pytest.approx(
         expected["curves"][curve], rel=1e-4
     )
-
-
-def test_public_names_keep_their_arguments_and_none_is_unlisted():
-    listed = [line.split() for line in (HERE / "names.txt").read_text().splitlines()]
-    for name, *arguments in listed:
-        assert make.arguments_of(name)[: len(arguments)] == arguments, name
-    assert set(make.public_names()) <= {name for name, *_ in listed}

@@ -21,7 +21,7 @@ from mdlm.sampling import (
     Sampler,
     Threshold,
 )
-from mdlm.sampling.network import Feed
+from mdlm.sampling.network import DecodeRequest
 from tests.sampling.toys import FACTORIZATIONS, filled, network_of, opinionated, reveal_order, tokens
 
 MODEL = opinionated()
@@ -32,7 +32,7 @@ SHORT, LONG = [1, 2, 3], [index * 7 % 11 for index in range(20)]
 def test_a_short_prompt_has_the_same_logits_and_greedy_text_beside_a_long_one(factorization):
     def feed(prompt):
         masked = np.arange(len(prompt) + 2) >= len(prompt)
-        return Feed(0, np.array([*prompt, 0, 0]), masked, range(len(masked)), np.arange(len(masked)))
+        return DecodeRequest(0, np.array([*prompt, 0, 0]), masked, range(len(masked)), np.arange(len(masked)))
 
     network = network_of(MODEL, factorization)
     alone, beside = network.hidden([feed(SHORT)]), network.hidden([feed(SHORT), feed(LONG)])[:5]

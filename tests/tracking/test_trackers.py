@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 
 from mdlm.errors import UserError
-from mdlm.tracking import LocalTracker, Run, Tracker, WandbTracker, guarded, read_metrics
-from tests.toys import setup_of, train, weights_of
+from mdlm.tracking import LocalTracker, Run, Tracker, WandbTracker, asynchronous, read_metrics
+from tests.toys import spec_of, train, weights_of
 
 KEY = "0123456789" * 4
 SAMPLED = ["trainer.prompts=[to]", "trainer.sample_length=4"]
@@ -192,7 +192,7 @@ def test_a_tracker_that_fails_or_hangs_costs_only_a_warning(tmp_path, caplog, mo
     }
     for mood, (warnings, heard) in moods.items():
         caplog.clear()
-        monkeypatch.setattr(guarded, "_BACKLOG", 3 if mood == "hangs=open" else 99)
+        monkeypatch.setattr(asynchronous, "_BACKLOG", 3 if mood == "hangs=open" else 99)
         train(tmp_path / mood, f"+tracker.mine._target_={__name__}.Moody", f"+tracker.mine.{mood}")
         assert weights_of(tmp_path / mood) == weights_of(tmp_path / "plain")
         assert [caplog.text.count(f"The mine tracker {warning}") for warning in warnings] == [1] * len(
@@ -226,7 +226,7 @@ def test_a_tracker_is_told_that_a_run_diverged(tmp_path):
 def test_a_mistake_is_named_before_any_work(monkeypatch, mistake, message):
     monkeypatch.setitem(sys.modules, "aim", None)
     with pytest.raises(UserError, match=message):
-        setup_of(*mistake.split())
+        spec_of(*mistake.split())
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 
 import mdlm
 import mdlm.train
-from mdlm import console
 from mdlm.config import environment
 from mdlm.config.command import compose
+from mdlm.core import console
 from mdlm.errors import UserError
 from mdlm.export import export
 from mdlm.models import Transformer

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from mdlm.errors import Diverged
-from mdlm.feed import Feed
 from mdlm.reports import find_runs
+from mdlm.training.loader import BatchLoader
 from tests.checkpoint.test_resume import saved_steps
 from tests.toys import train, train_as_typed, weights_of
 
@@ -61,6 +61,6 @@ def test_one_bad_batch_is_no_divergence(tmp_path, monkeypatch, step):
             [replace(batch, weights=batch.weights * math.nan) for batch in made] if number == step else made
         )
 
-    batches = Feed.batches
-    monkeypatch.setattr(Feed, "batches", poisoned)
+    batches = BatchLoader.batches
+    monkeypatch.setattr(BatchLoader, "batches", poisoned)
     assert train(tmp_path, "trainer.steps=4")["finished"]

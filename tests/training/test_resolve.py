@@ -12,7 +12,7 @@ from mdlm.config.command import compose
 from mdlm.errors import UserError
 from mdlm.tracking import read_metrics
 from mdlm.training import scaling
-from tests.toys import ROOT, full_size_setup, train_as_typed, weights_of
+from tests.toys import ROOT, full_size_spec, train_as_typed, weights_of
 
 TEXT = (ROOT / "mdlm/assets/tinyshakespeare.txt").read_text()
 QUICK = ["hardware=cpu", "trainer.prompts=[]", "trainer.eval_draws=1", "trainer.log_every=1"]
@@ -26,7 +26,7 @@ def book(tmp_path, monkeypatch):
 
 
 def resolved(*overrides):
-    return full_size_setup(*overrides, "dry_run=true").config
+    return full_size_spec(*overrides, "dry_run=true").config
 
 
 def stored(run_dir):
@@ -104,9 +104,9 @@ def test_a_run_in_tokens_ends_at_the_first_step_that_reaches_them():
 
 
 def test_fineweb_is_a_gpt2_on_ten_billion_tokens():
-    setup = full_size_setup("recipe=fineweb", "dry_run=true")
-    assert sum(weight.numel() for weight in setup.blueprint.parameters()) == pytest.approx(124e6, rel=0.01)
-    assert setup.make_stream().tokens(setup.trainer.steps) == pytest.approx(1e10, rel=1e-4)
+    spec = full_size_spec("recipe=fineweb", "dry_run=true")
+    assert sum(weight.numel() for weight in spec.meta_model.parameters()) == pytest.approx(124e6, rel=0.01)
+    assert spec.stream.tokens(spec.trainer.steps) == pytest.approx(1e10, rel=1e-4)
 
 
 @pytest.mark.parametrize("recipe", ["sft", "adapt", "sft_36b"])

@@ -14,10 +14,10 @@ import yaml
 
 import mdlm
 import mdlm.train
-from mdlm import console
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.locate import locate
 from mdlm.checkpoint.release import write_release
+from mdlm.core import console
 from mdlm.errors import UserError
 from mdlm.export import export
 from mdlm.tracking import LocalTracker, Run, read_metrics

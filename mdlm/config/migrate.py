@@ -1,0 +1,48 @@
+"""Brings a config that an earlier release stored up to date. Every reader of a stored config calls this."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# Keys that release 0.1.0 lacked, with the values that do what it did: first by class, then those of a whole run.
+_ADDED_TO_CLASSES: dict[str, dict[str, Any]] = {
+    "mdlm.models.Transformer": {"neighbour_init": False},
+    "mdlm.models.ImageTransformer": {"neighbour_init": False},
+    "mdlm.parallel.hardware.Hardware": {"timeout": 600},
+    "mdlm.data.Files": {
+        "version": 1,
+        "config": None,
+        "split": None,
+        "val_split": None,
+        "max_gb": None,
+        "allow_overlap": False,
+        "columns": None,
+        "named_sources": ["fineweb-edu", "finemath", "python-edu", "cosmopedia", "dclm"],
+    },
+}
+_DENOISE = {"_target_": "mdlm.training.tasks.Denoise", "loss": {"_target_": "mdlm.loss.CrossEntropy"}}
+
+
+def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored config in today's form. It may be a whole run's, or one group of it, such as `model`."""
+    config = {key: migrate(value) if isinstance(value, Mapping) else value for key, value in stored.items()}
+    for key, value in _ADDED_TO_CLASSES.get(str(config.get("_target_")), {}).items():
+        config.setdefault(key, value)
+    if isinstance(config.get("trainer"), dict):
+        config["trainer"].setdefault("tokens", None)
+        config.setdefault("task", migrate(_DENOISE))
+    return config
+
+
+def migrate_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Do the same for a checkpoint's settings, whose keys are dotted, as in `model.dim`."""
+    settings: dict[str, Any] = {"data.version": 1, "data.max_gb": None}
+    groups: dict[str, dict[str, Any]] = {}
+    for key, value in stored.items():
+        group, dot, name = key.partition(".")
+        if dot:
+            groups.setdefault(group, {})[name] = value
+        else:
+            settings[key] = value
+    for group, values in migrate(groups).items():
+        settings |= {f"{group}.{name}": value for name, value in values.items()}
+    return settings

@@ -1,0 +1,161 @@
+"""This rank's part of the model, behind one interface on every layout. All ranks call each method alike."""
+
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from mdlm.batch import Batch
+from mdlm.loss import Scorer
+from mdlm.models import Denoiser
+from mdlm.parallel.pipeline import Pipeline
+from mdlm.parallel.shards import LocalShard, ShardSpec, index, local
+from mdlm.parallel.stage import PipelineStage
+from mdlm.parallel.world import DistContext
+
+# To call before each pass of a step, with whether it is the step's last.
+BeforePass = Callable[[bool], None]
+
+_GATHERED_AT_ONCE = 2**28  # weights; a larger model is sampled from a layer at a time
+
+
+class ParallelModel:
+    """Each rank runs whole passes, on rows of its own."""
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        plain: Denoiser,
+        shard_specs: dict[str, ShardSpec],
+        world: DistContext,
+        before_pass: BeforePass,
+    ) -> None:
+        """`plain` is the same model on the meta device, whole and untouched."""
+        self.scorer, self.model, self.plain, self.world = scorer, scorer.model, plain, world
+        self.shard_specs, self.before_pass = shard_specs, before_pass
+        self.weights: dict[str, Tensor] = dict(self.model.named_parameters())
+        self.counted = {name for name in self.weights if shard_specs[name].counts(world.rank)}
+
+    def backward(self, batches: Sequence[Batch]) -> list[Tensor]:
+        """Add the gradient of all ranks' summed loss to `.grad`. Returns each pass's `shares`."""
+        token_losses = []
+        for number, batch in enumerate(batches, 1):
+            self.before_pass(number == len(batches))
+            loss, of_pass = self.scorer(batch.to(self.world.device))
+            loss.backward()
+            token_losses.append(of_pass)
+        return token_losses
+
+    def token_losses(self, batch: Batch) -> Tensor:
+        """Each scored position's weighted loss. Call it inside `inference`."""
+        return self.scorer.token_losses(batch)
+
+    @contextmanager
+    def network(self) -> Iterator[Denoiser]:
+        """Inside `inference`: a model that all ranks may call, on the same input of any length."""
+        yield self.model
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        if isinstance(self.scorer, FSDPModule):
+            self.scorer.unshard()  # the embedding and the head; each layer gathers its own weights as it runs
+        self.scorer.eval()
+        with torch.no_grad():
+            yield
+        self.scorer.train()
+        for unit in self.scorer.modules():
+            if isinstance(unit, FSDPModule):
+                unit.unshard()  # ends any prefetch of a layer that did not run, whose weights would go stale
+                unit.reshard()
+
+    def local_shard(self, name: str, tensor: Tensor) -> LocalShard:
+        """Of that parameter, or of a tensor that is sharded as it is."""
+        return LocalShard(local(tensor.detach()), self.shard_specs[name].boxes(self.world.rank))
+
+    def whole(self, name: str, tensor: Tensor | None) -> Tensor:
+        """All of it, on every rank. A stage that lacks the parameter passes None."""
+        whole = torch.zeros(self.shard_specs[name].shape, device=self.world.device)
+        if tensor is not None and name in self.counted:
+            for box, values in self.local_shard(name, tensor).blocks():
+                whole[index(box)] = values
+        return self.world.sum(whole)
+
+    def initialise(self, seed: int, names: Collection[str] | None = None) -> None:
+        """Draw this rank's part of these parameters, or of all, from their specs."""
+        specs = self.plain.specs()
+        for name, weight in self.weights.items():
+            if names is None or name in names:
+                for box, values in self.local_shard(name, weight).blocks():
+                    values.copy_(specs[name].initial(seed, name, box[0])[(slice(None), *index(box[1:]))])
+
+    def assign(self, name: str, whole: Tensor | None) -> None:
+        """Give a parameter the value that rank 0 passes. The others pass None."""
+        whole = torch.zeros(self.shard_specs[name].shape) if whole is None else whole
+        whole = self.world.sum(whole.to(self.world.device, torch.float32).contiguous())
+        if name in self.weights:
+            for box, values in self.local_shard(name, self.weights[name]).blocks():
+                values.copy_(whole[index(box)])
+
+
+class SplitModel(ParallelModel):
+    """Several ranks share each pass: tensor, context or pipeline parallelism."""
+
+    scorer: PipelineStage
+
+    @functools.cached_property
+    def pipeline(self) -> Pipeline | None:
+        mesh = self.world.meshes and self.world.meshes.pipeline
+        return Pipeline(self.scorer, mesh, self.world.device, self.before_pass) if mesh else None
+
+    def backward(self, batches: Sequence[Batch]) -> list[Tensor]:
+        mine, places = zip(*map(self.scorer.cut, batches), strict=True)
+        if self.pipeline is None:
+            return self._joined(batches, places, super().backward(mine))
+        token_losses = self.pipeline.backward(mine)
+        for name, weight in self.weights.items():
+            if len(self.shard_specs[name].stages) > 1 and weight.grad is not None:
+                self.pipeline.add_other_end(local(weight.grad.detach()))
+        return self._joined(batches, places, token_losses)
+
+    def token_losses(self, batch: Batch) -> Tensor:
+        mine, places = self.scorer.cut(batch)
+        token_losses = self.pipeline.shares_of(mine) if self.pipeline else [super().token_losses(mine)]
+        return self._joined([batch], [places], token_losses)[0]
+
+    @contextmanager
+    def network(self) -> Iterator[Denoiser]:
+        """A sampler's rows have any length and use caches, so they go through a plain copy of the model."""
+        twin = copy.deepcopy(self.plain).eval()
+
+        def gather(names: Iterable[str]) -> None:
+            wholes = {name: self.whole(name, self.weights.get(name)) for name in names}
+            twin.load_state_dict(wholes, strict=False, assign=True)
+
+        def drop(layer: nn.Module, *_: object) -> None:
+            layer.to_empty(device="meta")
+
+        at_once = list(self.shard_specs)
+        if sum(parameter.numel() for parameter in twin.parameters()) > _GATHERED_AT_ONCE:
+            at_once = [name for name in at_once if not self.shard_specs[name].in_layer]
+            for number, layer in enumerate(twin.layers):
+                names = [name for name, _ in layer.named_parameters(f"layers.{number}")]
+                layer.register_forward_pre_hook(lambda *_, names=names: gather(names))
+                layer.register_forward_hook(drop)
+        gather(at_once)
+        yield twin
+
+    def _joined(self, batches: Sequence[Batch], places: Sequence[Tensor], mine: list[Tensor]) -> list[Tensor]:
+        """From the shares of the tokens that this rank scored, if any, to those of all tokens."""
+        device, meshes, sizes = self.world.device, self.world.meshes, [len(batch.scored) for batch in batches]
+        assert meshes
+        token_losses = torch.zeros(sum(sizes), device=device)
+        for of_pass, at, values in zip(token_losses.split(sizes), places, mine, strict=False):
+            of_pass[at.to(device, non_blocking=True)] = values[: len(at)]
+        for mesh in filter(None, (meshes.tensor, meshes.context, meshes.pipeline)):
+            dist.all_reduce(token_losses, group=mesh.get_group())
+        return list(token_losses.split(sizes))

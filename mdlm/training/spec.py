@@ -1,0 +1,119 @@
+"""A run's components together with its data and its shapes. It has no weights and no processes yet."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mdlm.checkpoint.model import check_shift
+from mdlm.data import Corpus, SequenceStream
+from mdlm.diffusion import Draw, Objective, Tweaked, WholeRow
+from mdlm.errors import UserError
+from mdlm.loss import CrossEntropy
+from mdlm.models import Denoiser
+from mdlm.parallel.dims import ParallelDims, allowed
+from mdlm.parallel.plan import Workload, has_room
+from mdlm.parallel.world import broadcast
+from mdlm.training import init_checkpoint
+from mdlm.training.components import Components, instantiate_components, meta_model
+from mdlm.training.resolve import open_corpus
+
+
+@dataclass(frozen=True)
+class RunSpec(Components):
+    corpus: Corpus
+    stream: SequenceStream
+    meta_model: Denoiser  # for counting and checking; the model that is trained is another instance
+    init_checkpoint: Path | None  # holds the config and tokenizer of the model that the run started from
+    dims: ParallelDims
+
+
+def make_spec(config: dict[str, Any], corpus: Corpus | None = None) -> RunSpec:
+    """`config` comes from `resolve`. A process that has not opened the corpus yet finds it in the cache."""
+    components = instantiate_components(config)
+    corpus = corpus or open_corpus(config)
+    checkpoint = init_checkpoint.folder(config)
+    if checkpoint:
+        init_checkpoint.check_vocabulary(checkpoint, corpus)
+    model = meta_model(config["model"], corpus.vocabulary)
+    components = replace(components, objective=_objective_for(model, components.objective))
+
+    stream = make_stream(components, corpus)
+    lengths = [components.trainer.seq_len, *(length for _, length in stream.shapes())]
+    model.check_length(max(lengths))
+    candidates = [
+        RunSpec(
+            **vars(components),
+            corpus=corpus,
+            stream=stream,
+            meta_model=model,
+            init_checkpoint=checkpoint,
+            dims=dims,
+        )
+        for dims in allowed(components.hardware.candidate_dims, model, lengths)
+    ]
+    return _least_split_that_fits(candidates)
+
+
+def make_stream(
+    components: Components, corpus: Corpus, boundaries: list[int] | None = None
+) -> SequenceStream:
+    """`boundaries` are the steps at which a resumed run's curriculum changes phase."""
+    trainer = components.trainer
+    return SequenceStream(
+        corpus,
+        components.curriculum,
+        seed=components.run.seed,
+        boundaries=boundaries,
+        steps=trainer.steps,
+        batch_size=trainer.batch_size,
+        seq_len=trainer.seq_len,
+    )
+
+
+def workload(spec: RunSpec) -> Workload:
+    """Measure one rank's work on a sequence of the first and the last step, which suits any source and objective."""
+    stream, model = spec.stream, spec.meta_model
+    mask_id = spec.corpus.vocabulary.mask_id
+    first, last = (
+        spec.objective.noise(stream.rows(step, range(1)), Draw(0, step, range(1), 1), mask_id)
+        for step in (1, stream.steps)
+    )
+    expansion = first.tokens.numel() / stream.shape(1)[1]
+    is_autoregressive = spec.objective.factorization.block_length(2) == 1
+    scored_share = 1 if is_autoregressive else len(first.tokens) / 2
+    flops_per_token = expansion * model.flops_per_token(first.attended) + scored_share * model.head_flops()
+    return Workload(
+        seq_len=spec.trainer.seq_len,
+        longest=max(length for _, length in stream.shapes()),
+        expansion=expansion,
+        uses_masks=bool(first.visibility or last.visibility),
+        flops=flops_per_token * stream.tokens(stream.steps) / spec.dims.ranks,
+        step_tokens=max(batch_size * length for batch_size, length in stream.shapes()) / spec.dims.readers,
+        dims=spec.dims,
+        needs_logits=not CrossEntropy.is_plain(spec.task.loss),
+    )
+
+
+def _least_split_that_fits(candidates: list[RunSpec]) -> RunSpec:
+    """Pick the least split layout that fits one sequence in memory, or else the most split one."""
+    *less_split, most_split = candidates
+    if less_split:
+        device = most_split.hardware.planned_device(most_split.run.dry_run)
+        memory = broadcast(device.memory)
+        for spec in less_split:
+            if has_room(spec.hardware, spec.meta_model, workload(spec), device.dtype, memory):
+                return spec
+    return most_split
+
+
+def _objective_for(model: Denoiser, objective: Objective) -> Objective:
+    """Return the objective as this model needs it, unless they cannot work together."""
+    check_shift(model, objective.factorization)
+    if model.reads_neighbours and not isinstance(objective.factorization, WholeRow):
+        raise UserError(
+            "This model's convolutions need the whole sequence, and this objective samples it a part at a time. "
+            "Set objective=mdlm, or choose another model."
+        )
+    if model.bands and isinstance(objective, Tweaked):
+        raise UserError("This model reads the noise level, which tweaks would falsify. Set tweaks=none.")
+    return objective.in_bands(model.bands) if model.bands else objective
