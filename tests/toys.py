@@ -85,7 +85,7 @@ def config_of(*overrides):
     return compose("train", arguments(*overrides), TRAIN_LITERAL_KEYS)
 
 
-def spec_from(config, overrides=()):
+def spec_from(config, overrides=("recipe=shakespeare",)):
     resolved = resolve(config, list(overrides))
     return make_spec(resolved.config, resolved.corpus)
 

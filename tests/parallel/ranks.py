@@ -104,7 +104,7 @@ def work(tasks):
             elif "restore" in task:
                 restore(task["config"], task["checkpoints"], task["restore"])
             else:
-                fit.train(task["config"], [])
+                fit.train(task["config"], ["recipe=shakespeare"])
 
 
 def _traced(function, dynamic=None, compile=torch.compile, **_):
