@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda,float8]')
 
-.PHONY: demo test setup lint docs dist bench-peer gpu-check
+.PHONY: demo test test-quick setup lint docs dist bench-peer gpu-check
 
 demo: $(VENV)/.core  ## train on Tiny Shakespeare and print samples
 	$(BIN)/python -m mdlm.train run_dir=runs/demo hub.repo_id=null
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-quick: $(VENV)/.dev  ## the core of the tests, in about a minute
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
 
 setup: $(VENV)/.dev
 

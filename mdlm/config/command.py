@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from mdlm.config import environment, multirun
 from mdlm.config.files import CONF, initialised
 from mdlm.config.mistakes import check_flags, explained
-from mdlm.config.overrides import stored_config_of, with_recipe, with_stored_keys
+from mdlm.config.overrides import names_recipe, stored_config_of, with_recipe, with_stored_keys
 from mdlm.config.settings import check_settings
 from mdlm.core import console
 from mdlm.errors import RankFailed, UserError
@@ -71,7 +71,7 @@ def run(
             if name == "train" and not multirun.is_multirun(arguments):
                 stored = stored_config_of(arguments)
                 overrides = with_stored_keys(overrides, stored)
-            if name in _WITH_RECIPES:
+            if name in _WITH_RECIPES and not names_recipe(overrides):
                 overrides = _with_recipe(name, flags, overrides)
             if sweeping and (sweep := multirun.read(CONF, name, flags, overrides)):
                 _check_settings(name, sweep.first, overrides)
@@ -95,7 +95,7 @@ def compose(name: str, overrides: Collection[str] = (), literal: Collection[str]
     if name == "train":
         words = with_stored_keys(words, stored_config_of(list(overrides)))
     with explained(name), initialised():
-        if name in _WITH_RECIPES:
+        if name in _WITH_RECIPES and not names_recipe(words):
             words = with_recipe(words, *_unresolved(hydra.compose(name, words, return_hydra_config=True)))
         return _plain(hydra.compose(name, words), name)
 

@@ -45,8 +45,12 @@ def with_stored_keys(arguments: list[str], stored: dict[str, Any]) -> list[str]:
     return list(map(forced, arguments))
 
 
+def names_recipe(overrides: list[str]) -> bool:
+    return typed_values(overrides).get("recipe", AUTO) != AUTO
+
+
 def with_recipe(overrides: list[str], config: dict[str, Any], chosen: str | None) -> list[str]:
-    """Name the recipe that applies, given the `config` and the recipe that `overrides` compose.
+    """Add the recipe that applies to `overrides` that name none. They compose `config`, with the recipe `chosen`.
 
     `recipe=auto` derives a run from the user's data. Without any, it stands for a whole run that suits the hardware.
     """
@@ -58,6 +62,4 @@ def with_recipe(overrides: list[str], config: dict[str, Any], chosen: str | None
             isinstance(hardware, dict) and hardware.get("accelerator") and hardware["device"] != "cpu"
         )
         chosen = "slm388" if is_named_gpu else "shakespeare"
-    if typed_values(overrides).get("recipe", AUTO) != AUTO:
-        return overrides
     return [f"recipe={chosen}", *(word for word in overrides if not word.startswith("recipe="))]
