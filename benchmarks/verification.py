@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from mdlm.checkpoint.checksums import replacing
-from mdlm.checkpoint.locate import locate
-from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, blueprint, load_model, recipe_of, write_weights
+from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, load_model, meta_model, recipe_of, write_weights
 from mdlm.diffusion import WholeRow
+from mdlm.interop.locate import locate
 
 MODEL = {"_target_": TRANSFORMER, "dim": 1024, "layers": 16, "heads": 16, "ff_dim": 2816}
 
@@ -27,7 +27,7 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 
 def main() -> None:
     config = ModelConfig(MODEL, recipe_of(WholeRow()), 49152, 49152, 1024, has_tokenizer=False)
-    parameters = blueprint(MODEL, config.vocabulary).named_parameters()
+    parameters = meta_model(MODEL, config.vocabulary).named_parameters()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         with replacing(folder) as draft:

@@ -17,11 +17,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from mdlm.checkpoint.names import on_disk
 from mdlm.config.command import Config, job, run
 from mdlm.config.instantiate import checked, instantiate
 from mdlm.config.mistakes import refuse_idle
 from mdlm.core import console, outputs
+from mdlm.core.hub_client import on_disk
 from mdlm.errors import Count, Natural, Seed, UserError
 
 if TYPE_CHECKING:

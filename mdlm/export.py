@@ -14,10 +14,10 @@ AutoModel.from_pretrained(FOLDER, trust_remote_code=True). See docs/pretrained.m
 import logging
 from typing import Literal
 
-from mdlm.checkpoint.names import on_disk
 from mdlm.config.command import Config, run
 from mdlm.config.instantiate import checked
 from mdlm.core import outputs
+from mdlm.core.hub_client import on_disk
 
 log = logging.getLogger("mdlm.export")
 
@@ -27,12 +27,12 @@ def export(checkpoint: str, output: str, dtype: Literal["float32", "bfloat16", "
     folder = outputs.writable_folder(output, "output")
     import torch
 
-    from mdlm.checkpoint.card import unfinished
-    from mdlm.checkpoint.history import History
-    from mdlm.checkpoint.locate import locate
     from mdlm.checkpoint.model import ModelConfig
-    from mdlm.checkpoint.release import CARD, check_output, not_portable, write_release
     from mdlm.checkpoint.tensors import weight_files
+    from mdlm.interop.card import unfinished
+    from mdlm.interop.history import History
+    from mdlm.interop.locate import locate
+    from mdlm.interop.release import CARD, check_output, not_portable, write_release
 
     check_output(folder)  # before a download or a conversion
     source = locate(checkpoint)

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mdlm.checkpoint.locate import locate
 from mdlm.checkpoint.model import StoredModel, load_model
 from mdlm.config.instantiate import checked
 from mdlm.data import Tokenizer, load_tokenizer
 from mdlm.diffusion import Factorization
 from mdlm.errors import Count, Natural, Seed, UserError
 from mdlm.evals.bound import NATS, TOKENS, BoundEstimator
+from mdlm.interop.locate import locate
 from mdlm.loss import ChunkedCrossEntropy, Scorer
 from mdlm.loss.scorer import autocast
 from mdlm.models import Denoiser

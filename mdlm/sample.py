@@ -24,10 +24,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
-from mdlm.checkpoint.names import on_disk
 from mdlm.config.command import Config, run
 from mdlm.config.instantiate import checked, instantiate
 from mdlm.core import console, outputs
+from mdlm.core.hub_client import on_disk
 from mdlm.errors import Count, Natural, Seed, UserError
 
 if TYPE_CHECKING:

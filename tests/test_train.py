@@ -14,8 +14,8 @@ import torch
 import yaml
 
 import mdlm
-from mdlm.checkpoint.release import write_release
 from mdlm.errors import UserError
+from mdlm.interop.release import write_release
 from mdlm.parallel import devices
 from mdlm.parallel.world import DistContext
 from mdlm.tracking import ThroughputMeter, read_metrics

@@ -13,8 +13,7 @@ from pathlib import Path
 
 import pydantic
 
-from mdlm.checkpoint.files import read_versioned, write_versioned
-from mdlm.core.outputs import sync
+from mdlm.core.outputs import read_versioned, sync, write_versioned
 from mdlm.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mdlm.checkpoint.checksums import find_damage
-from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.config.migrate import migrate_settings
+from mdlm.core.outputs import read_versioned, write_versioned
 from mdlm.errors import UserError
 
 MANIFEST = "checkpoint.json"

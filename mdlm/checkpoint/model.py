@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from mdlm.checkpoint import tensors
-from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.config import environment
 from mdlm.config.instantiate import checked, instantiate
 from mdlm.config.migrate import migrate
-from mdlm.core.outputs import write_whole
+from mdlm.core.outputs import read_versioned, write_versioned, write_whole
 from mdlm.core.pixels import ImageFormat
 from mdlm.data import Tokenizer, load_tokenizer
 from mdlm.data.decoding import first_bytes
@@ -137,10 +136,13 @@ def check_weights_are_there(folder: Path) -> None:
         first_bytes(file)  # refuses the pointers that a clone without Git LFS leaves
 
 
-def blueprint(recipe: dict[str, Any], vocabulary: Vocabulary) -> Denoiser:
-    """The network with shapes and no storage."""
+def meta_model(model: dict[str, Any], vocabulary: Vocabulary) -> Denoiser:
+    """Build the network on the meta device, where it has shapes and no storage."""
     with torch.device("meta"):
-        return instantiate(recipe, "model", vocabulary=vocabulary)
+        built = instantiate(model, "model", vocabulary=vocabulary)
+    if not isinstance(built, Denoiser):
+        raise UserError(f"model._target_={model['_target_']} must subclass mdlm.models.Denoiser.")
+    return built
 
 
 def check_shift(model: Denoiser, factorization: Factorization) -> None:
@@ -159,7 +161,7 @@ def load_model(folder: Path, device: torch.device | str = "cpu", trust_code: boo
     recipe = (
         environment.restore_references(config.model) if trust_code and config.needs_trust else config.model
     )
-    model, tokenizer = blueprint(recipe, config.vocabulary), read_tokenizer(folder)
+    model, tokenizer = meta_model(recipe, config.vocabulary), read_tokenizer(folder)
     factorization = instantiate(config.factorization, "factorization")
     check_shift(model, factorization)
     tensors.check_fit(folder, dict(model.named_parameters()))

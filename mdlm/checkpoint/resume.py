@@ -7,8 +7,8 @@ from typing import Any
 
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.checksums import set_aside
-from mdlm.checkpoint.files import NewerFormat
 from mdlm.checkpoint.folders import STEPS
+from mdlm.core.outputs import NewerFormat
 from mdlm.errors import UserError
 from mdlm.parallel.world import DistContext
 

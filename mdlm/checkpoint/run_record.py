@@ -9,8 +9,8 @@ from typing import Any
 import pydantic
 
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.files import NewerFormat, read_versioned, write_versioned
 from mdlm.config.stored import RUN_RECORD, read_config, restore_group
+from mdlm.core.outputs import NewerFormat, read_versioned, write_versioned
 from mdlm.errors import UserError
 
 _FORMAT, _VERSION = "mdlm-run", 1

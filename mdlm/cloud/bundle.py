@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.locate import locate
 from mdlm.checkpoint.run_record import checkpoints_of
-from mdlm.checkpoint.torchdiff_files import CONFIG, config_of, weights_at
 from mdlm.cloud.modules import own_code
 from mdlm.cloud.order import Order, yaml_under
 from mdlm.cloud.wheel import files_under
@@ -28,6 +26,8 @@ from mdlm.data.selection import Selection
 from mdlm.data.splits import describing_files
 from mdlm.data.tokenizer import BYTES
 from mdlm.errors import UserError
+from mdlm.interop.locate import locate
+from mdlm.interop.torchdiff_files import CONFIG, config_of, weights_at
 from mdlm.sweeps import settings
 
 CONFIG_DIR = "inputs/conf"

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.remote import Snapshot, checkpoint_steps, is_torchdiffs
 from mdlm.checkpoint.run_record import RunRecord
-from mdlm.checkpoint.torchdiff_files import CONTINUED, SIZES, band_in, is_its_folder, step_in
 from mdlm.compat.command import Keys
 from mdlm.core.hub_client import Unreachable, explained, is_repo_id
 from mdlm.errors import UserError
+from mdlm.interop.remote import Snapshot, checkpoint_steps, is_torchdiffs
+from mdlm.interop.torchdiff_files import CONTINUED, SIZES, band_in, is_its_folder, step_in
 
 if TYPE_CHECKING:
     from mdlm.checkpoint.model import ModelConfig
@@ -78,9 +78,9 @@ def find(name: str, repo_id: str | None = None) -> Checkpoint:
             )
         path = found
 
-    from mdlm.checkpoint.locate import locate
     from mdlm.checkpoint.model import ModelConfig
-    from mdlm.checkpoint.torchdiff import NETWORK
+    from mdlm.interop.locate import locate
+    from mdlm.interop.torchdiff import NETWORK
 
     folder = locate(path, verify=False)
     config = ModelConfig.read(folder)

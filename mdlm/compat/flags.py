@@ -3,8 +3,8 @@
 import argparse
 import os
 
-from mdlm.checkpoint.torchdiff_files import SIZES, SMOLLM2
 from mdlm.compat.command import at_least
+from mdlm.interop.torchdiff_files import SIZES, SMOLLM2
 
 CANVAS = 20
 DEFAULT_SIZES = {"dim": 512, "heads": 8, "head_dim": 64, "ff_dim": 1408, "bands": 3, "layers": 6}

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mdlm.checkpoint.torchdiff_files import CONFIG, MERGED, SIZES
 from mdlm.compat.checkpoints import Checkpoint, find
 from mdlm.compat.command import Parser, reported
 from mdlm.compat.flags import COUNT
 from mdlm.core import outputs
 from mdlm.core.outputs import write_whole
 from mdlm.errors import UserError
+from mdlm.interop.torchdiff_files import CONFIG, MERGED, SIZES
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -57,7 +57,7 @@ def merge(arguments: list[str] | None = None) -> None:
 
 
 def _settings(first: Checkpoint, config: Path | None) -> str:
-    from mdlm.checkpoint.torchdiff import Settings
+    from mdlm.interop.torchdiff import Settings
 
     model = first.config.model
     if config:
@@ -103,7 +103,7 @@ def _by_band(given: Sequence[Checkpoint]) -> list[Checkpoint]:
 def _joined(sources: Sequence[Checkpoint]) -> dict[str, "Tensor"]:
     """Under TorchDiff 0.1.74's names. Embeddings that differ are all kept, as `token_emb.<band>.weight`."""
     from mdlm.checkpoint.model import load_model
-    from mdlm.checkpoint.torchdiff_tensors import to_theirs
+    from mdlm.interop.torchdiff import to_theirs
 
     joined: dict[str, Tensor] = {}
     for band, source in enumerate(sources):

@@ -8,10 +8,10 @@ Sizes come from the checkpoint, and flags that give them are checked against it.
 
 import logging
 
-from mdlm.checkpoint.torchdiff_files import SMOLLM2, VOCAB_SIZE
 from mdlm.compat.checkpoints import find
 from mdlm.compat.command import Command, Keys, Parser, reported
 from mdlm.compat.flags import CANVAS, COUNT, NATURAL, REAL, add_model_flags
+from mdlm.interop.torchdiff_files import SMOLLM2, VOCAB_SIZE
 
 log = logging.getLogger("mdlm.compat.sample")
 

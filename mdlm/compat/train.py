@@ -12,13 +12,13 @@ import logging
 import os
 from argparse import Namespace
 
-from mdlm.checkpoint.torchdiff_files import SIZES, usual_tokenizer
 from mdlm.compat import corpus
 from mdlm.compat.checkpoints import Checkpoint, continuation, find, run_folder, run_repo
 from mdlm.compat.command import Command, Keys, Parser, reported, rounded
 from mdlm.compat.flags import CANVAS, DEFAULT_SIZES, add_model_flags, add_training_flags
 from mdlm.core.hub_client import check_id, token
 from mdlm.errors import UserError
+from mdlm.interop.torchdiff_files import SIZES, usual_tokenizer
 
 log = logging.getLogger("mdlm.compat.train")
 

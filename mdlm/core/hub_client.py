@@ -1,9 +1,11 @@
 """The names of Hub repos, and calls to the Hub that fail with one line free of secrets."""
 
+import difflib
 import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import tenacity
@@ -169,3 +171,23 @@ def _diagnosis(error: Any) -> tuple[int | None, str, int]:
 def _without_signatures(record: logging.LogRecord) -> bool:
     record.msg, record.args = re.sub(r"\?\S+", "", record.getMessage()), ()
     return True
+
+
+_CHOICES = "Name a run folder, a checkpoint's folder, a model's folder or a Hub repo."
+
+
+def on_disk(name: str | Path, key: str = "checkpoint") -> Path | None:
+    """None if `name` can only be a repo's id. What can be neither is refused."""
+    try:
+        path = Path(name).expanduser()
+        if str(name) and path.exists():
+            return path
+        if is_repo_id(split_revision(str(name))[0]) and not path.parent.exists():
+            return None
+        beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    except (OSError, RuntimeError) as error:  # the second is for an unknown user's home
+        raise UserError(f"{key}={name} cannot be read: {str(error).rstrip('.')}. {_CHOICES}") from None
+    near = difflib.get_close_matches(path.name, beside, n=1)
+    raise UserError(
+        f"{key}={name} does not exist. " + (f"Did you mean {path.with_name(near[0])}?" if near else _CHOICES)
+    )

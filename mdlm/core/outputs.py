@@ -1,5 +1,6 @@
 """Files that commands write: checked before the work starts, stamped with its settings, and written whole."""
 
+import json
 import os
 import re
 import shutil
@@ -97,3 +98,31 @@ def sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+_MAX_JSON_BYTES = 64 * 2**20
+
+
+def write_versioned(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
+    write_whole(path, json.dumps({"format": kind, "version": version, **content}, indent=2) + "\n")
+
+
+def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError("it is over 64 MiB")
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} cannot be read: {error}. Restore it from a copy.") from None
+    if not isinstance(content, dict) or content.pop("format", None) != kind:
+        raise UserError(f"{path} is not in the {kind} format. Name a folder that mdlm wrote.")
+    found = content.pop("version", None)
+    if not isinstance(found, int) or found > version:
+        raise NewerFormat(
+            f"{path} has format version {found}, and this release reads up to {version}. Upgrade mdlm."
+        )
+    return content
+
+
+class NewerFormat(UserError):
+    """Not damage: the file must be left alone."""

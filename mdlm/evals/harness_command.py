@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mdlm.checkpoint.names import on_disk
 from mdlm.core import console, outputs
+from mdlm.core.hub_client import on_disk
 from mdlm.errors import UserError
 
 

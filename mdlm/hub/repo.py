@@ -14,15 +14,15 @@ from typing import Any
 
 import pydantic
 
-from mdlm.checkpoint import folders, history
+from mdlm.checkpoint import folders
 from mdlm.checkpoint.checksums import checksum
-from mdlm.checkpoint.files import NewerFormat, read_versioned
-from mdlm.checkpoint.release import CARD
-from mdlm.checkpoint.remote import checkpoint_steps, place_of
 from mdlm.config.settings import HubSettings
 from mdlm.core.hub_client import HubError, Unreachable, explained, retried, token
-from mdlm.core.outputs import write_whole
+from mdlm.core.outputs import NewerFormat, read_versioned, write_whole
 from mdlm.errors import UserError
+from mdlm.interop import history
+from mdlm.interop.release import CARD
+from mdlm.interop.remote import checkpoint_steps, place_of
 
 log = logging.getLogger(__name__)
 

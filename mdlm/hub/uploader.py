@@ -13,13 +13,13 @@ from pathlib import Path
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.checksums import CHECKSUMS, WEIGHT_FILE, read_checksums
 from mdlm.checkpoint.model import CONFIG
-from mdlm.checkpoint.release import CARD
-from mdlm.checkpoint.remote import place_of
 from mdlm.checkpoint.saver import kept_steps
 from mdlm.config.settings import SaveSettings
 from mdlm.core.hub_client import HubError, retried
 from mdlm.errors import UserError
 from mdlm.hub.repo import RECORD, Contents, Repo, is_own_file
+from mdlm.interop.release import CARD
+from mdlm.interop.remote import place_of
 
 log = logging.getLogger(__name__)
 

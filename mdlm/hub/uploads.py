@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mdlm.checkpoint.folders import RUN_ID, Manifest, step_of
-from mdlm.checkpoint.release import write_release
 from mdlm.checkpoint.run_record import RunRecord
 from mdlm.config.settings import HubSettings, SaveSettings
 from mdlm.core.callback import Callback
@@ -18,6 +17,7 @@ from mdlm.core.hub_client import HubError, Unreachable, retried
 from mdlm.errors import UserError
 from mdlm.hub.repo import Repo
 from mdlm.hub.uploader import Uploader
+from mdlm.interop.release import write_release
 from mdlm.parallel import cluster, world
 from mdlm.parallel.signals import on_stop_signal
 

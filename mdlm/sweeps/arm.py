@@ -9,10 +9,9 @@ from typing import Any, Literal
 
 import pydantic
 
-from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.config.environment import FROM_ENV
 from mdlm.config.overrides import AUTO, typed_values
-from mdlm.core.outputs import writing
+from mdlm.core.outputs import read_versioned, write_versioned, writing
 from mdlm.errors import UserError
 from mdlm.sweeps import settings
 

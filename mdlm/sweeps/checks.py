@@ -2,9 +2,9 @@
 
 import shutil
 
-from mdlm.checkpoint.names import on_disk
 from mdlm.config.instantiate import instantiate
 from mdlm.config.multirun import Multirun
+from mdlm.core.hub_client import on_disk
 from mdlm.core.secrets import is_secret
 from mdlm.errors import UserError
 from mdlm.parallel import cluster

@@ -7,8 +7,7 @@ from dataclasses import replace
 import torch
 
 from mdlm.checkpoint import resume
-from mdlm.checkpoint.locate import locate
-from mdlm.checkpoint.model import ModelConfig
+from mdlm.checkpoint.model import ModelConfig, meta_model
 from mdlm.checkpoint.saver import CheckpointSaver
 from mdlm.checkpoint.state import TrainState, read_weights
 from mdlm.config.instantiate import instantiate
@@ -18,6 +17,7 @@ from mdlm.errors import UserError
 from mdlm.evals.bound import BoundEstimator
 from mdlm.evals.validation import Validation
 from mdlm.hub.uploads import HubUploads, Uploads
+from mdlm.interop.locate import locate
 from mdlm.lm import LanguageModel
 from mdlm.models import Denoiser, initialisation
 from mdlm.optim import parameter_groups
@@ -32,7 +32,6 @@ from mdlm.sampling import Network, Painter
 from mdlm.tracking import DIAGNOSTICS, AsyncTracker, LocalTracker, Samples, TerminalTracker, Tracker
 from mdlm.training import summary
 from mdlm.training.callbacks import Log, Sample, Save, Validate
-from mdlm.training.components import meta_model
 from mdlm.training.description import describe_for_checkpoints, describe_for_trackers, model_config
 from mdlm.training.health import HealthCheck
 from mdlm.training.loader import BatchLoader

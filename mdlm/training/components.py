@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mdlm.checkpoint.model import meta_model
 from mdlm.config import environment
 from mdlm.config.instantiate import check_component, checked, instantiate
 from mdlm.config.settings import (
@@ -21,7 +22,6 @@ from mdlm.diagnostics import Diagnostic
 from mdlm.diffusion import Objective, Tweak, Tweaked
 from mdlm.errors import UserError
 from mdlm.loss import CrossEntropy
-from mdlm.models import Denoiser
 from mdlm.optim import WholeMatrices, parameter_groups
 from mdlm.parallel.dims import allowed
 from mdlm.parallel.hardware import Hardware
@@ -93,15 +93,6 @@ def check_without_data(config: dict[str, Any], needs_data_path: bool = True) -> 
         if needs_data_path and isinstance(data, Files):
             data.required_path()
         hardware.check_available()
-
-
-def meta_model(model: dict[str, Any], vocabulary: Vocabulary) -> Denoiser:
-    """Build the network on the meta device, where it has shapes and no storage."""
-    with torch.device("meta"):
-        built = instantiate(model, "model", vocabulary=vocabulary)
-    if not isinstance(built, Denoiser):
-        raise UserError(f"model._target_={model['_target_']} must subclass mdlm.models.Denoiser.")
-    return built
 
 
 def _objective(config: Mapping[str, Any]) -> Objective:

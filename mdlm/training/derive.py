@@ -5,6 +5,7 @@ import math
 import pkgutil
 from typing import Any
 
+from mdlm.checkpoint.model import meta_model
 from mdlm.config.command import Config
 from mdlm.config.instantiate import instantiate, validated
 from mdlm.config.overrides import AUTO
@@ -13,7 +14,6 @@ from mdlm.data.chat_source import SHORT_TAIL, ChatSource
 from mdlm.errors import Count, Positive, UserError
 from mdlm.optim import MuonAdamW
 from mdlm.training import scaling
-from mdlm.training.components import meta_model
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.locate import locate
 from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, read_tokenizer, recipe_of
 from mdlm.config.environment import is_reference
 from mdlm.config.instantiate import accepts, instantiate, locate_target
@@ -16,6 +15,7 @@ from mdlm.data import Corpus, Tokenizer
 from mdlm.data.bpe import BPE
 from mdlm.diffusion import Factorization, NextToken
 from mdlm.errors import UserError
+from mdlm.interop.locate import locate
 from mdlm.training.run_dir import RunDir
 
 log = logging.getLogger(__name__)

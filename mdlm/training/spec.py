@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mdlm.checkpoint.model import check_shift
+from mdlm.checkpoint.model import check_shift, meta_model
 from mdlm.data import Corpus, SequenceStream
 from mdlm.diffusion import Draw, Objective, Tweaked, WholeRow
 from mdlm.errors import UserError
@@ -14,7 +14,7 @@ from mdlm.parallel.dims import ParallelDims, allowed
 from mdlm.parallel.plan import Workload, has_room
 from mdlm.parallel.world import broadcast
 from mdlm.training import init_checkpoint
-from mdlm.training.components import Components, instantiate_components, meta_model
+from mdlm.training.components import Components, instantiate_components
 from mdlm.training.resolve import open_corpus
 
 

@@ -7,19 +7,19 @@ from pathlib import Path
 
 import torch
 
-from mdlm.checkpoint import folders, remote, resume, state, tensors
+from mdlm.checkpoint import folders, resume, state, tensors
 from mdlm.checkpoint.checksums import find_damage
 from mdlm.checkpoint.folders import Manifest
-from mdlm.checkpoint.locate import checkpoints_in, checksums_of, locate
-from mdlm.checkpoint.model import ModelConfig
+from mdlm.checkpoint.model import ModelConfig, meta_model
 from mdlm.config import environment
 from mdlm.data import SequenceStream
 from mdlm.data.chat_source import ChatSource
 from mdlm.data.remote import is_remote
 from mdlm.errors import UserError
 from mdlm.hub.uploads import Uploads
+from mdlm.interop import remote
+from mdlm.interop.locate import checkpoints_in, checksums_of, locate
 from mdlm.parallel.world import DistContext
-from mdlm.training.components import meta_model
 from mdlm.training.description import learning_settings
 from mdlm.training.run_dir import RunDir
 from mdlm.training.spec import RunSpec, make_stream

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.locate import checkpoints_in
 from mdlm.checkpoint.run_record import RunRecord, checkpoint_root
 from mdlm.config import environment
 from mdlm.config.command import Config
@@ -20,6 +19,7 @@ from mdlm.config.overrides import AUTO, is_demo_data, typed_values
 from mdlm.config.stored import read_config
 from mdlm.core.secrets import REDACTED, is_secret
 from mdlm.errors import UserError
+from mdlm.interop.locate import checkpoints_in
 from mdlm.training.run_dir import RunDir
 
 OBJECTIVE_PARTS = ("masking", "time_sampling", "weighting")

@@ -12,10 +12,10 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 import mdlm
-from mdlm.checkpoint.llama_config import translate
-from mdlm.checkpoint.model import ModelConfig, blueprint
+from mdlm.checkpoint.model import ModelConfig, meta_model
 from mdlm.config.command import compose
 from mdlm.errors import UserError
+from mdlm.interop.llama_config import translate
 from mdlm.sampling import Sampler
 from mdlm.vocabulary import Vocabulary
 from tests.checkpoint.pretrained import IDS, assert_same, edit_config, saved, transformers
@@ -133,7 +133,7 @@ def test_the_seed_oss_option_is_what_its_published_config_says():
     published |= {"num_hidden_layers": 64, "num_attention_heads": 80, "intermediate_size": 27648}
     option = compose("train", ["model=seed_oss_36b"])["model"]
     assert translate(published, Path())[0].items() <= option.items()
-    count = sum(weight.numel() for weight in blueprint(option, Vocabulary(155136, 155135)).parameters())
+    count = sum(weight.numel() for weight in meta_model(option, Vocabulary(155136, 155135)).parameters())
     assert round(count, -7) == 36_150_000_000
 
 

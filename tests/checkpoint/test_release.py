@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import mdlm
-from mdlm.checkpoint import release
-from mdlm.checkpoint.locate import locate
-from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, blueprint, recipe_of, write_weights
+from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, meta_model, recipe_of, write_weights
 from mdlm.config.command import compose
 from mdlm.diffusion import Blocks, NextToken, WholeRow
 from mdlm.errors import UserError
 from mdlm.export import main
+from mdlm.interop import release
+from mdlm.interop.locate import locate
 from mdlm.models import Transformer
 from mdlm.tracking import read_metrics
 from tests.checkpoint.pretrained import IDS, assert_same, edit_config, transformers
@@ -82,7 +82,7 @@ def test_transformers_gives_the_same_logits(
 ):
     config = ModelConfig(SHAPE | options, recipe_of(factorization), 257, mask_id, 32, has_tokenizer=False)
     generator, source, output = torch.Generator().manual_seed(0), tmp_path / "source", tmp_path / "release"
-    shapes = blueprint(config.model, config.vocabulary).named_parameters()
+    shapes = meta_model(config.model, config.vocabulary).named_parameters()
     source.mkdir()
     config.write(source, None)
     write_weights(

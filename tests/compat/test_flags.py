@@ -9,13 +9,13 @@ import torch
 import yaml
 
 import mdlm
-from mdlm.checkpoint import torchdiff_files
 from mdlm.compat import corpus, merge
 from mdlm.compat.flags import DEFAULT_SIZES
 from mdlm.compat.train import make_parser, translate
 from mdlm.config.command import CONF
 from mdlm.config.instantiate import instantiate
 from mdlm.errors import UserError
+from mdlm.interop import torchdiff_files
 from mdlm.models import Role
 from mdlm.optim import WholeMatrices, parameter_groups
 from mdlm.tracking import read_metrics

@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 import mdlm
-from mdlm.checkpoint.remote import checkpoint_steps
 from mdlm.compat import checkpoints
 from mdlm.compat.train import translate
 from mdlm.errors import UserError
+from mdlm.interop.remote import checkpoint_steps
 from mdlm.tracking import read_metrics
 from tests.compat.running import run, write_shards
 from tests.hub.loopback import Repo

@@ -13,11 +13,11 @@ from huggingface_hub.utils import validate_repo_id
 
 import mdlm
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.remote import checkpoint_steps
 from mdlm.config.settings import HubSettings
 from mdlm.core.hub_client import arm_repo
 from mdlm.errors import UserError
 from mdlm.hub import uploader
+from mdlm.interop.remote import checkpoint_steps
 from mdlm.sweeps import settings
 from mdlm.tracking import read_metrics
 from mdlm.training import fit

@@ -11,10 +11,10 @@ from PIL import Image
 
 import mdlm
 from mdlm import evaluate, sample
-from mdlm.checkpoint.release import write_release
 from mdlm.config.command import compose
 from mdlm.core.pixels import ImageFormat
 from mdlm.errors import UserError
+from mdlm.interop.release import write_release
 from mdlm.models import ImageTransformer
 from mdlm.sampling import Even, Painter, Sampler
 from mdlm.sampling import sampler as sampler_module

@@ -12,11 +12,11 @@ import torch
 
 import mdlm
 from mdlm import export, report
-from mdlm.checkpoint.locate import locate
 from mdlm.config.command import compose
 from mdlm.config.overrides import TRAIN_LITERAL_KEYS
 from mdlm.data import Files
 from mdlm.errors import UserError
+from mdlm.interop.locate import locate
 from mdlm.tracking import read_metrics
 from mdlm.training import fit
 from tests.hub.conftest import hub  # noqa: F401

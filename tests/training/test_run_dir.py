@@ -15,11 +15,11 @@ import yaml
 import mdlm
 import mdlm.train
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.locate import locate
-from mdlm.checkpoint.release import write_release
 from mdlm.core import console
 from mdlm.errors import UserError
 from mdlm.export import export
+from mdlm.interop.locate import locate
+from mdlm.interop.release import write_release
 from mdlm.tracking import LocalTracker, Run, read_metrics
 from tests.checkpoint.test_resume import flip_a_bit, saved_steps
 from tests.toys import ROOT, arguments, train, train_as_typed, weights_of

@@ -16,14 +16,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mdlm.checkpoint.llama_config import translate
-from mdlm.checkpoint.model import CONFIG, ModelConfig, blueprint, recipe_of, write_weights
+from mdlm.checkpoint.model import CONFIG, ModelConfig, meta_model, recipe_of, write_weights
 from mdlm.checkpoint.tensors import check_shapes
 from mdlm.data import Tokenizer, load_tokenizer
 from mdlm.data.decoding import first_bytes
 from mdlm.data.tokenizer_files import VOCABULARY_FILES
 from mdlm.diffusion import Blocks
 from mdlm.errors import UserError
+from mdlm.interop.llama_config import translate
 from mdlm.models import Denoiser
 from mdlm.vocabulary import Vocabulary
 
@@ -68,7 +68,7 @@ class Llama:
         recipe, rows, context = translate(_json(path / CONFIG), path / CONFIG)
         tokenizer = _tokenizer(path, rows)
         size = tokenizer.vocab_size if tokenizer else rows  # rows past the tokenizer's ids are only padding
-        model = blueprint(recipe, Vocabulary(size, size))
+        model = meta_model(recipe, Vocabulary(size, size))
         # A Hub repo's weights may not have been fetched yet, or only some of them.
         if self.weights or (_repo_of(path) is None and any(path.glob("*.safetensors"))):
             source = _Weights(path)

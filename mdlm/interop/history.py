@@ -10,11 +10,11 @@ from typing import Any
 import pydantic
 
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.files import read_versioned, write_versioned
 from mdlm.checkpoint.run_record import own_checkpoints
 from mdlm.config.stored import holds_run, read_config
 from mdlm.core.hub_client import is_repo_id
 from mdlm.core.metrics import iter_metrics
+from mdlm.core.outputs import read_versioned, write_versioned
 from mdlm.errors import UserError
 
 RECORD = "training.json"

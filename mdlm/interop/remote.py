@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from mdlm.checkpoint import folders, torchdiff_files
-from mdlm.checkpoint.torchdiff_files import CONFIG
+from mdlm.checkpoint import folders
 from mdlm.core.hub_client import explained, split_revision
+from mdlm.interop import torchdiff_files
+from mdlm.interop.torchdiff_files import CONFIG
 
 
 def place_of(step: int) -> str:

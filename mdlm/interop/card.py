@@ -6,8 +6,8 @@ from typing import Any
 import yaml
 
 from mdlm import __version__
-from mdlm.checkpoint.history import WITHHELD, History, public
 from mdlm.checkpoint.model import ModelConfig
+from mdlm.interop.history import WITHHELD, History, public
 
 _HERE = "With mdlm, installed from its repository (the name on PyPI is another project):\n"
 _WRITING = """\

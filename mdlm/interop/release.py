@@ -14,18 +14,18 @@ from torch import Tensor
 
 from mdlm import models
 from mdlm.checkpoint import checksums, tensors
-from mdlm.checkpoint.card import model_card
-from mdlm.checkpoint.history import RECORD, History, public_place
 from mdlm.checkpoint.model import (
     TRANSFORMER,
     ModelConfig,
-    blueprint,
     check_weights_are_there,
+    meta_model,
     read_tokenizer,
     write_weights,
 )
 from mdlm.core import outputs
 from mdlm.errors import UserError
+from mdlm.interop.card import model_card
+from mdlm.interop.history import RECORD, History, public_place
 from mdlm.vocabulary import Vocabulary
 
 CARD = "README.md"
@@ -55,7 +55,7 @@ def write_release(source: Path, output: Path, dtype: torch.dtype) -> None:
     config = ModelConfig.read(source)
     check_weights_are_there(source)
     if config.has_own_network:  # a user's class is not imported, so its tensors are copied as they are
-        tensors.check_fit(source, dict(blueprint(config.model, config.vocabulary).named_parameters()))
+        tensors.check_fit(source, dict(meta_model(config.model, config.vocabulary).named_parameters()))
     is_new = not output.exists()
     # Release 0.1.0 kept a checksum of the card alone, so its other files cannot be told from edited ones.
     is_unlisted = (output / RECORD).exists() and not (output / checksums.CHECKSUMS).exists()

@@ -6,15 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mdlm.checkpoint import folders, foreign, remote, torchdiff, torchdiff_files
+from mdlm.checkpoint import folders
 from mdlm.checkpoint.checksums import CHECKSUMS, Checksums, find_damage, finish_replacing, read_checksums
-from mdlm.checkpoint.files import NewerFormat
-from mdlm.checkpoint.llama import Llama
 from mdlm.checkpoint.model import CONFIG, ModelConfig
-from mdlm.checkpoint.names import on_disk
 from mdlm.checkpoint.run_record import checkpoints_of
-from mdlm.core.hub_client import explained, is_repo_id, retried, split_revision
+from mdlm.core.hub_client import explained, is_repo_id, on_disk, retried, split_revision
+from mdlm.core.outputs import NewerFormat
 from mdlm.errors import UserError
+from mdlm.interop import foreign, remote, torchdiff, torchdiff_files
+from mdlm.interop.llama import Llama
 
 log = logging.getLogger(__name__)
 
