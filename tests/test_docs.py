@@ -10,9 +10,10 @@ import pytest
 from mdlm import __main__
 from mdlm.config.command import compose
 from mdlm.config.overrides import TRAIN_LITERAL_KEYS
-from mdlm.config.settings import check_settings
 from mdlm.core import console
 from tests.toys import ROOT, train
+
+pytestmark = pytest.mark.slow
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("experiments/*/README.md"))]
 
@@ -42,9 +43,7 @@ def test_links_lead_somewhere_and_commands_name_real_keys(page):
         if not any(
             re.match(r"-m$|grid=|\+diagnostics|--config-dir", word) for word in words
         ):  # these need more than conf/
-            config = compose(name, words, (*TRAIN_LITERAL_KEYS, "prompt", "input", "baseline"))
-            if "trainer" in config:
-                check_settings(config, words)
+            assert compose(name, words, (*TRAIN_LITERAL_KEYS, "prompt", "input", "baseline"))
 
 
 def test_the_index_lists_every_page():

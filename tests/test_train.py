@@ -22,6 +22,8 @@ from mdlm.tracking import ThroughputMeter, read_metrics
 from mdlm.training import fit
 from tests.toys import ROOT, arguments, environment, spec_of, train
 
+pytestmark = pytest.mark.slow
+
 METRICS = """step tokens train/loss train/grad_norm train/lr val/nelbo val/nelbo_stderr val/bits_per_byte
     perf/tokens_per_s perf/mfu perf/peak_memory_bytes data/seq_len data/batch_size data/share/general"""
 
@@ -169,7 +171,7 @@ def test_the_flops_behind_mfu_are_torchs_count():
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
-    model = spec_of("model.kv_heads=1").make_model().to_empty(device="cpu")
+    model = spec_of("model.kv_heads=1").meta_model.to_empty(device="cpu")
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         model(torch.zeros(3, 16, dtype=torch.long)).sum().backward()
     assert model.flops_per_token(16) * 48 == counter.get_total_flops()

@@ -92,12 +92,15 @@ def compose(name: str, overrides: Collection[str] = (), literal: Collection[str]
     """Return the config that the command `name` would get from these overrides."""
     _find_users_classes()
     words = _quoted(list(overrides), literal)
-    if name == "train":
-        words = with_stored_keys(words, stored_config_of(list(overrides)))
+    stored = stored_config_of(list(overrides)) if name == "train" else {}
+    words = with_stored_keys(words, stored)
     with explained(name), initialised():
         if name in _WITH_RECIPES and not names_recipe(words):
             words = with_recipe(words, *_unresolved(hydra.compose(name, words, return_hydra_config=True)))
-        return _plain(hydra.compose(name, words), name)
+        config = _plain(hydra.compose(name, words), name)
+    if not stored:
+        _check_settings(name, config, words)
+    return config
 
 
 def choices(name: str, overrides: Collection[str] = ()) -> dict[str, str]:

@@ -13,7 +13,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 
 def initialised() -> AbstractContextManager[Any]:
-    """Points Hydra at them. Inside a command, it already is."""
+    """Point Hydra at conf/, unless a running command has done so."""
 
     if GlobalHydra.instance().is_initialized():
         return nullcontext()

@@ -42,7 +42,7 @@ def instantiate(node: Any, key: str, **given: Any) -> Any:
 
 
 def checked(target: Callable[..., Any], values: Mapping[str, Any], key: str = "") -> dict[str, Any]:
-    """`values` as keyword arguments of `target`: known by name, built, and of the annotated type."""
+    """Return `values` as keyword arguments of `target`, after checking their names and annotated types."""
     parameters = inspect.signature(target).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     hints = _hints(target)
@@ -76,7 +76,7 @@ def accepts(node: Mapping[str, Any], name: str) -> bool:
 
 
 def with_defaults(node: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """`node`, with the plain values that its target takes for the keys that it leaves out."""
+    """Return `node` with its class's plain default values for the keys that it leaves out."""
     parameters = inspect.signature(locate_target(node["_target_"], key)).parameters.values()
     plain = int | float | str | None
     return {each.name: each.default for each in parameters if isinstance(each.default, plain)} | dict(node)
@@ -126,7 +126,7 @@ def _adapter(hint: Any) -> pydantic.TypeAdapter[Any]:
 
 
 def _demand(problem: Any) -> str:
-    """What follows "it must", from pydantic's "Input should be ..." or "List should have ..."."""
+    """Return what follows "it must", from pydantic's "Input should be ..." or "List should have ..."."""
     if problem["type"] in ("list_type", "tuple_type"):
         return "be a list, written in quotes as 'key=[a,b]'"
     if problem["type"] == "missing":

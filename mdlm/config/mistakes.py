@@ -96,7 +96,7 @@ def _unknown_key(name: str, key: str, cause: BaseException | None) -> str:
 
 
 def key_hint(key: str, siblings: Collection[str], config: Mapping[str, Any]) -> str:
-    """What was meant: that name in another group, else a name like it, nearby or anywhere."""
+    """Suggest the key that was meant: the same name in another group, or else a similar name."""
     prefix, dot, wrong = key.rpartition(".")
     others = [other for other in _dotted(config) if other != key]
     siblings = [name for name in siblings if not name.startswith("_") and name != "hydra"]
@@ -130,5 +130,5 @@ def _dotted(node: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
 
 
 def _ending_in(last: str, keys: Iterable[str]) -> list[str]:
-    """The shallowest first: `lr` gives optimizer.lr."""
+    """Return the dotted keys that end in `last`, the shallowest first: `lr` gives optimizer.lr."""
     return sorted((key for key in keys if f".{key}".endswith(f".{last}")), key=lambda key: key.count("."))

@@ -17,6 +17,8 @@ from tests.config.probes import IMAGES
 from tests.hub.conftest import hub, said  # noqa: F401
 from tests.toys import arguments
 
+pytestmark = pytest.mark.slow
+
 # A line sets one key, and may go on with what both sides of the comparison need. A key of a group is tried under
 # each class that takes it, unless its line chooses an option. A command other than train is named first.
 CHANGES = {

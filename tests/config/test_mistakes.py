@@ -17,6 +17,8 @@ from mdlm.errors import UserError
 from scripts import keys
 from tests.toys import environment, spec_of
 
+pytestmark = pytest.mark.slow
+
 MISTAKES = {
     "trian": "trian is not a command. Did you mean train?",
     "train trainer.stpes=3": "Unknown key trainer.stpes. Did you mean trainer.steps?",
@@ -125,4 +127,5 @@ def test_every_argument_of_our_classes_can_be_added_with_a_plus():
     "keys", ["init_from=banded +model.train_band=0", "masking._target_=mine.Sine +masking.up=2"]
 )
 def test_keys_of_an_inherited_model_or_of_a_users_class_are_left_for_later(keys):
-    assert check_settings(compose("train", keys.split()), keys.split()) is None
+    group, name = keys.partition("+")[2].partition("=")[0].split(".")
+    assert name in compose("train", keys.split())[group]

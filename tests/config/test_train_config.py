@@ -1,3 +1,4 @@
+import functools
 import re
 
 import pytest
@@ -9,6 +10,8 @@ from mdlm.tracking import read_metrics
 from mdlm.training.run_dir import RunDir
 from scripts.keys import options
 from tests.toys import config_of, full_size_spec, run_command, spec_of, train, weights_of
+
+pytestmark = pytest.mark.slow
 
 LEARNING_GROUPS = [
     "optimizer",
@@ -34,14 +37,18 @@ def test_every_hardware_preset_builds(preset):
     assert hardware.ranks == (int(count[1]) if count else 1) or preset == "auto"
 
 
+@functools.cache
+def keys_of(group, option):
+    return set(command.compose("train", ["~recipe", f"{group}={option}"])[group])
+
+
 @pytest.mark.parametrize("recipe", options("recipe"))
 def test_a_recipe_sets_only_keys_that_survive_a_change_of_option(recipe):
     sets = yaml.safe_load((command.CONF / "recipe" / f"{recipe}.yaml").read_text())
     assert "model" not in sets
     for group in set(sets) & set(LEARNING_GROUPS):
         for option in options(group):
-            bare = command.compose("train", ["~recipe", f"{group}={option}"])[group]
-            assert set(sets[group]) <= set(bare)
+            assert set(sets[group]) <= keys_of(group, option)
 
 
 def test_the_command_line_replaces_the_recipes_option_whole():

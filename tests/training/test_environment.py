@@ -17,6 +17,8 @@ from mdlm.reports import compare, find_runs
 from mdlm.tracking import Tracker
 from tests.toys import arguments, config_of, train, train_as_typed
 
+pytestmark = pytest.mark.slow
+
 VALUE = "correct horse"
 
 

@@ -16,9 +16,11 @@ from mdlm.tracking import read_metrics
 from tests.test_docs import blocks, commands
 from tests.toys import ROOT, TINY, environment, spec_of, train, trainer_of, weights_of
 
+pytestmark = pytest.mark.slow
+
 PAGE = ROOT / "docs" / "extending.md"
 Z_LOSS = ["task.loss._target_=mine.ZLoss", "+task.loss.weight=0.1"]
-# Each command runs in one process, and then on two ranks. One interpreter serves all, since its start is slow.
+# One interpreter runs all the commands, since its start is slow.
 DRIVER = """
 import json, sys
 from mdlm.__main__ import main
@@ -51,16 +53,14 @@ def mine(folder, monkeypatch):
 def runs(folder):
     z_loss, skip_hard = ([*words, *TINY] for words in commands(PAGE))
     skip_hard.append("task.max_nats=5.2")
-    sharded = [
-        [*words, f"run_dir=runs/{name}2", "hardware.processes=2"]
-        for name, words in (("z", z_loss), ("easy", skip_hard))
-    ]
+    both = [*skip_hard, "task/loss=z_loss"]
     lines = [
         z_loss,
         skip_hard,
-        *sharded,
-        [*skip_hard, "dry_run=true", "run_dir=runs/dry", "hardware.processes=2"],
+        [*both, "run_dir=runs/one"],
+        [*both, "run_dir=runs/two", "hardware.processes=2"],
     ]
+    lines.append([*both, "run_dir=runs/dry", "hardware.processes=2", "dry_run=true"])
     done = subprocess.run(
         [sys.executable, "-c", DRIVER, json.dumps(lines)],
         cwd=folder,
@@ -76,10 +76,9 @@ def curve(run, name="train/loss"):
     return [record[name] for record in read_metrics(run)]
 
 
-@pytest.mark.parametrize("name", ["z", "easy"])
 @pytest.mark.parametrize("metric", ["train/loss", "train/grad_norm"])
-def test_two_sharded_ranks_learn_what_one_process_does(runs, name, metric):
-    assert curve(runs / f"{name}2", metric) == pytest.approx(curve(runs / name, metric), rel=1e-5)
+def test_two_sharded_ranks_learn_what_one_process_does(runs, metric):
+    assert curve(runs / "two", metric) == pytest.approx(curve(runs / "one", metric), rel=1e-5)
 
 
 def test_the_task_skips_some_tokens_and_the_loss_adds_its_term(runs, tmp_path):

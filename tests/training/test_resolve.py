@@ -14,6 +14,8 @@ from mdlm.tracking import read_metrics
 from mdlm.training import scaling
 from tests.toys import ROOT, full_size_spec, train_as_typed, weights_of
 
+pytestmark = pytest.mark.slow
+
 TEXT = (ROOT / "mdlm/assets/tinyshakespeare.txt").read_text()
 QUICK = ["hardware=cpu", "trainer.prompts=[]", "trainer.eval_draws=1", "trainer.log_every=1"]
 LEARNED = ("model", "optimizer", "lr_schedule", "masking", "objective", "data", "trainer")

@@ -24,6 +24,8 @@ from mdlm.tracking import LocalTracker, Run, read_metrics
 from tests.checkpoint.test_resume import flip_a_bit, saved_steps
 from tests.toys import ROOT, arguments, train, train_as_typed, weights_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
