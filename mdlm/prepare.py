@@ -28,9 +28,9 @@ log = logging.getLogger("mdlm.prepare")
 
 def main(config: Config) -> None:
     from mdlm.config.instantiate import checked
-    from mdlm.data.preparation import prepare, summary
+    from mdlm.data.prepare import prepare
 
-    log.info(summary(prepare(**checked(prepare, config))))
+    log.info(prepare(**checked(prepare, config)).describe())
     log.info("Train on them with: mdlm train " + shlex.quote(f"data.path={config['output']}"))
 
 

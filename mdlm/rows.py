@@ -1,4 +1,4 @@
-"""Clean rows on the host: what data hands to an objective."""
+"""A batch of clean sequences on the host: what data hands to an objective."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,16 +8,16 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Rows:
-    """Every array but `sources` is (rows, length)."""
+    """Every array but `sources` is (sequences, length)."""
 
     tokens: np.ndarray  # int64
     loss_mask: np.ndarray  # bool: may be masked and scored; not prompts, not padding
-    # Tokens attend only within a run of equal numbers, which never fall along a row. Documents and
-    # padding are kept apart this way. None: the whole row is one segment.
+    # Tokens attend only within a run of equal numbers, which never fall along a sequence. Documents and
+    # padding are kept apart this way. None: the whole sequence is one segment.
     segments: np.ndarray | None = None
-    # bool: maskable end tokens that pad an answer. The loss is also reported without them.
+    # bool: scored end tokens that pad an answer. The loss is also reported without them.
     eos_padding: np.ndarray | None = None
-    sources: np.ndarray | None = None  # (rows,): in a mixture, the number of each row's source
+    sources: np.ndarray | None = None  # (sequences,): in a mixture, the number of each one's source
     end_id: int | None = None  # the tokenizer's end-of-text
 
     def __len__(self) -> int:

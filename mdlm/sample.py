@@ -280,7 +280,7 @@ def paint(request: Request) -> None:
 
 
 def main(config: Config) -> None:
-    from mdlm.data.prompts import read_prompts
+    from mdlm.data.records import read_prompts
 
     # The quickest checks come first: the sampler waits for torch, and the model for its weights.
     s = Settings(**checked(Settings, {key: value for key, value in config.items() if key != "sampler"}))

@@ -18,7 +18,7 @@ import tokenizers
 
 import mdlm
 from mdlm.data import load_tokenizer
-from mdlm.data.preparation import prepare
+from mdlm.data.prepare import prepare
 
 TOKENIZER = "openai-community/gpt2"
 RECORD_CHARACTERS = 2000

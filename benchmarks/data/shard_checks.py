@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from mdlm.data import Constant, Files, SequenceStream
-from mdlm.data.writer import ShardWriter
+from mdlm.data.documents import Tokens
+from mdlm.data.manifest import ShardEntry
+from mdlm.data.tokenise import ShardWriter
 
 SHARDS, SHARD_TOKENS = 50, 10_000_000
 VOCAB_SIZE, SEQ_LEN, BATCH_SIZE, STEPS = 49_152, 2048, 512, 8
@@ -20,8 +22,8 @@ VOCAB_SIZE, SEQ_LEN, BATCH_SIZE, STEPS = 49_152, 2048, 512, 8
 def write_shards(folder: Path) -> None:
     random = np.random.default_rng(0)
     for number in range(SHARDS):
-        writer = ShardWriter(folder / f"{number:05}.ds", "uint16", chat=False)
-        writer.add(random.integers(VOCAB_SIZE, size=SHARD_TOKENS, dtype="u2"))
+        writer = ShardWriter(folder, ShardEntry(path=f"{number:05}.ds", chat=False), "uint16")
+        writer.add(Tokens(random.integers(VOCAB_SIZE, size=SHARD_TOKENS, dtype="u2")))
         writer.finish("none")
 
 

@@ -32,8 +32,8 @@ def write_shards(folder: Path, shards: int, size: int, sources: int = 1, sparse:
     return folder
 
 
-def open_stream(folder: Path, batch_size: int) -> SequenceStream:
-    corpus = Files(str(folder), vocab_size=VOCAB_SIZE).open()
+def open_stream(folder: Path, batch_size: int, sparse: bool = False) -> SequenceStream:
+    corpus = Files(str(folder), vocab_size=VOCAB_SIZE, allow_overlap=sparse).open()  # zeros repeat
     return SequenceStream(
         corpus, Constant(), seed=0, steps=85_000, epochs=None, batch_size=batch_size, seq_len=SEQ_LEN
     )
@@ -75,7 +75,9 @@ def read(scratch: Path) -> None:
         rows = millions_a_second(lambda step: stream.rows(step, range(size)), size)
         return f"{rows:.0f}M | {millions_a_second(noised, size):.0f}M"
 
-    print("| Shards | Sources | Batch | Rows, tokens/s | Noised batches, tokens/s |\n|---|---|---|---|---|")
+    print(
+        "| Shards | Sources | Batch | Sequences, tokens/s | Noised batches, tokens/s |\n|---|---|---|---|---|"
+    )
     for shards, sources in (1, 1), (1000, 5):
         folder = write_shards(scratch / str(shards), shards, 256_000_000, sources)
         for size in 8, 512:
@@ -89,7 +91,7 @@ def first_batch(folder: Path, step: int) -> tuple[float, float]:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
     before = peak()
-    return seconds(lambda: open_stream(folder, 512).rows(step, range(512))), peak() - before
+    return seconds(lambda: open_stream(folder, 512, sparse=True).rows(step, range(512))), peak() - before
 
 
 def start(scratch: Path) -> None:

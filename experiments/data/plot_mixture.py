@@ -20,7 +20,7 @@ def main() -> None:
     stream = SequenceStream(corpus, instantiate(config["curriculum"], "curriculum"), seed=0, **run)
     names = sorted(corpus.sources, key=corpus.weights.get, reverse=True)
     steps = np.arange(1, stream.steps + 1)
-    shares = np.array([[row[name] for name in names] for row in map(stream.shares, steps)])
+    shares = np.array([[row[name] for name in names] for row in map(stream.weights, steps)])
     means = 100 * shares.reshape(-1, WINDOW, len(names)).mean(axis=1)
 
     figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")
@@ -30,7 +30,7 @@ def main() -> None:
     for start, end in (0, stream.boundaries[-1]), (stream.boundaries[-1], stream.steps):
         axes.text((start + end) / 2, 101, "{} × {:,}".format(*stream.shape(end)), ha="center", va="bottom")
     axes.axvline(stream.boundaries[-1], color="black", linewidth=0.8, linestyle="--")
-    axes.set(xlim=(0, stream.steps), ylim=(0, 100), xlabel="step", ylabel="share of rows, %")
+    axes.set(xlim=(0, stream.steps), ylim=(0, 100), xlabel="step", ylabel="share of sequences, %")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.spines[["top", "right"]].set_visible(False)
     OUTPUT.parent.mkdir(parents=True, exist_ok=True)

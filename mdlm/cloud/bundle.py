@@ -18,10 +18,9 @@ from mdlm.cloud.wheel import files_under
 from mdlm.data import load_tokenizer
 from mdlm.data.cache import MOVE_CACHE, cache_path, content_digest, digest, writing_to
 from mdlm.data.formats import sidecars
-from mdlm.data.hub import on_hub
 from mdlm.data.listing import list_local
 from mdlm.data.manifest import MANIFEST, TOKENIZER_FOLDER
-from mdlm.data.remote import is_remote
+from mdlm.data.remote import is_remote, on_hub
 from mdlm.data.selection import Selection
 from mdlm.data.splits import describing_files
 from mdlm.data.tokenizer import BYTES

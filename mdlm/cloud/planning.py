@@ -17,7 +17,7 @@ from mdlm.cloud.service import Service
 from mdlm.config.overrides import typed_values
 from mdlm.config.settings import hub_settings
 from mdlm.data.cache import digest
-from mdlm.data.hub import parse_address
+from mdlm.data.remote import parse_address
 from mdlm.errors import UserError
 from mdlm.hub.repo import Repo
 from mdlm.training import dry_run, summary

@@ -17,7 +17,7 @@ from huggingface_hub.hf_api import RepoFile
 from mdlm.cloud.job import BUNDLE, Job
 from mdlm.cloud.machines import Machine
 from mdlm.core.hub_client import HubError, Unreachable, retried, token
-from mdlm.data.hub import matches_pattern
+from mdlm.data.remote import matches_pattern
 from mdlm.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mdlm.compat.command import Keys, rounded
-from mdlm.data.discovery import discover
+from mdlm.data.corpus import SFT, VALIDATION
 from mdlm.data.documents import Reader
-from mdlm.data.names import SFT, VALIDATION
+from mdlm.data.listing import list_local
 from mdlm.data.selection import Selection
 from mdlm.data.splits import is_validation
 from mdlm.errors import UserError
@@ -77,8 +77,8 @@ def phases(context_ext_step: int, only_sft: bool) -> list[Keys]:
 
 
 def _local(folder: Path, keys: Keys) -> Corpus:
-    found = discover(str(folder / _SHARDS), "--data_dir", Reader(), Selection())
-    listing, sources = found.listing, [file.source for file in found.files]
+    listing = list_local(str(folder / _SHARDS), "--data_dir")
+    sources = [file.source for file in Selection().find(str(folder / _SHARDS), "--data_dir", Reader(), [])]
     if set(sources) <= {VALIDATION}:
         log.warning(
             "Every shard is named as held out, so all are trained on and a split is held out instead."

@@ -1,4 +1,4 @@
-"""How a labelled greyscale image is a row of tokens."""
+"""How a labelled greyscale image is a sequence of tokens."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -17,7 +17,7 @@ Side = Annotated[int, Field(gt=0, le=MOST_PIXELS)]
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """A row is the label, then the pixels line by line.
+    """A sequence is the label, then the pixels line by line.
 
     Ids below `bins` are shades, `bins` is the mask, and the labels follow it. So the null label, NO_LABEL, is
     the mask itself, and guidance hides a label as it hides a prompt. Labels are inputs, and have no logits.
@@ -39,11 +39,11 @@ class ImageFormat:
         return self.bins + 1 + label
 
     def encode(self, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """(n, height, width) pixels from 0 to 255 and (n,) labels, to (n, length) tokens."""
+        """Turn (n, height, width) pixels from 0 to 255 and (n,) labels into (n, length) tokens."""
         shades = images.reshape(len(images), self.length - 1).astype(np.int64) * self.bins // 256
         return np.column_stack([self.label_id(labels.astype(np.int64)), shades])
 
     def decode(self, tokens: np.ndarray) -> np.ndarray:
-        """(n, length) tokens to (n, height, width) pixels, each at the centre of its bin."""
+        """Turn (n, length) tokens into (n, height, width) pixels, each at the centre of its bin."""
         centres = np.rint((tokens[:, 1:] + 0.5) * 256 / self.bins - 0.5)
         return centres.astype(np.uint8).reshape(-1, self.height, self.width)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from mdlm.errors import UserError
@@ -42,6 +42,15 @@ def plain_keys(record: Mapping[str, Any]) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in record.items()} | dict(record)
 
 
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"the text holds {text[error.start]!a}, which is half a character. Remove it"
+        ) from None
+
+
 def is_chat(keys: Collection[str]) -> bool:
     def has(*names: str) -> bool:
         return any(name in keys for name in names)
@@ -55,7 +64,7 @@ def is_chat(keys: Collection[str]) -> bool:
 def conversations(record: Any) -> Iterator[Conversation]:
     """Yield the record's conversation, or in Self-Instruct's layout one for each instance."""
     if not isinstance(record, dict) or not is_chat(plain_keys(record)):
-        raise UserError(f"the file holds chat, and {record!r:.60} has no chat layout")
+        raise UserError(f"the file holds chat, and {record!r:.60} has no chat layout. Mend that record")
     fields = _Fields(record)
     if (instances := fields.take("instances")) is None:
         yield _conversation(fields)
@@ -82,28 +91,9 @@ class _Fields:
 
 
 def _conversation(fields: _Fields) -> Conversation:
-    notes = []
-    answer = _decoded(fields.take(*_ANSWERS, *_SOLUTIONS), only_turns=True)
-    if isinstance(answer, dict):
-        answer = [answer]
-    answers = read_messages(answer) if isinstance(answer, list) else [_said("assistant", answer)]
-
-    turns = fields.take(*_TURNS)
-    if answers and answers[0]["role"] != "assistant":  # `chosen` holds the whole conversation
-        messages, first_target = answers, 0
-    elif turns is None:
-        messages, first_target = _question(fields)
-        messages += answers
-    else:
-        messages, first_target = read_messages(turns), 0
-        if answer is not None and messages and messages[-1]["role"] == "assistant":
-            if messages[-1]["content"] != answers[-1]["content"]:
-                raise UserError("its last turn is an answer, and it has another one under a key of its own")
-        elif answer is not None:
-            messages, first_target = messages + answers, len(messages)
+    messages, first_target = _messages(fields)
     if len(messages) > _MOST_TURNS:
         raise UserError(f"the conversation has {len(messages):,} turns, and the limit is {_MOST_TURNS:,}")
-
     if system := _text(fields.take(*_SYSTEMS)):
         if not messages or messages[0]["role"] not in ("system", "developer"):
             messages.insert(0, _said("system", system))
@@ -112,6 +102,7 @@ def _conversation(fields: _Fields) -> Conversation:
             raise UserError("it has both a system turn and another system prompt under a key of its own")
 
     targets = []
+    notes = []
     for number, message in enumerate(messages):
         weight = message.pop("weight", True)
         if message["role"] != "assistant":
@@ -131,9 +122,31 @@ def _conversation(fields: _Fields) -> Conversation:
 
     if _is_false(fields.take(*_LABELS)):
         return Conversation(messages, [], notes=("label false, which marks a bad answer",))
-    conversation = Conversation(messages, targets, _variables(fields))
+    variables = _variables(fields)
     notes += [f"the key {key!r:.40}, which is not read" for key in fields.left]
-    return replace(conversation, notes=tuple(dict.fromkeys(notes)))
+    return Conversation(messages, targets, variables, tuple(dict.fromkeys(notes)))
+
+
+def _messages(fields: _Fields) -> tuple[list[Message], int]:
+    """Return a record's turns, and the first of them that may be trained on."""
+    answer = decoded(fields.take(*_ANSWERS, *_SOLUTIONS), only_turns=True)
+    if isinstance(answer, dict):
+        answer = [answer]
+    answers = read_messages(answer) if isinstance(answer, list) else [_said("assistant", answer)]
+    turns = fields.take(*_TURNS)
+    if answers and answers[0]["role"] != "assistant":  # `chosen` holds the whole conversation
+        return answers, 0
+    if turns is None:
+        messages, first_target = _question(fields)
+        return messages + answers, first_target
+    messages = read_messages(turns)
+    if answer is None:
+        return messages, 0
+    if not messages or messages[-1]["role"] != "assistant":
+        return messages + answers, len(messages)
+    if answers and messages[-1]["content"] != answers[-1]["content"]:
+        raise UserError("its last turn is an answer, and it has another one under a key of its own")
+    return messages, 0
 
 
 def _question(fields: _Fields) -> tuple[list[Message], int]:
@@ -143,7 +156,7 @@ def _question(fields: _Fields) -> tuple[list[Message], int]:
         if not isinstance(pair, list) or len(pair) != 2:
             raise UserError("history must be a list of [prompt, reply] pairs")
         history += [_said("user", pair[0]), _said("assistant", pair[1])]
-    prompt = _decoded(fields.take(*_PROMPTS), only_turns=True)
+    prompt = decoded(fields.take(*_PROMPTS), only_turns=True)
     if isinstance(prompt, list):
         messages = history + read_messages(prompt)
         return messages, len(messages)
@@ -171,13 +184,13 @@ def _message(turn: _Fields) -> Message:
         raise UserError(f"the role {name!r:.40} is not one of {', '.join(_ROLES)}")
     if not turn.keys & {"content", "value", "tool_calls", "function_call", *_REASONING}:
         raise UserError(f"a turn has no content or value, only {', '.join(sorted(turn.keys)):.80}")
-    content, calls = turn.take("content", "value"), turn.take("tool_calls", "function_call")
-    if name == "function_call":  # ShareGPT's
-        content, calls = None, content
-    message = _said(_ROLES[name], content)
+    content = turn.take("content", "value")
+    is_call = name == "function_call"  # ShareGPT's role, whose content is the call
+    calls = content if is_call else turn.take("tool_calls", "function_call")
+    message = _said(_ROLES[name], None if is_call else content)
     if reasoning := _text(turn.take(*_REASONING)):
         message["reasoning_content"] = reasoning
-    if calls := _decoded(calls):
+    if calls := decoded(calls):
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return message | turn.left
 
@@ -223,29 +236,29 @@ def _is_false(value: Any) -> bool:
     return str(value).strip().lower() in ("0", "0.0", "false")
 
 
-def _decoded(value: Any, only_turns: bool = False) -> Any:
+def decoded(value: Any, only_turns: bool = False) -> Any:
     """Return what a string of JSON holds, as tables store lists. With `only_turns`, other JSON stays text."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
-        decoded = json.loads(value)
+        content = json.loads(value)
     except (ValueError, RecursionError):
         return value
-    turns = decoded if isinstance(decoded, list) else [decoded]
+    turns = content if isinstance(content, list) else [content]
     are_turns = turns and all(
         isinstance(turn, dict) and (turn.keys() >= {"role", "content"} or turn.keys() >= {"from", "value"})
         for turn in turns
     )
-    return decoded if are_turns or not only_turns else value
+    return content if are_turns or not only_turns else value
 
 
 def _list(value: Any, what: str) -> list[Any]:
-    if not isinstance(value := _decoded(value), list):
+    if not isinstance(value := decoded(value), list):
         raise UserError(f"{what} must be a list, not {value!r:.60}")
     return value
 
 
 def _object(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value := _decoded(value), dict):
+    if not isinstance(value := decoded(value), dict):
         raise UserError(f"{what} must be an object, not {value!r:.60}")
     return value

@@ -1,4 +1,4 @@
-"""Instruction data: one answer and its prompt a sequence."""
+"""Instruction data: examples of a prompt and its answer, one to a sequence or several."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,113 +6,147 @@ from collections.abc import Sequence
 import numpy as np
 
 from mdlm.core.rng import generator
+from mdlm.data.packing import Packing, ShuffledPacks
+from mdlm.data.shard import ConcatenatedShards
 from mdlm.data.source import Shuffled, Source
-from mdlm.data.tape import ConcatenatedShards
 from mdlm.errors import UserError
 from mdlm.rows import Rows
 
-SHORT_TAIL, _LONG_TAIL, _LONG_TAIL_SHARE = 16, 128, 1 / 8
+SHORT_EOS_PADDING = 16
+_LONG_EOS_PADDING = 128
 
 
 class ChatSource(Source):
-    """A sequence is a prompt and its answer, then a tail of end tokens, then padding.
+    """A sequence is a prompt and its answer, then EOS padding, then padding that is not scored.
 
-    The answer and the tail are maskable. The tail teaches the model to fill a canvas that is longer than its
-    answer. Each record keeps its own, so its loss depends neither on the row length nor on its neighbours.
+    The EOS padding teaches the model to fill a canvas that is longer than its answer. Each example has its own, so
+    its loss depends neither on the sequence length nor on its neighbours.
     """
 
-    def __init__(self, tape: ConcatenatedShards, end_id: int | None, records: np.ndarray) -> None:
-        self.tape, self.end_id, self._records = tape, end_id, records
-        self._starts, sizes, self._first_answers, self._answer_ends, self._tails = records.T
+    def __init__(self, shards: ConcatenatedShards, end_id: int | None, examples: np.ndarray) -> None:
+        self.shards = shards
+        self.end_id = end_id
+        self._examples = examples
+        self._starts, sizes, self._prompt_lengths, self._lengths, self._eos_padding = examples.T
+        self._packings: dict[int, Packing] = {}
         self.tokens = int(sizes.sum())
+        self.longest = int(self._lengths.max(initial=0))
 
-    @property
-    def longest(self) -> int:
-        """Tokens in the longest prompt and answer."""
-        return int(self._answer_ends.max(initial=0))
+    def only(self, which: slice | np.ndarray) -> "ChatSource":
+        return type(self)(self.shards, self.end_id, self._examples[which])
 
     def split(self, fraction: float) -> tuple["ChatSource", "ChatSource"]:
-        """All but the last `fraction` of the records, and those."""
-        kept = max(1, int(len(self._records) * (1 - fraction)))
+        """Return all but the last `fraction` of the examples, and those."""
+        kept = max(1, int(len(self._examples) * (1 - fraction)))
         return self.only(slice(kept)), self.only(slice(kept, None))
 
     def count(self, seq_len: int) -> int:
-        return len(self._records)
+        return len(self._examples)
 
     def ordered(self, indices: np.ndarray, seq_len: int) -> Rows:
         return self.laid_out([[index] for index in indices], seq_len)
 
     def laid_out(self, members: Sequence[Sequence[int] | np.ndarray], seq_len: int) -> Rows:
-        """A row for each list of records. Each record is a segment, and so is the padding."""
+        """Return a sequence for each list of examples. Each example is a segment, and so is the padding."""
         tokens = np.full((len(members), seq_len), self.end_id or 0, np.int64)
-        loss_mask, tail, opens = (np.zeros(tokens.shape, bool) for _ in range(3))
-        for row, records in enumerate(members):
+        loss_mask, eos_padding, opens = np.zeros((3, *tokens.shape), bool)
+        for row, examples in enumerate(members):
             at = 0
-            for record in records:
-                end = at + int(self._answer_ends[record])
-                self.tape.read(int(self._starts[record]), tokens[row, at:end], loss_mask[row, at:end], None)
-                at = end + int(self._tails[record])
-                tail[row, end:at] = opens[row, at : at + 1] = True
-        loss_mask |= tail
-        self.tape.spare_mask_tokens(tokens, loss_mask)
-        return Rows(tokens, loss_mask, opens.cumsum(axis=1), loss_mask & tail)
+            for example in examples:
+                start = int(self._starts[example])
+                end = min(at + int(self._lengths[example]), seq_len)
+                tokens[row, at:end], loss_mask[row, at:end] = self.shards.read(start, start + end - at)
+                at = end + int(self._eos_padding[example])
+                eos_padding[row, end:at] = self.end_id != self.shards.vocabulary.mask_id
+                opens[row, at : at + 1] = True
+        return Rows(tokens, loss_mask | eos_padding, opens.cumsum(axis=1), eos_padding)
 
     def shuffled(self, name: str, seed: int, lengths: Sequence[int]) -> Shuffled:
         self._check_answered(name, max(lengths))
-        answered = self.only(self._first_answers < max(lengths))
+        answered = self.only(self._prompt_lengths < max(lengths))
         return Shuffled(answered, name, seed, answered.count(max(lengths)))
 
     def remark(self, seq_len: int) -> str | None:
-        lost = int(np.sum(self._first_answers >= seq_len))
-        cut = int(np.sum(self._answer_ends > seq_len)) - lost
+        lost = int(np.sum(self._prompt_lengths >= seq_len))
+        cut = int(np.sum(self._lengths > seq_len)) - lost
         if not cut and not lost:
             return None
-        return f"{cut:,} of {len(self._records):,} answers are cut and {lost:,} are left out"
+        return f"{cut:,} of {len(self._examples):,} answers are cut and {lost:,} are left out"
 
     def repeats_of(self, others: Sequence["ChatSource"]) -> np.ndarray:
-        """Return which records have the tokens of one in `others`. Only those of a matching length are read."""
-        known = {other._digest(record) for other in others for record in range(len(other._records))}
-        lengths = [length for other in others for length in other._answer_ends]
-        repeated = np.isin(self._answer_ends, lengths)
-        for record in np.flatnonzero(repeated).tolist():
-            repeated[record] = self._digest(record) in known
+        """Return which examples have the tokens of one in `others`. Only those of a matching length are read."""
+        known = {other._digest(example) for other in others for example in range(len(other._examples))}
+        repeated = np.isin(self._lengths, [length for other in others for length in other._lengths])
+        repeated[repeated] = [self._digest(example) in known for example in np.flatnonzero(repeated).tolist()]
         return repeated
 
-    def _digest(self, record: int) -> bytes:
-        start = int(self._starts[record])
-        return hashlib.sha256(self.tape.ids(start, start + int(self._answer_ends[record])).data).digest()
+    def _digest(self, example: int) -> bytes:
+        start = int(self._starts[example])
+        return hashlib.sha256(self.shards.read(start, start + int(self._lengths[example]))[0].data).digest()
 
     def _check_answered(self, name: str, seq_len: int) -> None:
-        if (shortest := self._first_answers.min()) >= seq_len:
+        if (shortest := self._prompt_lengths.min()) >= seq_len:
             raise UserError(
-                f"No record of {name} reaches its answer in a row of {seq_len:,} tokens: the shortest "
+                f"No record of {name} reaches its answer in a sequence of {seq_len:,} tokens: the shortest "
                 f"prompt has {shortest:,}. Raise trainer.seq_len."
             )
 
-    def only(self, which: slice | np.ndarray) -> "ChatSource":
-        return type(self)(self.tape, self.end_id, self._records[which])
+
+class PackedChat(ChatSource):
+    """Which examples share a sequence depends on their lengths and the sequence's, and not on the seed."""
+
+    def count(self, seq_len: int) -> int:
+        return len(self.packing(seq_len))
+
+    def ordered(self, indices: np.ndarray, seq_len: int) -> Rows:
+        return self.laid_out([self.packing(seq_len)[index] for index in indices], seq_len)
+
+    def shuffled(self, name: str, seed: int, lengths: Sequence[int]) -> Shuffled:
+        self._check_answered(name, min(lengths))
+        return ShuffledPacks(self, name, seed, min(lengths))
+
+    def remark(self, seq_len: int) -> str | None:
+        packing = self.packing(seq_len)
+        full = packing.filled / max(1, len(packing) * seq_len)
+        answers = np.sum(self._prompt_lengths < seq_len)
+        fill = (
+            f"{answers:,} answers with prompts and EOS padding fill {full:.1%} of {len(packing):,} sequences"
+        )
+        return "; ".join(filter(None, (fill, super().remark(seq_len))))
+
+    def packing(self, seq_len: int, without: Sequence[np.ndarray] = ()) -> Packing:
+        """Pack the examples that reach their answer, less those in `without`. One that is too long is cut."""
+        if not without and seq_len in self._packings:
+            return self._packings[seq_len]
+        wanted = self._prompt_lengths < seq_len
+        for examples in without:
+            wanted[examples] = False
+        sizes = np.minimum(self._lengths[wanted] + self._eos_padding[wanted], seq_len)
+        packing = Packing(np.flatnonzero(wanted), sizes, seq_len)
+        return packing if without else self._packings.setdefault(seq_len, packing)
 
 
-def records_of(tape: ConcatenatedShards, tail: int | None, varied: bool) -> np.ndarray:
-    """Where each starts on the tape, its tokens, where its first answer starts, where its last ends, and its tail.
+def examples_of(shards: ConcatenatedShards, mean_padding: int | None, varied: bool) -> np.ndarray:
+    """Return each example's start, its tokens, where its answer starts and ends, and its EOS padding: (n, 5).
 
-    If all tails were alike, the size of the canvas would give the length of the answer away.
+    If all had the same padding, the size of the canvas would give the length of the answer away.
     """
     parts = []
-    for shard, start in zip(tape.shards, tape.starts, strict=False):
-        assert shard.ends is not None and shard.answers is not None
+    for shard, start in zip(shards.shards, shards.starts, strict=False):
+        assert shard.answers is not None
         ends = shard.ends[:]
         tokens = np.diff(ends, prepend=0)
         parts.append(np.column_stack([start + ends - tokens, tokens, shard.answers[:].reshape(-1, 2)]))
-    records, random = np.concatenate(parts), generator(0, "answer tails")
-    if tail is not None:
-        spread = tail if varied else 0
-        tails = random.integers(tail - spread, tail + spread + 1, len(records))
+    examples = np.concatenate(parts)
+    random = generator(0, "answer tails")
+    if mean_padding is not None:
+        spread = mean_padding if varied else 0
+        padding = random.integers(mean_padding - spread, mean_padding + spread + 1, len(examples))
     elif varied:
-        # A canvas that grows overshoots in proportion to the answer. A few long tails serve a fixed canvas.
-        is_long = generator(0, "long answer tails").random(len(records)) < _LONG_TAIL_SHARE
-        answer_lengths = records[:, 3] - records[:, 2]
-        tails = random.integers(np.maximum(answer_lengths, np.where(is_long, _LONG_TAIL, SHORT_TAIL)) + 1)
+        # A canvas that grows overshoots in proportion to the answer. A few long paddings serve a fixed canvas.
+        is_long = generator(0, "long answer tails").random(len(examples)) < 1 / 8
+        least_limit = np.where(is_long, _LONG_EOS_PADDING, SHORT_EOS_PADDING)
+        padding = random.integers(np.maximum(examples[:, 3] - examples[:, 2], least_limit) + 1)
     else:
-        tails = np.full(len(records), SHORT_TAIL)
-    return np.column_stack([records, tails])
+        padding = np.full(len(examples), SHORT_EOS_PADDING)
+    return np.column_stack([examples, padding])

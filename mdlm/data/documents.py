@@ -1,30 +1,53 @@
-"""What is to be trained on in a file of text, chat or `input_ids`."""
+"""What is to be trained on in a file: documents of text, chat examples, or `input_ids`."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from mdlm.data import chat, tokenised
-from mdlm.data.decoding import Advance, content_suffix, text_blocks
-from mdlm.data.names import DATA_VERSION
-from mdlm.data.pieces import PIECE, Piece, pieces_of, split_at_end_lines
-from mdlm.data.records import RECORD_SUFFIXES, Records, read_records
+import numpy as np
+
+from mdlm.data import chat
+from mdlm.data.decoding import text_blocks
+from mdlm.data.records import holds_records, read_records
 from mdlm.data.template import ChatTemplate, Example
-from mdlm.data.tokenised import Tokenised
 from mdlm.errors import UserError
 
+DATA_VERSION = (
+    2  # of the rules by which files become tokens. A run or a `prepare` keeps those that it began with.
+)
 FOR_IMAGES = "Images are read by recipe=mnist_laptop, or data=mnist."
 
 Kind = Literal["shard", "text", "chat", "ids", "masked ids"]
 
-_RECORDS_THAT_DECIDE = 100
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_END_LINE = re.compile(r"(?m)\n?^<\|endoftext\|>[ \t]*$\n?")
+_PIECE = 2**16  # characters
+# Where tokenizers split text anyway, so that a cut changes no token: at a space between two letters, or in
+# scripts without spaces, after a lone line end. Each pattern finds the last such place.
+_CUTS = [re.compile(f"(?s).*{cut}") for cut in (r"[^\W\d_](?= [^\W\d_])", r"\S\n(?=\w)", r"\S(?= )")]
+
+
+class Piece(NamedTuple):
+    """A document, or a part of a long one, which is tokenised in bounded memory."""
+
+    text: str
+    opens: bool
+    closes: bool
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray
+    loss_mask: np.ndarray | None = None
+    closes: bool = True  # its document
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Reader:
-    """conf/data/files.yaml explains the fields."""
+    """conf/data/files.yaml explains the fields. Each method yields None for a record that is empty."""
 
     text_field: str | None = None
     separator: str | None = None
@@ -33,114 +56,74 @@ class Reader:
 
     @property
     def identity(self) -> str:
-        """A text that changes with the settings. Prepared shards store its digest, so its form must stay."""
+        """Return the settings as text. Prepared shards store its digest, so its form must stay."""
         first = f"Reader(text_field={self.text_field!r}, separator={self.separator!r})"
         return first if self.version == 1 and not self.columns else repr(self)
 
-    def idle_keys(self, texts: Sequence[Path]) -> list[str]:
-        """Return a note on each key that is set, and applies to none of these files."""
-        notes = []
-        for key, value in ("text_field", self.text_field), ("columns", self.columns):
-            if value and not any(map(_holds_records, texts)):
-                notes.append(f"{key}={value} has no effect here: it is for records")
-        if self.separator and all(map(_holds_records, texts)):
-            notes.append("separator has no effect here: it is for plain text files")
-        return notes
+    def unused_keys(self, paths: Collection[Path]) -> list[str]:
+        """Return the keys that are set, and apply to none of these files."""
+        keys = [] if any(map(holds_records, paths)) else ["text_field", "columns"]
+        keys += ["separator"] if all(map(holds_records, paths)) else []
+        return [key for key in keys if getattr(self, key)]
 
     def kind(self, path: Path) -> Kind:
-        """The first record of a known layout decides, so that an empty or broken one is reported as what it is."""
-        if not _holds_records(path) or self.text_field or "text" in (self.columns or ()):
+        """Return the layout of the first record that has one, so that a broken one is reported as what it is."""
+        if not holds_records(path) or self.text_field or "text" in (self.columns or ()):
             return "text"
-        kind: Kind = "text"
-        for place, record in itertools.islice(self._records(path), _RECORDS_THAT_DECIDE):
-            fields = _present(record)
-            if chat.is_chat(fields):
-                return "chat"
-            if "input_ids" in fields and self.version > 1:
-                if not _tokens(fields, f"{path}, {place}").scored.all():
-                    return "masked ids"
-                kind = "text" if "text" in fields else "ids"
-            elif "text" in fields:
-                return "text"
-            elif isinstance(record, dict) and chat.is_chat(chat.plain_keys(record)):
-                kind = "chat"  # with empty cells, unless a later record says otherwise
-        return kind
+        kinds = self._parse(path, lambda record: [self._kind_of(_present(record))])
+        return next(filter(None, itertools.islice(kinds, 100)), "text")
 
-    def pieces(self, path: Path, advance: Advance | None = None) -> Iterator[Piece | None]:
-        """Yield the file's text. None stands for an empty record."""
-        if not _holds_records(path):
-            yield from self._plain_pieces(text_blocks(path, advance))
-            return
-        field = self.text_field or "text"
-        for place, record in self._records(path, {field, field.lower()}, advance):
-            try:
-                text = _encodable(_text(record, field))
-            except UserError as error:
-                raise UserError(f"{path}, {place}: {error}") from None
-            if not text or text.isspace():
-                yield None
-            elif len(text) <= PIECE:
-                yield Piece(text, True, True)
-            else:
-                yield from pieces_of([text])
-
-    def chats(
-        self, path: Path, template: ChatTemplate, advance: Advance | None = None
-    ) -> Iterator[Example | None]:
-        """Yield the file's answers, each after its prompt. None stands for an empty record."""
-        for place, record in self._records(
-            path, advance=advance
-        ):  # every column, so that unread ones are reported
-            try:
-                yield from [None] if record in (None, {}, [], "") else template.examples(record)
-            except UserError as error:
-                raise UserError(
-                    f"{path}, {place}: {error}. Mend or remove that record. "
-                    "To read the file as plain text, name its text_field."
-                ) from None
-
-    def ids(
-        self, path: Path, vocab_size: int, masked: bool, advance: Advance | None = None
-    ) -> Iterator[Tokenised | None]:
-        """Yield each record's `input_ids`. None stands for one with nothing to score."""
-        for place, record in self._records(path, tokenised.KEYS, advance):
-            tokens = _tokens(fields, f"{path}, {place}", vocab_size) if (fields := _present(record)) else None
-            if tokens and not masked and not tokens.scored.all():
-                raise UserError(
-                    f"{path}, {place}: some tokens are not to be scored, unlike those of the first records. "
-                    "Put such records in a file of their own."
-                )
-            yield tokens if tokens and tokens.scored.any() else None
-
-    def _plain_pieces(self, blocks: Iterator[str]) -> Iterator[Piece]:
+    def pieces(self, path: Path) -> Iterator[Piece | None]:
+        if holds_records(path):
+            key = self.text_field or "text"
+            return self._parse(path, lambda record: _text_pieces(record, key), {key.lower()})
         if self.separator:
             separator = self.separator.replace("\\n", "\n")
-            return pieces_of(blocks, lambda text: text.split(separator), len(separator))
-        return pieces_of(blocks, split_at_end_lines) if self.version > 1 else pieces_of(blocks)
+            return _pieces(text_blocks(path), lambda text: text.split(separator), len(separator))
+        return _pieces(text_blocks(path), _split_at_end_lines if self.version > 1 else lambda text: [text])
 
-    def _records(self, path: Path, keys: Collection[str] = (), advance: Advance | None = None) -> Records:
-        """Yield the records, with `columns` renamed. If `keys` are given, a columnar file's others are not read."""
-        columns = self.columns or {}
+    def chats(self, path: Path, template: ChatTemplate) -> Iterator[Example | None]:
+        return self._parse(path, lambda record: template.examples(record) if record else [None])
 
-        def wanted(present: list[str]) -> list[str]:
-            found = [column for column in present if column in keys or column.strip().lower() in keys]
-            return found if found and not columns else present  # with none found, the error can list them
+    def ids(self, path: Path, vocab_size: int, is_masked: bool) -> Iterator[Tokens | None]:
+        def parse(record: Any) -> list[Tokens | None]:
+            if not (fields := _present(record)):
+                return [None]
+            ids, loss_mask = _input_ids(fields)
+            if len(wrong := ids[(ids < 0) | (ids >= vocab_size)]):
+                raise UserError(f"input_ids holds {wrong[0]}, and the tokenizer has {vocab_size:,} ids")
+            if not is_masked and not loss_mask.all():
+                raise UserError("it has a loss mask, unlike the first record, so it needs a file of its own")
+            return [Tokens(ids, loss_mask)]
 
-        for place, record in read_records(path, wanted, advance):
-            if columns and isinstance(record, dict) and record:
-                record = _renamed(record, columns, f"{path}, {place}")
-            yield place, record
+        return self._parse(path, parse, {"input_ids", "attention_mask", "labels", *_LOSS_MASKS})
+
+    def _kind_of(self, fields: Mapping[str, Any]) -> Kind | None:
+        has_ids = "input_ids" in fields and self.version > 1
+        if chat.is_chat(fields):
+            return "chat"
+        if has_ids and not _input_ids(fields)[1].all():
+            return "masked ids"
+        if "text" in fields:
+            return "text"
+        return "ids" if has_ids else None
+
+    def _parse(self, path: Path, parse: Callable[[Any], Iterable], keys: Collection[str] = ()) -> Iterator:
+        """Yield what `parse` finds in each record, whose `columns` are renamed first. An error gets its place."""
+        for place, record in read_records(path, () if self.columns else keys):
+            try:
+                yield from parse(_renamed(record, self.columns) if self.columns else record)
+            except UserError as error:
+                raise UserError(f"{place}: {error}.") from None
 
 
-def _holds_records(path: Path) -> bool:
-    return content_suffix(path) in RECORD_SUFFIXES
-
-
-def _renamed(record: dict[str, Any], columns: Mapping[str, str], place: str) -> dict[str, Any]:
+def _renamed(record: Any, columns: Mapping[str, str]) -> Any:
+    if not record or not isinstance(record, dict):
+        return record
     if missing := [column for column in columns.values() if column not in record]:
         raise UserError(
-            f"{place}: the record has no {missing[0]!r}, only {', '.join(record):.200}. In columns, write the key "
-            "that is read first and your own name second, as in {prompt: query}."
+            f"the record has no {missing[0]!r}, only {', '.join(record):.200}. In columns, write the key that "
+            "is read first and your own name second, as in {prompt: query}"
         )
     others = {key: value for key, value in record.items() if key not in columns.values()}
     return others | {key: record[column] for key, column in columns.items()}
@@ -148,46 +131,86 @@ def _renamed(record: dict[str, Any], columns: Mapping[str, str], place: str) -> 
 
 def _present(record: Any) -> dict[str, Any]:
     """Return the keys that have a value, since a table gives every record all of its columns."""
-    if not isinstance(record, dict):
-        return {}
-    return chat.plain_keys({key: value for key, value in record.items() if value is not None})
+    fields = chat.plain_keys(record) if isinstance(record, dict) else {}
+    return {key: value for key, value in fields.items() if value is not None}
 
 
-def _tokens(fields: Mapping[str, Any], place: str, vocab_size: int | None = None) -> Tokenised:
-    try:
-        return tokenised.tokens_of(fields, vocab_size)
-    except UserError as error:
-        raise UserError(f"{place}: {error}. Mend that record, or name the tokenizer that made it.") from None
-
-
-def _text(record: Any, field: str) -> str:
+def _text_pieces(record: Any, key: str) -> Iterable[Piece | None]:
     text = record
-    if isinstance(record, dict) and record:
-        fields = record if field in record else chat.plain_keys(record)
-        if field not in fields and field.lower() not in fields:
-            images = f" {FOR_IMAGES}" if fields.keys() & {"image", "img"} else ""
+    if record and isinstance(record, dict):
+        fields = record if key in record else chat.plain_keys(record)
+        if key not in fields and key.lower() not in fields:
             raise UserError(
-                f"the record has no {field!r}, only {', '.join(record):.200}. Name the right one with "
+                f"the record has no {key!r}, only {', '.join(record):.200}. Name the right one with "
                 "data.text_field, or those of chat with 'data.columns={prompt: A, completion: B}' (for prepare, "
-                f"drop data.), or leave the file out with data.sources.{images}"
+                "drop data.). Images need data=mnist"
             )
-        text = fields.get(field, fields.get(field.lower()))
+        text = fields.get(key, fields.get(key.lower()))
     if text in (None, {}, []):
-        return ""
-    if isinstance(text, list) and (chat.is_chat([field.lower()]) or field == "input_ids"):
-        raise UserError(
-            f"{field!r} holds no plain text. Leave text_field unset, and it is read as what it is."
-        )
+        return [None]
     if not isinstance(text, str):
-        raise UserError(f"there is {text!r:.60} where text should be. Mend or remove that record.")
-    return text
+        raise UserError(f"there is {text!r:.60} where text should be. For chat, leave text_field unset")
+    chat.check_unicode(text)
+    return _document_pieces(text, opens=True) if text.strip() else [None]
 
 
-def _encodable(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(
-            f"the text holds {text[error.start]!a}, which is half a character (remove it)"
-        ) from None
-    return text
+def _input_ids(fields: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Return a record's ids and loss mask, less its padding, as the trainers of transformers and TRL read them."""
+
+    def integers(key: str) -> np.ndarray:
+        values = chat.decoded(fields.get(key))  # a CSV cell spells a list as JSON
+        is_whole = isinstance(values, list) and set(map(type, values)) <= {int, bool}
+        if not is_whole or max(map(abs, values), default=0) >= 2**63:
+            raise UserError(f"{key} must be a list of integers, not {values!r:.60}")
+        if key != "input_ids" and len(values) != len(ids):
+            raise UserError(f"{key} has {len(values):,} entries, and input_ids {len(ids):,}")
+        return np.array(values, np.int64)
+
+    ids = integers("input_ids")
+    loss_mask = np.ones(len(ids), bool)
+    if isinstance(chat.decoded(fields.get("labels")), list):  # else it is the class of a text
+        labels = integers("labels")
+        loss_mask = labels != -100
+        if np.any(labels[loss_mask] != ids[loss_mask]):
+            raise UserError("labels must repeat input_ids, unshifted, or be -100")
+    for key in fields.keys() & _LOSS_MASKS:
+        loss_mask &= integers(key) != 0
+    attended = integers("attention_mask") != 0 if "attention_mask" in fields else slice(None)
+    return ids[attended], loss_mask[attended]
+
+
+def _split_at_end_lines(text: str) -> list[str]:
+    return _END_LINE.split(text) if "<|endoftext|>" in text else [text]
+
+
+def _pieces(blocks: Iterable[str], split: Callable[[str], list[str]], lookahead: int = 0) -> Iterator[Piece]:
+    """Yield the documents that `split` finds, by a separator that may straddle blocks by `lookahead` characters."""
+    rest = ""
+    opens = True
+    for block in blocks:
+        *documents, rest = split(rest + block)
+        for text in documents:
+            yield from _document_pieces(text, opens)
+            opens = True
+        *parts, rest = _cut(rest, _PIECE + lookahead)
+        for part in parts:
+            yield Piece(part, opens, closes=False)
+            opens = False
+    yield from _document_pieces(rest, opens)
+
+
+def _document_pieces(text: str, opens: bool) -> list[Piece]:
+    """Return a document's pieces, or with `opens` false its last ones. A blank document has none."""
+    parts = _cut(text, _PIECE) if text.strip() or not opens else []
+    return [Piece(part, opens and number == 1, number == len(parts)) for number, part in enumerate(parts, 1)]
+
+
+def _cut(text: str, longest_rest: int) -> list[str]:
+    parts = []
+    start = 0
+    while len(text) - start > longest_rest:
+        matches = (cut.match(text, start, start + _PIECE) for cut in _CUTS)
+        stop = next((match.end() for match in matches if match), start + _PIECE)
+        parts.append(text[start:stop])
+        start = stop
+    return [*parts, text[start:]]

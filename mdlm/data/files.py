@@ -1,30 +1,34 @@
-"""The data that `data.path` names, opened as a corpus."""
+"""The data that `data.path` names, opened as a corpus: files, then shards, then sources."""
 
+import hashlib
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
 from mdlm.core.outputs import writable_folder
-from mdlm.data.assembly import Assembled, Assembly
 from mdlm.data.bpe import BPE, train_bpe
 from mdlm.data.cache import digest
-from mdlm.data.corpus import Corpus
-from mdlm.data.discovery import Found, discover, without_copies
+from mdlm.data.chat_source import ChatSource, PackedChat, examples_of
+from mdlm.data.corpus import GENERAL, IGNORE, OPTIONAL_SOURCES, SFT, VALIDATION, Corpus
 from mdlm.data.documents import Reader
 from mdlm.data.formats import open_shard
-from mdlm.data.holding_out import FileSource, without_validation
+from mdlm.data.holdout import FileSource, split_off_ends, without_validation
 from mdlm.data.listing import PLACES, list_local
-from mdlm.data.names import GENERAL, VALIDATION, WELL_KNOWN
-from mdlm.data.prepared import Prepared
-from mdlm.data.remote import check_address, is_remote
-from mdlm.data.selection import Selection, some
+from mdlm.data.manifest import MANIFEST, PREPARE_AGAIN, TOKENIZER_FOLDER, counted, notes_on
+from mdlm.data.remote import check_address, is_remote, list_files, stage
+from mdlm.data.selection import DataFile, Selection, some
+from mdlm.data.shard import ConcatenatedShards, Shard
 from mdlm.data.source import Joined, Source
-from mdlm.data.staging import stage
-from mdlm.data.stand_in import STAND_IN_TOKENS, stand_in
+from mdlm.data.synthetic import SYNTHETIC_TOKENS, synthetic_corpus
+from mdlm.data.token_source import DocumentSource, TokenSource
+from mdlm.data.tokenise import cached_shards
 from mdlm.data.tokenizer import ByteTokenizer, Tokenizer
 from mdlm.data.tokenizer_files import load_tokenizer
 from mdlm.errors import Count, Natural, NonNegative, Positive, UserError, did_you_mean
@@ -32,7 +36,14 @@ from mdlm.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-MOST_HELD_OUT = 2**22  # tokens
+_MOST_HELD_OUT = 2**22  # tokens
+_SAMPLED_WINDOWS = 4096  # of a source's shards, in all: 16M tokens
+
+
+class _Opened(NamedTuple):
+    source: FileSource
+    contents: str
+    identity: Sequence[object]  # changes with the tokens and their layout. Checkpoints store its digest.
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,74 @@ class Files:
 
     def __post_init__(self) -> None:
         if self.random_shift and not self.document_rows:
-            raise UserError("data.random_shift moves a document within its row. Add data.document_rows=true.")
+            raise UserError("data.random_shift moves a document in its padding. Add data.document_rows=true.")
+
+    def open(self, inherited: Tokenizer | None = None, download: bool = True) -> Corpus:
+        """Return the corpus. `inherited` is the tokenizer of the model that the run starts from.
+
+        Without `download`, nothing is fetched or staged, and data that is not at hand is replaced by random tokens.
+        """
+        if not self._is_at_hand and not download:
+            return self._synthetic(inherited)
+        if not self._is_at_hand:  # so that no mistake waits for the download
+            self.check_paths()
+            self._stage([])
+            if self.tokenizer not in (None, BPE):
+                self._vocabulary(load_tokenizer(str(self.tokenizer)))
+        notes: list[str] = []
+        files = self._find(notes)
+        names = sorted({file.source for file in files} - {VALIDATION})
+        self._check_sources(names, notes)
+        tokenizer = self._tokenizer(files, inherited)
+        files = self._stage(files) if download else files
+        opened = {
+            name: self._source([f for f in files if f.source == name], tokenizer, notes) for name in names
+        }
+        contents = {name: opened[name].contents for name in names}
+        sources = {name: opened[name].source for name in names}
+
+        end_id = tokenizer.eos_id if tokenizer else None
+        may_overlap = self.allow_overlap or self.version == 1
+        if given := [file for file in files if file.source == VALIDATION]:
+            validation, contents[VALIDATION] = self._validation(given, tokenizer, notes)
+            if self.val_path is None:  # a name such as dev-guide.md may not have been meant so
+                notes.append(f"Held out: {some([file.name for file in given])}")
+            if not may_overlap:
+                sources = without_validation(sources, validation, end_id, notes)
+        else:
+            fraction = min(self.val_fraction, _MOST_HELD_OUT / sum(each.tokens for each in sources.values()))
+            validation = [end for each in sources.values() if (end := each.split(fraction)[1]).tokens]
+            if not validation:
+                raise UserError(f"data.path={self.path} is too small to hold any out. Set data.val_path.")
+            if may_overlap:
+                sources = {name: sources[name].split(fraction)[0] for name in names}
+            else:
+                sources, validation = split_off_ends(sources, fraction, end_id, notes)
+            each = " of each source" if len(names) > 1 else ""
+            contents[VALIDATION] = f"the last {100 * fraction:.3g}%{each}" if validation else "no val/nelbo"
+
+        vocabulary = self._vocabulary(tokenizer)
+        weights = {
+            name: float(self.weights[name] if self.weights else sources[name].tokens) for name in names
+        }
+        identity = [(name, opened[name].identity, sources[name].tokens, weights[name]) for name in names]
+        fingerprint = digest(identity, vocabulary)
+        corpus = Corpus(vocabulary, tokenizer, dict(sources), weights, _joined(validation), fingerprint)
+        return replace(corpus, origin=self.required_path(), contents=contents, notes=tuple(notes))
+
+    def open_whole(self, inherited: Tokenizer | None = None) -> Corpus:
+        """Return a corpus with all of `path` as its validation data, and nothing to train on."""
+        path = self.required_path()
+        notes: list[str] = []
+        selection = replace(self._selection("data.path"), held_out=True)
+        if not (files := selection.find(path, "data.path", self._reader, notes)):
+            raise UserError(f"data.path={path} has nothing to read. {' '.join(notes)}")
+        tokenizer = self._tokenizer(files, inherited)
+        parts, contents = self._validation(self._stage(files), tokenizer, notes)
+        for note in notes:
+            log.info(note)
+        corpus = Corpus(self._vocabulary(tokenizer), tokenizer, {}, {}, _joined(parts), fingerprint="")
+        return replace(corpus, origin=path, contents={VALIDATION: contents}, notes=tuple(notes))
 
     def required_path(self) -> str:
         if self.path is None:
@@ -76,250 +154,203 @@ class Files:
         return self.path
 
     def check_paths(self) -> None:
-        """As far as can be told without reading or fetching a file."""
+        """Check the paths as far as that can be done without reading or fetching a file."""
         for key, path in ("data.path", self.path), ("data.val_path", self.val_path):
             if path and is_remote(path):
                 check_address(path, key)
             elif path is not None and not (listing := list_local(path, key)).alone:
-                self.selection.data_names(listing, defaultdict(list))
-
-    def open(self, inherited: Tokenizer | None = None, download: bool = True) -> Corpus:
-        """`inherited` is the tokenizer of the model that the run starts from.
-
-        Without `download`, nothing is fetched or staged, and random tokens stand in for data that is not at hand.
-        """
-        if not self._is_at_hand:
-            if not download:
-                return self._stand_in(inherited)
-            self._check_before_download()
-        files, prepared, notes = self._find()
-        groups = _by_source(file for file in files if file.source != VALIDATION)
-        if not groups:
-            raise UserError(
-                f"data.path={self.path} has nothing to train on: its files are validation data, or left out. "
-                + "".join(f"{note}. " for note in notes)
-                + "Name other files or a single one, or give the files a source: data.sources='{general: \"*\"}'."
-            )
-        self._check_weights(groups)
-        assembly = self._assembly(files, prepared, inherited, staged=download)
-        parts = {name: assembly.assemble(group) for name, group in groups.items()}
-        contents = {name: part.contents for name, part in parts.items()}
-        validation_files = [file for file in files if file.source == VALIDATION]
-        if given := _assembled(assembly, validation_files):
-            sources = {name: part.source for name, part in parts.items()}
-            held_out = [part.source for part in given]
-            contents[VALIDATION] = ", ".join(part.contents for part in given)
-            if self.val_path is None:  # a name such as dev-guide.md may not have been meant so
-                notes.append(f"Held out: {some([file.name for file in validation_files])}")
-        else:
-            sources, held_out, contents[VALIDATION] = self._split_ends(parts)
-        if self._keeps_validation_out:
-            end_id = assembly.tokenizer.eos_id if assembly.tokenizer else None
-            sources, overlaps = without_validation(sources, held_out, end_id, is_split=not given)
-            notes += overlaps
-        weights = {
-            name: float(self.weights[name] if self.weights else sources[name].tokens) for name in sources
-        }
-        identity = [(name, parts[name].identity, sources[name].tokens, weights[name]) for name in sources]
-        return Corpus(
-            assembly.vocabulary,
-            assembly.tokenizer,
-            dict(sources),
-            weights,
-            _joined(held_out),
-            digest(identity, assembly.vocabulary),
-            self.required_path(),
-            contents,
-            (*notes, *assembly.notes),
-        )
+                self._selection(key).data_names(listing, defaultdict(list))
 
     def raw_text_bytes(self, download: bool = True) -> int | None:
         """Return the size of the training files, or None if any of the data is tokenised already."""
         if self.path is None or not (download or self._is_at_hand):
-            return STAND_IN_TOKENS
-        files, _, _ = self._find()
+            return SYNTHETIC_TOKENS
+        files = self._find([])
         if not files or any(file.holds_ids for file in files):
             return None
-        return sum(file.path.stat().st_size for file in files if file.source != VALIDATION)
-
-    def open_whole(self, inherited: Tokenizer | None = None) -> Corpus:
-        """Every token of `path` as the validation data, and no sources to train on."""
-        found = discover(
-            self.required_path(), "data.path", self._reader, replace(self.selection, held_out=True)
-        )
-        files, prepared, notes = found.files, Prepared([found]), found.notes
-        if not files:
-            raise UserError(f"data.path={self.path} has nothing to read. {' '.join(notes)}")
-        assembly = self._assembly(files, prepared, inherited, staged=True)
-        parts = _assembled(assembly, files)
-        for note in *notes, *assembly.notes:
-            log.info(note)
-        return Corpus(
-            assembly.vocabulary,
-            assembly.tokenizer,
-            sources={},
-            weights={},
-            validation=_joined([part.source for part in parts]),
-            fingerprint=digest([part.identity for part in parts], assembly.vocabulary),
-            origin=self.required_path(),
-            contents={VALIDATION: ", ".join(part.contents for part in parts)},
-            notes=(*notes, *assembly.notes),
-        )
-
-    @property
-    def selection(self) -> Selection:
-        """Return what chooses among the files of `path`."""
-        return Selection(
-            self.sources or {},
-            self.weights or (),
-            self.named_sources,
-            self.config,
-            self.split,
-            None if self.val_path else self.val_split,
-            self.max_gb,
-            self.version,
-        )
-
-    @property
-    def val_selection(self) -> Selection:
-        """Return what chooses among the files of `val_path`."""
-        config = self.config if self.val_path == self.path else None
-        return Selection(config=config, split=self.val_split, version=self.version, held_out=True)
-
-    @property
-    def _reader(self) -> Reader:
-        return Reader(self.text_field, self.separator, self.columns, self.version)
+        return sum(file.size for file in files if file.source != VALIDATION)
 
     @property
     def _is_at_hand(self) -> bool:
         return self.path is not None and not is_remote(self.path) and not is_remote(self.val_path)
 
     @property
-    def _keeps_validation_out(self) -> bool:
-        return self.version > 1 and not self.allow_overlap
+    def _reader(self) -> Reader:
+        return Reader(self.text_field, self.separator, self.columns, self.version)
 
-    def _find(self) -> tuple[list[Found], Prepared, list[str]]:
-        found = [discover(self.required_path(), "data.path", self._reader, self.selection)]
-        files = found[0].files
+    def _selection(self, key: str) -> Selection:
+        if key == "data.val_path":
+            config = self.config if self.val_path == self.path else None
+            return Selection(config=config, split=self.val_split, version=self.version, held_out=True)
+        val_split = None if self.val_path else self.val_split
+        names = self.sources or {}, self.weights or (), self.named_sources
+        return Selection(*names, self.config, self.split, val_split, self.max_gb, self.version)
+
+    def _find(self, notes: list[str]) -> list[DataFile]:
+        files = self._selection("data.path").find(self.required_path(), "data.path", self._reader, notes)
+        training = [file for file in files if file.source != VALIDATION]
+        validation = [file for file in files if file.source == VALIDATION]
         if self.val_path is not None:
-            found.append(given := discover(self.val_path, "data.val_path", self._reader, self.val_selection))
-            if not given.files:
-                raise UserError(f"data.val_path={self.val_path} has nothing to read. {' '.join(given.notes)}")
-            files = [file for file in files if file.source != VALIDATION]
-            if files and {file.path.resolve() for file in files} <= {
-                file.path.resolve() for file in given.files
-            }:
-                raise UserError(
-                    f"data.val_path={self.val_path} holds all of data.path, and validation data is never "
-                    "trained on. Name other files, or set it to null to hold out a split."
-                )
-            files += [replace(file, source=VALIDATION) for file in given.files]
-        # The same file may also be reached through `path`, or through a link.
-        held_out = {file.path.resolve() for file in files if file.source == VALIDATION}
-        files = [file for file in files if file.source == VALIDATION or file.path.resolve() not in held_out]
-        files, copies = without_copies(files) if self._keeps_validation_out else (files, [])
-        return files, Prepared(found), [*(note for each in found for note in each.notes), *copies]
-
-    def _split_ends(self, parts: dict[str, Assembled]) -> tuple[dict[str, FileSource], list[FileSource], str]:
-        """Return the sources less their ends, those ends, and words for them."""
-        fraction = min(self.val_fraction, MOST_HELD_OUT / sum(part.source.tokens for part in parts.values()))
-        splits = {name: part.source.split(fraction) for name, part in parts.items()}
-        ends: list[FileSource] = [end for _, end in splits.values() if end.tokens]
-        if not ends:
-            raise UserError(
-                f"data.path={self.path} is too small to hold any out. Add data, or data.val_path."
+            validation = self._selection("data.val_path").find(
+                self.val_path, "data.val_path", self._reader, notes
             )
-        words = f"the last {100 * fraction:.3g}%{' of each source' if len(parts) > 1 else ''}"
-        return {name: kept for name, (kept, _) in splits.items()}, ends, words
+            if not validation:
+                raise UserError(f"data.val_path={self.val_path} has nothing to read. {' '.join(notes)}")
+        held_out = {file.path.resolve() for file in validation}  # they may also be reached through `path`
+        kept = [file for file in training if file.path.resolve() not in held_out]
+        if training and not kept:
+            raise UserError(
+                "The validation data holds all of data.path, and is never trained on. Name other files in "
+                "data.val_path, or set it to null to hold out a split."
+            )
+        return kept + [replace(file, source=VALIDATION) for file in validation]
 
-    def _assembly(
-        self, files: Sequence[Found], prepared: Prepared, inherited: Tokenizer | None, staged: bool
-    ) -> Assembly:
+    def _check_sources(self, names: Collection[str], notes: list[str]) -> None:
+        if not names:
+            raise UserError(
+                f"data.path={self.path} has nothing to train on: its files are validation data, or left out. "
+                f"Name a single file, or give them a source: data.sources='{{general: \"*\"}}'. {' '.join(notes)}"
+            )
+        if unknown := sorted(set(self.weights or ()) - {*names, *OPTIONAL_SOURCES, *self.named_sources}):
+            raise UserError(
+                f"data.weights names {unknown[0]}, which has no file. {did_you_mean(unknown[0], names)}"
+            )
+        if self.weights and (unweighted := sorted(set(names) - set(self.weights))):
+            raise UserError(
+                f"The source {unweighted[0]} has no weight. Add it to data.weights, if only as 0."
+            )
+
+    def _tokenizer(self, files: Sequence[DataFile], inherited: Tokenizer | None) -> Tokenizer | None:
+        """Return the named tokenizer, else that of prepared shards, else the inherited one, else bytes for text."""
         if self.pack_conversations and not any(file.holds_chat for file in files):
             raise UserError(
-                f"data.pack_conversations=true is for chat records, and data.path={self.path} has none. Name "
-                "chat, or set it to false: plain text fills its rows anyway, and data.isolate_documents keeps "
-                "its documents apart."
+                f"data.pack_conversations=true is for chat records, and data.path={self.path} has none. Set it "
+                "to false: data.isolate_documents keeps the documents of plain text apart."
             )
-        tokenizer: Tokenizer | None
         if self.tokenizer == BPE:  # a run that continues has its own already
-            tokenizer = inherited or train_bpe(files, self._reader, self.vocab_size, self.val_fraction)
-        else:
-            named = load_tokenizer(self.tokenizer, inherited) if self.tokenizer else None
-            if named and self.version == 1:  # those rules added no start token
-                named.start_ids = []
-            tokenizer = prepared.tokenizer(named) or inherited
-        shards = [file.path for file in files if file.kind == "shard"]
-        if tokenizer is None and (
-            ids := [file.path for file in files if file.holds_ids and file.kind != "shard"]
-        ):
-            raise UserError(f"{ids[0]} holds input_ids. Set data.tokenizer to the tokenizer that made them.")
-        if tokenizer is None and not shards:
-            tokenizer = ByteTokenizer()
-        if tokenizer is None and len(shards) < len(files):
-            text = next(file.path for file in files if file.kind != "shard")
-            raise UserError(f"{text} needs the tokenizer that {shards[0]} was made with. Set data.tokenizer.")
-        if tokenizer is None and self.vocab_size is None:
-            largest = open_shard(shards[0], dtype=self.dtype).ids.sample().max(initial=0)
+            return inherited or train_bpe(files, self._reader, self.vocab_size, self.val_fraction)
+        tokenizer = load_tokenizer(self.tokenizer, inherited) if self.tokenizer else None
+        if tokenizer and self.version == 1:
+            tokenizer.start_ids = []
+        for folder in dict.fromkeys(file.path.absolute().parent.parent for file in files if file.entry):
+            own = load_tokenizer(folder / TOKENIZER_FOLDER)
+            tokenizer = tokenizer or own
+            if not tokenizer.same_ids(own):
+                raise UserError(
+                    f"{folder} was prepared with the tokenizer {own.name}, and the run uses {tokenizer.name}. "
+                    "Use the same one, or prepare the data again."
+                )
+        if tokenizer or inherited:
+            return tokenizer or inherited
+        if not (tokenised := [file.path for file in files if file.holds_ids]):
+            return ByteTokenizer()
+        if others := [file.path for file in files if file.kind != "shard"]:
+            raise UserError(f"{others[0]} needs the tokenizer of {tokenised[0]}'s ids. Set data.tokenizer.")
+        if self.vocab_size is None:
+            largest = open_shard(tokenised[0], dtype=self.dtype).ids.sample().max(initial=0)
             raise UserError(
-                f"{shards[0]} holds token ids (up to {largest} in a sample) but not their vocabulary. "
+                f"{tokenised[0]} holds token ids (up to {largest} in a sample) but not their vocabulary. "
                 "Set data.tokenizer, such as openai-community/gpt2, or data.vocab_size."
             )
-        vocabulary = self._vocabulary(tokenizer)
-        copies = shards
-        if staged and self.stage_dir:
-            copies = stage(shards, writable_folder(self.stage_dir, "data.stage_dir"))
-        return Assembly(
-            tokenizer,
-            self.tokenizer not in (None, BPE),
-            vocabulary,
-            self._reader,
-            prepared,
-            dict(zip(shards, copies, strict=True)),
-            self.dtype,
-            self.isolate_documents,
-            self.answer_tail,
-            self.document_rows,
-            self.random_shift,
-            self.pack_conversations is not False,
-            self.vary_tail,
-        )
+        return None
 
     def _vocabulary(self, tokenizer: Tokenizer | None) -> Vocabulary:
         needed = tokenizer.vocab_size if tokenizer else 0
-        size = self.vocab_size or needed
-        if tokenizer and self.tokenizer == BPE:  # a small text runs out of pairs to merge
-            size = needed
-        if tokenizer and size < needed:
+        is_trained = tokenizer and self.tokenizer == BPE  # a small text runs out of pairs to merge
+        size = needed if is_trained else self.vocab_size or needed
+        if size < needed:
             raise UserError(
-                f"data.vocab_size={size} is less than the {needed:,} ids of the tokenizer {tokenizer.name}. "
-                "Set it to null, or name the right data.tokenizer."
+                f"data.vocab_size={size} is less than the {needed:,} ids of the tokenizer. Drop it."
             )
         if self.mask_id is not None and self.mask_id > size:
             raise UserError(
-                f"data.mask_id={self.mask_id} is past the vocabulary of {size:,}. "
-                "Set it to null, or to a token's id."
+                f"data.mask_id={self.mask_id} is past the vocabulary of {size:,}. Set it to null."
             )
         return Vocabulary(size, size if self.mask_id is None else self.mask_id)
 
-    def _check_weights(self, sources: Iterable[str]) -> None:
-        if not self.weights:
-            return
-        for name in sorted(self.weights.keys() - {*sources, *WELL_KNOWN, *self.named_sources}):
+    def _stage(self, files: list[DataFile]) -> list[DataFile]:
+        if not self.stage_dir:
+            return files
+        folder = writable_folder(self.stage_dir, "data.stage_dir")
+        copies = stage([file.path for file in files if file.kind == "shard"], folder)
+        return [replace(file, path=copies.get(file.path, file.path)) for file in files]
+
+    def _validation(
+        self, files: Sequence[DataFile], tokenizer: Tokenizer | None, notes: list[str]
+    ) -> tuple[list[FileSource], str]:
+        """Return the plain tokens and the chat among `files`, and what they are made of."""
+        groups = ([file for file in files if file.holds_chat == chat] for chat in (False, True))
+        opened = [self._source(group, tokenizer, notes) for group in groups if group]
+        return [each.source for each in opened], ", ".join(each.contents for each in opened)
+
+    def _source(self, files: Sequence[DataFile], tokenizer: Tokenizer | None, notes: list[str]) -> _Opened:
+        if other := next((file for file in files if file.holds_chat != files[0].holds_chat), None):
             raise UserError(
-                f"data.weights names {name}, and no file belongs to it. {did_you_mean(name, sources)}"
+                f"The source {other.source} would hold chat and plain tokens ({files[0].name}, {other.name}). "
+                "Give one of them a source of its own with data.sources."
             )
-        for name in sorted(set(sources) - self.weights.keys()):
-            raise UserError(f"The source {name} has no weight. Add it to data.weights; 0 leaves it out.")
+        shards, contents, hashes = self._shards(files, tokenizer, notes)
+        if files[0].holds_chat:
+            end_id = tokenizer.turn_end_id if tokenizer else None
+            examples = examples_of(shards, 0 if end_id is None else self.answer_tail, self.vary_tail)
+            identity = [hashes, end_id, self.answer_tail, *(["varied"] if self.vary_tail else [])]
+            if self.pack_conversations is False:
+                return _Opened(ChatSource(shards, end_id, examples), contents, identity)
+            return _Opened(PackedChat(shards, end_id, examples), contents, [*identity, "packed"])
+        if self.document_rows:
+            marks = _document_marks(shards.shards, tokenizer, "data.document_rows")
+            documents = DocumentSource(shards, len(shards), 0, True, *marks, random_shift=self.random_shift)
+            return _Opened(documents, contents, [hashes, "a document a row", self.random_shift, marks])
+        marks = _document_marks(
+            shards.shards if self.isolate_documents else [], tokenizer, "data.isolate_documents"
+        )
+        source = TokenSource(shards, len(shards), 0, self.isolate_documents, *marks)
+        return _Opened(source, contents, [hashes, self.isolate_documents, marks])
 
-    def _check_before_download(self) -> None:
-        self.check_paths()
-        if self.stage_dir:
-            writable_folder(self.stage_dir, "data.stage_dir")
-        if self.tokenizer and self.tokenizer != BPE:
-            self._vocabulary(load_tokenizer(self.tokenizer))
+    def _shards(
+        self, files: Sequence[DataFile], tokenizer: Tokenizer | None, notes: list[str]
+    ) -> tuple[ConcatenatedShards, str, list[tuple[int, str]]]:
+        """Open and check one source's shards, after tokenising its text. Also return words for them, and hashes."""
+        vocabulary = self._vocabulary(tokenizer)
+        texts = [file for file in files if file.kind != "shard"]
+        stored = [file for file in files if file.kind == "shard"]
+        files = stored + (cached_shards(texts, tokenizer, self._reader) if texts and tokenizer else [])
+        with ThreadPoolExecutor(8) as pool:  # on a network mount, opening is mostly waiting
+            shards = list(pool.map(lambda file: open_shard(file.path, vocabulary.size, self.dtype), files))
+        if not any(shards):
+            raise UserError(f"{files[0].path} holds no tokens. Name other data.")
+        hashes = []
+        masks = 0
+        for file, shard in zip(files, shards, strict=True):
+            if file.entry and not file.entry.describes(shard):
+                raise UserError(
+                    f"{file.path} or a file beside it is not as its {MANIFEST} says. {PREPARE_AGAIN}"
+                )
+            ids = shard.ids.sample(max(8, _SAMPLED_WINDOWS // len(shards)))
+            shard.check(ids, vocabulary.size)
+            masks += int((ids == vocabulary.mask_id).sum()) if vocabulary.mask_is_token else 0
+            hashes.append(
+                (len(shard), file.entry.digest if file.entry else hashlib.sha256(ids.data).hexdigest())
+            )
 
-    def _stand_in(self, inherited: Tokenizer | None) -> Corpus:
+        name = files[0].source
+        notes += notes_on(name, [file.entry for file in files if file.entry])
+        if masks:
+            notes.append(f"In {name}: tokens that equal the mask id ({masks:,} in a sample) are not scored.")
+        foreign = [shard for file, shard in zip(files, shards, strict=True) if not file.entry]
+        if tokenizer and foreign:  # little else shows that it is the wrong tokenizer
+            notes.append(f"{foreign[0].path.name} reads: {tokenizer.decode(foreign[0][:24])!r:.80}")
+            if self.version > 1:
+                _check_made_with(foreign, tokenizer, is_named=self.tokenizer not in (None, BPE))
+        kinds = Counter(
+            f"{'prepared' if file.entry else shard.format} {shard.dtype} shard"
+            for file, shard in zip(stored, shards, strict=False)
+        )
+        kinds.update("chat file" if file.holds_chat else "text file" for file in texts)
+        contents = ", ".join(counted(number, kind) for kind, number in kinds.items())
+        return ConcatenatedShards(shards, vocabulary), contents, hashes
+
+    def _synthetic(self, inherited: Tokenizer | None) -> Corpus:
         self.check_paths()
         why = "data.path is not set, and a real run needs it" if self.path is None else "Not downloaded"
         note = f"{why}: random tokens stand in for the data, so all that follows from its size is a guess."
@@ -329,37 +360,66 @@ class Files:
         elif self.vocab_size is None and tokenizer is None:
             tokenizer = ByteTokenizer()
             note += " So is the vocabulary, until data.tokenizer is set."
-        named = set(self.weights or self.sources or ())
-        if self.named_sources and named >= set(self.named_sources):  # `general` is then only for stray files
-            named.discard(GENERAL)
-        return stand_in(
-            self.path or "no data",
-            self._vocabulary(tokenizer),
-            tokenizer,
-            named,
-            self.weights,
-            (64 if self.answer_tail is None else self.answer_tail) if self.pack_conversations else None,
-            note,
+        names = set(self.weights or self.sources or ()) - {VALIDATION, IGNORE}
+        if self.named_sources and names >= set(self.named_sources):  # `general` is then only for stray files
+            names.discard(GENERAL)
+        names = names or {SFT if self.pack_conversations else GENERAL}
+        weights = {name: (self.weights or {}).get(name, 1.0) for name in sorted(names)}
+        padding = 64 if self.answer_tail is None else self.answer_tail
+        corpus = synthetic_corpus(
+            self._vocabulary(tokenizer), weights, padding if self.pack_conversations else None
         )
+        return replace(corpus, tokenizer=tokenizer, origin=self.path or "no data", notes=(note,))
 
 
-def _by_source(files: Iterable[Found]) -> dict[str, list[Found]]:
-    groups: dict[str, list[Found]] = {}
-    for file in sorted(files, key=lambda file: file.source):
-        group = groups.setdefault(file.source, [])
-        if group and group[0].holds_chat != file.holds_chat:
+def describe_download(data: object, key: str, address: str) -> str:
+    """Say what the `address` in `key` of the data would fetch, and where to."""
+    try:
+        listing = list_files(address, key)
+        names = (
+            data._selection(key).choose(listing, defaultdict(list))
+            if isinstance(data, Files)
+            else listing.names
+        )
+    except UserError:  # which the run itself then reports
+        return f"{address}, whose size could not be found"
+    return (
+        f"{address}: {sum(map(listing.size, names)) / 1e9:,.1f} GB in {len(names):,} files, to {listing.root}"
+    )
+
+
+def _check_made_with(shards: Sequence[Shard], tokenizer: Tokenizer, is_named: bool) -> None:
+    """Refuse shards whose metadata names another tokenizer. One that cannot be loaded needs the user's word."""
+    for name, shard in {shard.tokenizer_name: shard for shard in shards}.items():
+        if not name or (name != BPE and Path(name).name == Path(tokenizer.name).name != "tokenizer.json"):
+            continue
+        is_same = is_named
+        with suppress(UserError):
+            is_same = is_named if name == BPE else tokenizer.same_ids(load_tokenizer(name))
+        if not is_same:
             raise UserError(
-                f"The source {file.source} would hold chat and plain tokens ({group[0].name}, {file.name}). "
-                "Give one of them a source of its own with data.sources."
+                f"{shard.path} was made with the tokenizer {name}, as its metadata says, and {tokenizer.name} is in "
+                "use. Prepare the text again with that, or name the shards' own in data.tokenizer."
             )
-        group.append(file)
-    return groups
 
 
-def _assembled(assembly: Assembly, files: Sequence[Found]) -> list[Assembled]:
-    """The plain tokens among `files`, and the chat."""
-    groups = ([file for file in files if file.holds_chat == chat] for chat in (False, True))
-    return [assembly.assemble(group) for group in groups if group]
+def _document_marks(
+    shards: Sequence[Shard], tokenizer: Tokenizer | None, key: str
+) -> tuple[int | None, int | None]:
+    """Return the ids that close and that open a document in the shards that have no index."""
+    if not (unindexed := [shard for shard in shards if not len(shard.ends)]):
+        return None, None
+    end_id = tokenizer.eos_id if tokenizer else None
+    if openers := {shard.opening_id for shard in unindexed} - {None}:
+        for opening_id in (*openers, end_id):  # llm.c's layout is also written with other tokenizers
+            if any(opening_id in shard.ids.sample() for shard in unindexed):
+                return None, opening_id
+    elif end_id is not None:
+        return end_id, None
+    raise UserError(
+        f"{key} needs the ends of documents, and {unindexed[0].path} has none. "
+        "Set data.tokenizer to the one whose end token separates them, or turn the key off."
+    )
 
 
 def _joined(sources: Sequence[Source]) -> Source:

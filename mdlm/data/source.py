@@ -1,68 +1,96 @@
-"""What a source of rows is, and the order in which training draws them."""
+"""What a source of sequences is, and the order in which training draws them."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from mdlm.core.rng import generator
-from mdlm.data.permutation import epoch_order
 from mdlm.rows import Rows
+
+_WORD = 2**64 - 1
 
 
 class Source(ABC):
-    """Numbered rows. A new kind of data sets `tokens` and writes `count` and `ordered`."""
+    """Numbered sequences. A new kind of data sets `tokens` and writes `count` and `ordered`."""
 
     tokens: int
 
     @abstractmethod
     def count(self, seq_len: int) -> int:
-        """How many rows of this length cover the source once."""
+        """Return how many sequences of this length cover the source once."""
 
     @abstractmethod
     def ordered(self, indices: np.ndarray, seq_len: int) -> Rows:
-        """The rows with these numbers, each below `count`."""
+        """Return the sequences with these numbers, each below `count`."""
 
     def shuffled(self, name: str, seed: int, lengths: Sequence[int]) -> "Shuffled":
-        """The endless order of a run whose rows have these lengths."""
+        """Return the endless order of a run whose sequences have these lengths."""
         return Shuffled(self, name, seed, self.count(max(lengths)))
 
     def check_fits(self, seq_len: int) -> None:  # noqa: B027
-        """Raise a `UserError` if a run on this source alone cannot have rows of this length."""
+        """Raise a `UserError` if a run on this source alone cannot have sequences of this length."""
 
     def remark(self, seq_len: int) -> str | None:
-        """For the plan: how full rows of this length are, or what they leave out."""
+        """Say, for the plan, how full sequences of this length are or what they leave out."""
         return None
 
 
+@dataclass(eq=False)
 class Shuffled:
-    """A source's rows, epoch after epoch, each epoch in a new order.
+    """A source's sequences, epoch after epoch, each epoch in a new order.
 
-    A cursor is a place in that order. Here it counts rows, of which an epoch has `size`.
+    A cursor is a place in that order. Here it counts sequences, of which an epoch has `size`.
     """
 
-    start: Any = 0  # the first cursor
+    source: Any
+    name: str
+    seed: int
+    size: int
+    start: Any = field(default=0, init=False)  # the first cursor
 
-    def __init__(self, source: Source, name: str, seed: int, size: int) -> None:
-        self.source, self.name, self.seed, self.size = source, name, seed, size
-
-    def rows_per_epoch(self, seq_len: int) -> int:
+    def sequences_per_epoch(self, seq_len: int) -> int:
         return self.size
 
-    def advance(self, cursor: Any, rows: int, seq_len: int) -> Any:
-        return cursor + rows
+    def advance(self, cursor: Any, sequences: int, seq_len: int) -> Any:
+        return cursor + sequences
 
     def rows(self, cursor: Any, offsets: Sequence[int], seq_len: int) -> Rows:
-        """The rows that come `offsets` rows after `cursor`."""
+        """Return the sequences that come `offsets` sequences after `cursor`."""
         return self.source.ordered(self.indices(cursor, offsets), seq_len)
 
     def indices(self, cursor: int, offsets: Sequence[int]) -> np.ndarray:
         places = (divmod(cursor + offset, self.size) for offset in offsets)
-        return np.array(
-            [epoch_order(self.size, self.seed, self.name, epoch)[index] for epoch, index in places]
-        )
+        return np.array([permuted(index, self.size, self.seed, self.name, epoch) for epoch, index in places])
+
+    def uniform(self, purpose: str, cursor: int, offsets: Sequence[int]) -> np.ndarray:
+        """Return a random number for each sequence, which is another in each epoch."""
+        return np.array([generator(self.seed, purpose, cursor + offset).random() for offset in offsets])
+
+
+def permuted(index: int, size: int, seed: int, source: str, epoch: int) -> int:
+    """Return the place of `index` in an epoch's shuffle of range(size), which is computed and never stored.
+
+    It is a Feistel network, applied until the result falls in range (Black and Rogaway, 2002).
+    """
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    while True:
+        left, right = divmod(index, 1 << half)
+        for key in _round_keys(seed, source, epoch):
+            mixed = (right + key) * 0xBF58476D1CE4E5B9 & _WORD  # SplitMix64's multipliers
+            mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB & _WORD
+            left, right = right, left ^ mixed >> (64 - half)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+@functools.lru_cache(maxsize=1024)
+def _round_keys(seed: int, source: str, epoch: int) -> list[int]:
+    return generator(seed, f"order of {source}", epoch).integers(2**63, size=6).tolist()
 
 
 class Joined(Source):
@@ -76,49 +104,14 @@ class Joined(Source):
         return sum(part.count(seq_len) for part in self.parts)
 
     def ordered(self, indices: np.ndarray, seq_len: int) -> Rows:
-        indices = np.asarray(indices)
+        if not len(indices := np.asarray(indices)):
+            return Rows(np.empty((0, seq_len), np.int64), np.empty((0, seq_len), bool))
         starts = np.cumsum([0] + [part.count(seq_len) for part in self.parts[:-1]])
         owners = np.searchsorted(starts, indices, side="right") - 1
-        present = np.unique(owners) if len(indices) else [0]
-        return interleaved(
-            [
-                self.parts[owner].ordered(indices[owners == owner] - starts[owner], seq_len)
-                for owner in present
-            ],
-            owners,
-        )
-
-
-@dataclass
-class RandomTokens(Source):
-    """Uniform ids, for timing or planning a run without any data."""
-
-    vocab_size: int
-    tokens: int
-    seed: int
-
-    def count(self, seq_len: int) -> int:
-        return max(1, self.tokens // seq_len)
-
-    def ordered(self, indices: np.ndarray, seq_len: int) -> Rows:
-        tokens = np.empty((len(indices), seq_len), np.int64)
-        for row, index in zip(tokens, indices, strict=True):
-            row[:] = generator(self.seed, "random tokens", index).integers(self.vocab_size, size=seq_len)
-        return Rows(tokens, np.ones(tokens.shape, bool))
-
-    def shuffled(self, name: str, seed: int, lengths: Sequence[int]) -> Shuffled:
-        return _ByTokens(self, name, seed, self.count(max(lengths)))
-
-
-class _ByTokens(Shuffled):
-    """An epoch has more rows when they are shorter, as one of real text does."""
-
-    def rows_per_epoch(self, seq_len: int) -> int:
-        return self.source.count(seq_len)
+        parts = [self.parts[n].ordered(indices[owners == n] - starts[n], seq_len) for n in np.unique(owners)]
+        return interleaved(parts, owners)
 
 
 def interleaved(parts: Sequence[Rows], owners: np.ndarray) -> Rows:
-    """Row i is the next row of the part that belongs to `owners[i]`. Parts come in rising order of owner."""
-    if len(parts) == 1:
-        return parts[0]
-    return Rows.join(parts)[np.argsort(np.argsort(owners, kind="stable"))]
+    """Merge batches, so that sequence i is the next of `owners[i]`. They come in rising order of owner."""
+    return parts[0] if len(parts) == 1 else Rows.join(parts)[np.argsort(np.argsort(owners, kind="stable"))]

@@ -1,19 +1,20 @@
-"""The rows of a run, as a pure function of the seed, the step and the row's place in the batch."""
+"""The sequences of a run, as a pure function of the seed, the step and the place in the batch."""
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mdlm.core.rng import generator
 from mdlm.data.corpus import Corpus
-from mdlm.data.curriculum import Curriculum, boundaries_of, check_order
+from mdlm.data.curriculum import Curriculum, CurriculumSegment, boundaries_of, check_order, lay_out
 from mdlm.data.mixture import Mixture
 from mdlm.data.source import Shuffled, interleaved
-from mdlm.data.stages import CurriculumSegment, lay_out
 from mdlm.errors import UserError
 from mdlm.rows import Rows
 
@@ -38,7 +39,8 @@ class SequenceStream:
         boundaries: list[int] | None = None,
         tokens: int | None = None,
     ) -> None:
-        self.corpus, self.seed = corpus, seed
+        self.corpus = corpus
+        self.seed = seed
         self._phases = phases = curriculum.phases()
         if boundaries is not None and len(boundaries) != 2 * len(phases):
             raise UserError(
@@ -47,71 +49,67 @@ class SequenceStream:
             )
         weights = {name: corpus.weights[name] for name in corpus.sources}
 
-        def stages_for(steps: int) -> list[CurriculumSegment]:
+        def segments_for(steps: int) -> list[CurriculumSegment]:
             return lay_out(phases, boundaries or boundaries_of(phases, steps), batch_size, seq_len, weights)
 
-        if tokens is not None:
-            steps = bisect.bisect_left(
-                range(_LONGEST_RUN), tokens, lo=1, key=lambda steps: _tokens(stages_for(steps), steps)
+        def steps_to_reach(target: float, measure: Callable[[list[CurriculumSegment], int], float]) -> int:
+            return bisect.bisect_left(
+                range(_LONGEST_RUN), target, 1, key=lambda n: measure(segments_for(n), n)
             )
+
+        if tokens is not None:
+            steps = steps_to_reach(tokens, _tokens)
         if steps is None:
             if epochs is None:
                 raise UserError("The run has no length. Set trainer.steps or trainer.epochs.")
-            orders = self._shuffle(stages_for(_LONGEST_RUN))
-            steps = bisect.bisect_left(
-                range(_LONGEST_RUN),
-                epochs * (1 - 1e-12),
-                lo=1,
-                key=lambda steps: _mean_epochs(orders, stages_for(steps), steps),
-            )
+            orders = self._shuffle(segments_for(_LONGEST_RUN))
+            steps = steps_to_reach(epochs * (1 - 1e-12), functools.partial(_mean_epochs, orders))
         self.steps: int = steps
         self.boundaries = boundaries or boundaries_of(phases, steps)
         check_order(self.boundaries)
-        self._stages = stages_for(steps)
-        self._reached = [stage for stage in self._stages if stage.after < steps]
-        self._orders = self._shuffle(self._stages)
-        self._mixture = Mixture(self._stages)
-        self._cursors = {
-            0: [order.start for order in self._orders]
-        }  # where each source stands as a stage starts
+        self._segments = segments_for(steps)
+        self._reached = [segment for segment in self._segments if segment.after < steps]
+        self._orders = self._shuffle(self._segments)
+        self._mixture = Mixture(self._segments)
+        self._cursors = {0: [order.start for order in self._orders]}  # of each source, as a segment starts
         largest = max(corpus.sources.values(), key=lambda source: source.tokens)
-        largest.check_fits(max(stage.seq_len for stage in self._reached))
+        largest.check_fits(max(segment.seq_len for segment in self._reached))
 
     def shape(self, step: int) -> tuple[int, int]:
-        """(batch size, row length)"""
-        stage = self._stages[self._stage_number(step)]
-        return stage.batch_size, stage.seq_len
+        """Return the batch size and the sequence length."""
+        segment = self._segments[self._segment_number(step)]
+        return segment.batch_size, segment.seq_len
 
     def shapes(self) -> list[tuple[int, int]]:
-        return list(dict.fromkeys((stage.batch_size, stage.seq_len) for stage in self._reached))
+        return list(dict.fromkeys((segment.batch_size, segment.seq_len) for segment in self._reached))
 
     def tokens(self, step: int) -> int:
-        """Positions in all the rows through `step`."""
-        return _tokens(self._stages, step)
+        """Return the positions in all the sequences through `step`."""
+        return _tokens(self._segments, step)
 
-    def shares(self, step: int) -> dict[str, float]:
-        """The part of this step's rows that each source really gives."""
+    def weights(self, step: int) -> dict[str, float]:
+        """Return the fraction of this step's sequences that each source really gives."""
         counts = self._mixture.counts(step) - self._mixture.counts(step - 1)
         return dict(zip(self.corpus.sources, (counts / counts.sum()).tolist(), strict=True))
 
     def epochs(self) -> dict[str, float]:
-        """How often the run goes through each source."""
-        return dict(zip(self.corpus.sources, _epochs(self._orders, self._stages, self.steps), strict=True))
+        """Return how often the run goes through each source."""
+        return dict(zip(self.corpus.sources, _epochs(self._orders, self._segments, self.steps), strict=True))
 
     def rows(self, step: int, picks: range) -> Rows:
-        """The rows at `picks` of this step's global batch."""
-        number = self._stage_number(step)
-        stage = self._stages[number]
+        """Return the sequences at `picks` of this step's global batch."""
+        number = self._segment_number(step)
+        segment = self._segments[number]
         before = self._mixture.counts(step - 1)
         counts = self._mixture.counts(step) - before
-        # Sources are dealt over the batch, so that no device gets all the short or padded rows.
-        slots = generator(self.seed, "deal", step).permutation(stage.batch_size)[picks]
+        # Sources are dealt over the batch, so that no device gets all the short or padded sequences.
+        slots = generator(self.seed, "deal", step).permutation(segment.batch_size)[picks]
         ends = counts.cumsum()
         owners = np.searchsorted(ends, slots, side="right")
-        offsets = slots + (before - self._mixture.counts(stage.after) - (ends - counts))[owners]
+        offsets = slots + (before - self._mixture.counts(segment.after) - (ends - counts))[owners]
         cursors = self._cursors_at(number)
         parts = [
-            self._orders[owner].rows(cursors[owner], offsets[owners == owner].tolist(), stage.seq_len)
+            self._orders[owner].rows(cursors[owner], offsets[owners == owner].tolist(), segment.seq_len)
             for owner in sorted(set(owners.tolist()))
         ]
         rows = interleaved(parts, owners)
@@ -128,18 +126,16 @@ class SequenceStream:
     def describe(self) -> str:
         lines = []
         for text, alike in itertools.groupby(self._reached, self._describe):
-            stages = list(alike)
-            lines.append(f"steps {stages[0].after + 1:,} to {min(stages[-1].last, self.steps):,}: {text}")
+            segments = list(alike)
+            lines.append(f"steps {segments[0].after + 1:,} to {min(segments[-1].last, self.steps):,}: {text}")
         lines = lines if len(lines) > 1 else []
-        epochs = {
-            name: f"{seen:,.2f}" if seen >= 0.1 else f"{seen:.2g}" for name, seen in self.epochs().items()
-        }
+        epochs = {name: f"{n:,.2f}" if n >= 0.1 else f"{n:.2g}" for name, n in self.epochs().items()}
         if len(epochs) == 1:
             lines.append(f"{epochs.popitem()[1]} epochs")
         else:
             lines.append("epochs: " + ", ".join(f"{name} {seen}" for name, seen in epochs.items()))
         for name, source in self.corpus.sources.items():
-            for length in sorted({stage.seq_len for stage in self._reached}):
+            for length in sorted({segment.seq_len for segment in self._reached}):
                 if remark := source.remark(length):
                     lines.append(f"{name}: at length {length:,}, {remark}")
         return "\n".join(lines)
@@ -154,64 +150,62 @@ class SequenceStream:
                 )
             elif seen == 0:
                 found.append(f"{name} has no weight in this run, so it is not trained on.")
-        named = {name for phase in self._phases for name, share in (phase.weights or {}).items() if share}
+        named = {name for phase in self._phases for name, weight in (phase.weights or {}).items() if weight}
         for name in sorted(named - self.corpus.sources.keys()):
-            found.append(
-                f"The curriculum gives {name} a share, but the data has none. The other sources take it."
-            )
+            found.append(f"The curriculum gives {name} a weight, but the data has none. The others take it.")
         if (last := max(self.boundaries, default=0)) > self.steps:
             found.append(f"The run ends at step {self.steps:,}, and the curriculum goes on to step {last:,}.")
-        lengths = sorted({stage.seq_len for stage in self._stages})
+        lengths = sorted({segment.seq_len for segment in self._segments})
         if math.lcm(*lengths) > 16 * lengths[-1]:
             found.append(
-                f"Rows of {lengths} tokens are shuffled in runs of {math.lcm(*lengths):,}, their least "
+                f"Sequences of {lengths} tokens are shuffled in runs of {math.lcm(*lengths):,}, their least "
                 "common multiple. Lengths that divide the longest shuffle better."
             )
         return found
 
-    def _shuffle(self, stages: list[CurriculumSegment]) -> list[Shuffled]:
-        lengths = sorted({stage.seq_len for stage in stages})
+    def _shuffle(self, segments: list[CurriculumSegment]) -> list[Shuffled]:
+        lengths = sorted({segment.seq_len for segment in segments})
         return [source.shuffled(name, self.seed, lengths) for name, source in self.corpus.sources.items()]
 
-    def _stage_number(self, step: int) -> int:
+    def _segment_number(self, step: int) -> int:
         if step < 1:
             raise IndexError("steps count from 1")
-        return bisect.bisect_left(self._stages, step, key=lambda stage: stage.last)
+        return bisect.bisect_left(self._segments, step, key=lambda segment: segment.last)
 
     def _cursors_at(self, number: int) -> list[Any]:
         for done in range(len(self._cursors) - 1, number):
-            stage = self._stages[done]
-            drawn = (self._mixture.counts(stage.last) - self._mixture.counts(stage.after)).tolist()
+            segment = self._segments[done]
+            drawn = (self._mixture.counts(segment.last) - self._mixture.counts(segment.after)).tolist()
             self._cursors[done + 1] = [
-                order.advance(cursor, rows, stage.seq_len)
-                for order, cursor, rows in zip(self._orders, self._cursors[done], drawn, strict=True)
+                order.advance(cursor, count, segment.seq_len)
+                for order, cursor, count in zip(self._orders, self._cursors[done], drawn, strict=True)
             ]
         return self._cursors[number]
 
-    def _describe(self, stage: CurriculumSegment) -> str:
-        last = min(stage.last, self.steps)
-        line = f"{stage.batch_size:,} rows of {stage.seq_len:,}"
+    def _describe(self, segment: CurriculumSegment) -> str:
+        line = f"{segment.batch_size:,} sequences of {segment.seq_len:,}"
         named = {name for phase in self._phases for name in phase.weights or ()}
-        for name, start, end in zip(
-            self.corpus.sources, stage.shares_before, stage.shares(last), strict=True
-        ):
+        ends = segment.weights(min(segment.last, self.steps))
+        for name, start, end in zip(self.corpus.sources, segment.first_weights, ends, strict=True):
             if name in named:
                 line += f", {name} {start:.1%}" + ("" if math.isclose(start, end) else f" to {end:.1%}")
         return line
 
 
-def _tokens(stages: list[CurriculumSegment], steps: int) -> int:
-    return sum(stage.steps_through(steps) * stage.batch_size * stage.seq_len for stage in stages)
+def _tokens(segments: list[CurriculumSegment], steps: int) -> int:
+    return sum(segment.steps_through(steps) * segment.batch_size * segment.seq_len for segment in segments)
 
 
-def _epochs(orders: list[Shuffled], stages: list[CurriculumSegment], steps: int) -> list[float]:
+def _epochs(orders: list[Shuffled], segments: list[CurriculumSegment], steps: int) -> list[float]:
     seen = np.zeros(len(orders))
-    for stage in stages:
-        seen += stage.rows_through(steps) / [order.rows_per_epoch(stage.seq_len) for order in orders]
+    for segment in segments:
+        seen += segment.sequences_through(steps) / [
+            order.sequences_per_epoch(segment.seq_len) for order in orders
+        ]
     return seen.tolist()
 
 
-def _mean_epochs(orders: list[Shuffled], stages: list[CurriculumSegment], steps: int) -> float:
-    """Epochs of a mixture: the mean over the tokens of the sources that it uses."""
-    seen = np.array(_epochs(orders, stages, steps))
+def _mean_epochs(orders: list[Shuffled], segments: list[CurriculumSegment], steps: int) -> float:
+    """Return the epochs of a mixture: the mean over the tokens of the sources that it uses."""
+    seen = np.array(_epochs(orders, segments, steps))
     return float(np.average(seen, weights=(seen > 0) * [order.source.tokens for order in orders]))

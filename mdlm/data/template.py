@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
-from mdlm.data.chat import Message, conversations, read_messages
+import tokenizers
+
+from mdlm.data.chat import Message, check_unicode, conversations, read_messages
 from mdlm.errors import UserError
 
 CHAT_VERSION = 2  # of the rules that turn records into tokens
-LONGEST_CONVERSATION = 2**21  # characters
+_LONGEST = 2**21  # characters
 _DEEPEST = 64
 
 PLAIN_TEMPLATE = (
@@ -29,12 +31,13 @@ PLAIN_TEMPLATE = (
 # Marks pass through a template inside the messages. They are letters and digits, which no filter changes.
 QUOTE = "q7x3mdlmquote"  # stands before a special token that a message spells out, and that is to stay text
 _MARK = "q7x3mdlm{}x"
+_QUESTION: Message = {"role": "user", "content": _MARK.format("question")}
+_ANSWER: Message = {"role": "assistant", "content": _MARK.format("answer")}
 _THINK = re.compile("</?think>")
-_WRITTEN_BY_MODELS = re.compile(
-    "think|reason|tool_call", re.IGNORECASE
-)  # these special tokens are never quoted
+_WRITTEN_BY_MODELS = re.compile("(?i)think|reason|tool_call")  # these special tokens are never quoted
 # Some templates print today's date. A fixed one keeps a run's tokens the same when it resumes on another day.
-_TODAY, _ASKS_DATE = date(2025, 1, 1), re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_TODAY = date(2025, 1, 1)
+_ASKS_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _OTHER_TEMPLATE = "or put another template in chat_template.jinja, in a copy of the tokenizer's folder"
 
 
@@ -55,7 +58,7 @@ class ChatTemplate:
     def __init__(
         self, source: str | Mapping[str, str], variables: Mapping[str, str], special_tokens: Sequence[str]
     ) -> None:
-        """`source` may be several templates by name. `variables` holds `eos_token` and the like."""
+        """Take one template, or several by name. `variables` holds `eos_token` and the like."""
         sources = {"default": source} if isinstance(source, str) else source
         self._sources = {
             name: _ASKS_DATE.sub(lambda match: repr(_TODAY.strftime(match[2])), text)
@@ -71,17 +74,17 @@ class ChatTemplate:
         """Yield an example for each answer of the record. What the template would drop is refused."""
         for conversation in conversations(record):
             _check_content([conversation.messages, conversation.variables])
-            messages, variables = self._adapted(conversation.messages), self._quoted(conversation.variables)
-            notes, told = [*conversation.notes, *self._unread_keys(messages, variables)], set[str]()
+            messages = self._adapted(conversation.messages)
+            variables = self._quoted(conversation.variables)
+            notes = [*conversation.notes, *self._unread_keys(messages, variables)]
+            told: set[str] = set()  # a note counts once a record
             if not conversation.targets:
                 yield Example(notes=conversation.notes)
             for target in conversation.targets:
                 notes += self._check_shape(json.dumps(_shape(messages[: target + 1], variables), default=str))
                 prompt, answer = self._split(messages[: target + 1], variables)
                 _check_whole(messages[target], answer)
-                yield Example(
-                    prompt, answer, tuple(note for note in dict.fromkeys(notes) if note not in told)
-                )
+                yield Example(prompt, answer, tuple(note for note in notes if note not in told))
                 told.update(notes)
 
     def prompt(self, turns: Any, **variables: Any) -> str:
@@ -92,7 +95,7 @@ class ChatTemplate:
         return self._render(messages, self._quoted(variables), generation_prompt=True)
 
     def is_prompt(self, text: str) -> bool:
-        """Whether `text` begins as this template's conversations do, and has an assistant's turn."""
+        """Say whether `text` begins as this template's conversations do, and has an assistant's turn."""
         return any(text.startswith(start) and end in text for start, end in self._signs)
 
     def frame(self, **answer: Any) -> tuple[str, str]:
@@ -102,6 +105,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _signs(self) -> list[tuple[str, str]]:
+        """Return how a conversation starts and how its generation prompt does, with a system turn and without."""
         signs = []
         for messages in [_QUESTION], [_QUESTION | {"role": "system"}, _QUESTION]:
             with suppress(UserError, ValueError):  # some take no system turn
@@ -112,7 +116,8 @@ class ChatTemplate:
     def _split(self, messages: list[Message], variables: Mapping[str, Any]) -> tuple[str, str]:
         """Return the generation prompt for the last message, and the text that must follow it."""
         *history, last = messages
-        prompt, whole = self._render(history, variables, True), self._render(messages, variables, False)
+        prompt = self._render(history, variables, True)
+        whole = self._render(messages, variables, False)
         if whole.startswith(prompt):
             return prompt, whole[len(prompt) :]
         # The two differ where a template opens or closes a think block in its generation prompt alone, or shows
@@ -138,7 +143,8 @@ class ChatTemplate:
         for mark, (part, is_of_answer) in parts.items():
             if mark not in (answer if is_of_answer else prompt):
                 raise UserError(f"the tokenizer's chat template drops {part}. Remove that, {_OTHER_TEMPLATE}")
-        notes, start = [], _MARK.partition("{")[0]
+        notes = []
+        start = _MARK.partition("{")[0]
         preamble = re.sub(r"<.*?>|\[.*?\]|(?<=>)(system|user)\b", " ", prompt.partition(start)[0]).split()
         if len(preamble) > 4 and not variables.get("tools"):
             notes.append(f"a system prompt that the chat template adds: {' '.join(preamble)!r:.120}")
@@ -169,33 +175,19 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any], generation_prompt: bool) -> str:
         name = "tool_use" if variables.get("tools") and "tool_use" in self._sources else "default"
-        renderer = _renderer()
-
-        def render(messages: list[Message]) -> str:
-            return renderer.apply_chat_template(
-                messages,
-                chat_template=self._sources[name],
-                add_generation_prompt=generation_prompt,
-                tokenize=False,
-                **self._variables | dict(variables),
-            )
-
+        options = {**self._variables, **variables, "add_generation_prompt": generation_prompt}
+        render = functools.partial(_renderer().apply_chat_template, tokenize=False, **options)
         try:
             with suppress(TypeError):  # DeepSeek's templates take a call's arguments only as a string of JSON
-                return render(messages)
-            return render([_with_arguments_as_json(message) for message in messages])
+                return render(messages, chat_template=self._sources[name])
+            return render(list(map(_with_arguments_as_json, messages)), chat_template=self._sources[name])
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(f"the tokenizer's chat template fails on the conversation: {error}") from None
-
-
-_QUESTION: Message = {"role": "user", "content": _MARK.format("question")}
-_ANSWER: Message = {"role": "assistant", "content": _MARK.format("answer")}
 
 
 @functools.cache
 def _renderer() -> Any:
     """Return a transformers tokenizer that knows no tokens, since rendering needs none."""
-    import tokenizers
     from transformers import PreTrainedTokenizerFast
 
     return PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()))
@@ -214,7 +206,8 @@ def _shape(messages: list[Message], variables: Mapping[str, Any]) -> list[Any]:
 
     shaped = []
     for number, message in enumerate(messages, start=1):
-        role, is_last = message["role"], number == len(messages)
+        role = message["role"]
+        is_last = number == len(messages)
         turn: Message = {"role": role, "content": ""}
         if _THINK.split(message["content"])[-1].strip():
             turn["content"] = mark(f"the text of a turn of the role {role}", is_last)
@@ -251,12 +244,9 @@ def _check_whole(message: Message, answer: str) -> None:
 
 def _check_content(content: Any) -> None:
     text = json.dumps(content, ensure_ascii=False, default=str)
-    if len(text) > LONGEST_CONVERSATION:
-        raise UserError(
-            f"the conversation has {len(text):,} characters, and the limit is {LONGEST_CONVERSATION:,}"
-        )
-    if half := re.search("[\ud800-\udfff]", text):
-        raise UserError(f"the text is not valid Unicode: {half[0]!a} is half a character")
+    if len(text) > _LONGEST:
+        raise UserError(f"the conversation has {len(text):,} characters, and the limit is {_LONGEST:,}")
+    check_unicode(text)
 
 
 def _with_arguments_as_json(message: Message) -> Message:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,10 @@ class Tokenizer:
         chat_template: str | dict[str, str] | None = None,
         start_ids: Sequence[int] = (),
     ) -> None:
-        """`named_tokens` holds `eos_token` and the like. `start_ids`, such as BOS, open each plain document."""
-        self.name, self.chat_template, self.start_ids = name, chat_template, list(start_ids)
+        """Wrap `backend`. `named_tokens` holds `eos_token` and the like. `start_ids`, such as BOS, open a document."""
+        self.name = name
+        self.chat_template = chat_template
+        self.start_ids = list(start_ids)
         self._named = {
             key: token for key, token in named_tokens.items() if backend.token_to_id(token) is not None
         }
@@ -51,12 +53,10 @@ class Tokenizer:
         return self.encode_batch([text])[0].tolist()
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """On all cores."""
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Special tokens are spelled out."""
         return self._backend.decode([int(id) for id in ids], skip_special_tokens=False)
 
     def encode_after(self, text: str) -> list[int]:
@@ -69,30 +69,26 @@ class Tokenizer:
 
     def encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
         """Encode what a chat template wrote. Its special tokens are read, and those that it quoted are not."""
-        heads = [text.partition(QUOTE) for text in texts]
-        encodings = self._markup_backend.encode_batch_fast(
-            [head[0] for head in heads], add_special_tokens=False
-        )
+        heads = [text.partition(QUOTE)[0] for text in texts]
+        encodings = self._markup_backend.encode_batch_fast(heads, add_special_tokens=False)
         return [
-            encoding.ids + (self._encode_rendered_after(quote + rest) if quote else [])
-            for encoding, (_, quote, rest) in zip(encodings, heads, strict=True)
+            encoding.ids if head == text else encoding.ids + self._encode_rendered_after(text[len(head) :])
+            for encoding, head, text in zip(encodings, heads, texts, strict=True)
         ]
 
     def encode_chats(self, examples: Sequence[Example]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Return each example's ids, and which are scored: all after the prompt, through the end of the turn."""
+        """Return each example's ids, and loss mask: all after the prompt, through the end of the turn."""
         prompts = self.encode_rendered([example.prompt for example in examples])
         wholes = self.encode_rendered([example.text for example in examples])
         encoded = []
         for example, prompt, ids in zip(examples, prompts, wholes, strict=True):
-            if (
-                ids[: len(prompt)] != prompt
-            ):  # a token spans the join, and the model will get the prompt's own
+            if ids[: len(prompt)] != prompt:  # a token spans the join, and the model gets the prompt's own
                 ids = prompt + self._encode_rendered_after(example.answer)
             answer = ids[len(prompt) :]
             ends = [answer.index(id) + 1 for id in self.stop_ids if id in answer]
-            scored = np.zeros(len(ids), bool)
-            scored[len(prompt) : len(prompt) + min(ends, default=len(answer))] = True
-            encoded.append((np.array(ids, np.uint32), scored))
+            loss_mask = np.zeros(len(ids), bool)
+            loss_mask[len(prompt) : len(prompt) + min(ends, default=len(answer))] = True
+            encoded.append((np.array(ids, np.uint32), loss_mask))
         return encoded
 
     def reply(self, text: str) -> str:
@@ -111,7 +107,7 @@ class Tokenizer:
 
     @cached_property
     def turn_end_id(self) -> int | None:
-        """The token with which the chat template ends an answer, or else the end token."""
+        """Return the token with which the chat template ends an answer, or else the end token."""
         if not self.chat_template:
             return self.eos_id
         inner = ""
@@ -126,28 +122,27 @@ class Tokenizer:
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
-        """Ids that end a document or an assistant's turn."""
+        """Return the ids that end a document or an assistant's turn."""
         return tuple(dict.fromkeys(id for id in (self.eos_id, self.turn_end_id) if id is not None))
 
     @cached_property
     def words_carry_space(self) -> bool:
-        """Whether the space before a word is a part of the word's token, as in most BPEs."""
+        """Say whether the space before a word is a part of the word's token, as in most BPEs."""
         return any(piece[:1] in "Ġ▁" and piece[1:].isalpha() for piece in self._backend.get_vocab())
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:
-        """The UTF-8 bytes of text that each id stands for; 0 for special tokens."""
+        """Return the UTF-8 bytes of text that each id stands for; 0 for special tokens."""
         settings = json.loads(self._backend.to_str())
         byte_level = '"ByteLevel"' in json.dumps([settings["pre_tokenizer"], settings["decoder"]])
         model = settings["model"]
-        prefix, suffix = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
+        prefix = model.get("continuing_subword_prefix") or ""
+        suffix = model.get("end_of_word_suffix") or ""
 
         def length(piece: str) -> int:
-            spaces = 0
-            if suffix and piece.endswith(suffix):
-                piece, spaces = piece.removesuffix(suffix), 1
-            if prefix:  # WordPiece marks the pieces that no space precedes
-                piece, spaces = piece.removeprefix(prefix), int(not piece.startswith(prefix))
+            # WordPiece marks the pieces that no space precedes, and some BPEs those that one follows.
+            spaces = int(not piece.startswith(prefix) if prefix else bool(suffix) and piece.endswith(suffix))
+            piece = piece.removesuffix(suffix).removeprefix(prefix)
             if byte_level:  # a character stands for a byte
                 return len(piece) + spaces
             if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", piece):
@@ -163,12 +158,12 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that turn all text and all chat into the same ids, whatever their names."""
+        """Return a hash that is equal for tokenizers that turn all text and chat into the same ids."""
         parts = [self._backend.to_str(), self._named, self.chat_template, *self.start_ids]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
     def same_ids(self, other: "Tokenizer") -> bool:
-        """Whether every id means the same to both, as for a base model and its instruction-tuned sibling."""
+        """Say whether every id means the same to both, as for a base model and its instruction-tuned sibling."""
         return self._backend.get_vocab() == other._backend.get_vocab()
 
     def save(self, folder: str | Path) -> None:
@@ -180,9 +175,8 @@ class Tokenizer:
         if self.start_ids:
             config["mdlm_start_ids"] = self.start_ids
         if isinstance(self.chat_template, dict):
-            config["chat_template"] = [
-                {"name": name, "template": source} for name, source in self.chat_template.items()
-            ]
+            templates = self.chat_template.items()
+            config["chat_template"] = [{"name": name, "template": source} for name, source in templates]
         elif self.chat_template:
             config["chat_template"] = self.chat_template
         (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
@@ -190,7 +184,7 @@ class Tokenizer:
 
     @cached_property
     def _markup_backend(self) -> tokenizers.Tokenizer:
-        """A copy that does read special tokens, for what a chat template writes."""
+        """Return a copy that does read special tokens, for what a chat template writes."""
         return tokenizers.Tokenizer.from_str(self._backend.to_str())
 
     @cached_property
@@ -209,10 +203,10 @@ class Tokenizer:
 
     @staticmethod
     def _encode_after(text: str, backend: tokenizers.Tokenizer) -> list[int]:
-        alone, lead, both = (
-            backend.encode(each, add_special_tokens=False).ids for each in (text, "\n", "\n" + text)
-        )
-        return both[len(lead) :] if both[: len(lead)] == lead else alone
+        encode = partial(backend.encode, add_special_tokens=False)
+        lead = encode("\n").ids
+        both = encode("\n" + text).ids
+        return both[len(lead) :] if both[: len(lead)] == lead else encode(text).ids
 
 
 class ByteTokenizer(Tokenizer):
@@ -221,8 +215,8 @@ class ByteTokenizer(Tokenizer):
     def __init__(self) -> None:
         # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 up.
         alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-        stand_ins = iter(sorted(character for character in alphabet if ord(character) > 255))
-        vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+        substitutes = iter(sorted(character for character in alphabet if ord(character) > 255))
+        vocabulary = {chr(byte) if chr(byte) in alphabet else next(substitutes): byte for byte in range(256)}
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = tokenizers.decoders.ByteLevel()

@@ -7,8 +7,6 @@ and those are read without it.
 import json
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +14,23 @@ import tokenizers
 
 from mdlm import __version__
 from mdlm.core.hub_client import explained, is_repo_id
-from mdlm.data.cache import MOVE_CACHE, cache_path, content_digest, digest, writing_to
+from mdlm.data.cache import cache_path, content_digest, digest, writing_to
+from mdlm.data.decoding import read_text
 from mdlm.data.tokenizer import BYTES, ByteTokenizer, Tokenizer
 from mdlm.errors import UserError
 
-_WHOLE, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
-VOCABULARY_FILES = (_WHOLE, "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
-TOKENIZER_FILES = (
-    *VOCABULARY_FILES,
+_JSON = "tokenizer.json"
+_CONFIG = "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
+_SETTINGS = (
     _CONFIG,
     _TEMPLATE,
-    "merges.txt",
-    "config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "additional_chat_templates/*.jinja",
+    "additional_chat_templates/*",
 )
+VOCABULARY_FILES = (_JSON, "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+TOKENIZER_FILES = (*VOCABULARY_FILES, *_SETTINGS, "merges.txt", "config.json")
 _FAMILIES = {"vocab.json": "gpt2", "vocab.txt": "bert"}  # for a vocabulary whose files name no class
 # Tried in this order where the files do not say which token ends a document.
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -39,24 +38,32 @@ _CHOICES = "Name bytes, a Hub id such as openai-community/gpt2, a tokenizer's fo
 
 
 def load_tokenizer(name: str | Path, trained_with: Tokenizer | None = None) -> Tokenizer:
-    """`trained_with` is the tokenizer of the weights that a run starts from, which decides on the start token."""
+    """Load a tokenizer. That of the weights that a run starts from, `trained_with`, decides on the start token."""
     if name == BYTES:
         return ByteTokenizer()
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for unknown users)
     files = _files_of(path if path.exists() else _download(str(name)))
     if not any(Path(file).match(pattern) for file in files for pattern in VOCABULARY_FILES):
         raise UserError(f"The tokenizer {name} has no tokenizer.json, nor another vocabulary. {_CHOICES}")
-    if _WHOLE in files and "mdlm_name" in _json(files.get(_CONFIG)):
-        tokenizer = _read_stored(files)
-    else:
-        contents = [(key, content_digest(files[key])) for key in sorted(files)]
-        folder = cache_path("tokenizers", digest(__version__, contents))
-        with writing_to(folder, MOVE_CACHE):
-            if not (folder / "complete").exists():
-                _read_with_transformers(str(name), files).save(folder)
-                (folder / "complete").touch()
-        tokenizer = _read_stored(_files_of(folder))
-        tokenizer.name = str(name)
+    try:
+        config = json.loads(read_text(files[_CONFIG])) if _CONFIG in files else {}
+        if _JSON in files and "mdlm_name" in config:
+            tokenizer = _read_saved(files)
+        else:
+            contents = [(key, content_digest(files[key])) for key in sorted(files)]
+            folder = cache_path("tokenizers", digest(__version__, contents))
+            with writing_to(folder):
+                if not (folder / "complete").exists():
+                    names_class = bool(config.get("tokenizer_class")) or "config.json" in files
+                    _read_with_transformers(files, names_class).save(folder)
+                    (folder / "complete").touch()
+            tokenizer = _read_saved(_files_of(folder))
+            tokenizer.name = str(name)
+    except UserError:
+        raise
+    except Exception as error:  # the libraries raise nothing more specific
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise UserError(f"{name} cannot be read as a tokenizer: {cause}. {_CHOICES}") from None
     if trained_with:
         tokenizer.start_ids = trained_with.start_ids
     return tokenizer
@@ -64,23 +71,18 @@ def load_tokenizer(name: str | Path, trained_with: Tokenizer | None = None) -> T
 
 def _files_of(path: Path) -> dict[str, Path]:
     """Return the tokenizer's files, by the names under which transformers looks for them."""
-    # A run keeps its tokenizer with its model, and prepared shards keep theirs in a folder of its own.
-    places = [path, path / "model", path / "tokenizer"] if path.is_dir() else [path.parent]
-    folder = next((place for place in places if (place / _WHOLE).exists()), places[0])
-    found = (file for pattern in TOKENIZER_FILES for file in folder.glob(pattern) if file.is_file())
-    files = {file.relative_to(folder).as_posix(): file for file in found}
     if path.name.endswith("vocab.json"):  # Megatron's have a prefix
         merges = path.with_name(path.name.replace("vocab.json", "merges.txt"))
         return {"vocab.json": path} | ({"merges.txt": merges} if merges.exists() else {})
     if path.is_file() and path.suffix in (".txt", ".model", ".tiktoken"):
         return {"vocab.txt" if path.name.endswith("vocab.txt") else "tokenizer.model": path}
-    if path.is_file() and path.name != _CONFIG:
-        files[_WHOLE] = path
-    if _WHOLE in files:  # it overrules the other vocabularies, and needs no model's config
-        files = {
-            key: file for key, file in files.items() if key.startswith(("tokenizer", "chat", "spec", "add"))
-        }
-    return files
+    # A run keeps its tokenizer with its model, and prepared shards keep theirs in a folder of its own.
+    places = [path, path / "model", path / "tokenizer"] if path.is_dir() else [path.parent]
+    folder = next((place for place in places if (place / _JSON).exists()), places[0])
+    main = path if path.is_file() and path.name != _CONFIG else folder / _JSON
+    files = {_JSON: main} if main.exists() else {}  # it overrules the other vocabularies
+    found = [file for pattern in (_SETTINGS if files else TOKENIZER_FILES) for file in folder.glob(pattern)]
+    return files | {file.relative_to(folder).as_posix(): file for file in found if file.is_file()}
 
 
 def _download(repo_id: str) -> Path:
@@ -96,88 +98,53 @@ def _download(repo_id: str) -> Path:
         return Path(snapshot_download(repo_id, allow_patterns=list(TOKENIZER_FILES), tqdm_class=Silent))
 
 
-def _read_with_transformers(name: str, files: dict[str, Path]) -> Tokenizer:
+def _read_with_transformers(files: dict[str, Path], names_class: bool) -> Tokenizer:
     import transformers
 
     transformers.logging.set_verbosity_error()
-    names_class = _json(files.get(_CONFIG)).get("tokenizer_class") or "config.json" in files
-    family = next((family for file, family in _FAMILIES.items() if file in files), None)
-    with tempfile.TemporaryDirectory() as folder, _reading(name):
+    family = None if names_class else next((_FAMILIES[file] for file in _FAMILIES if file in files), None)
+    with tempfile.TemporaryDirectory() as folder:
         for key, file in files.items():
             copy = Path(folder, key)
             copy.parent.mkdir(exist_ok=True)
-            copy.write_bytes(
-                file.read_bytes() if copy.suffix in (".model", ".tiktoken") else _text(file).encode()
-            )
+            is_text = copy.suffix not in (".model", ".tiktoken")
+            copy.write_bytes(read_text(file).encode() if is_text else file.read_bytes())
         # AutoTokenizer would rebuild a tokenizer.json by its class's rules. For SmolLM2 that loses the rule for
         # digits, with which the model was trained.
-        if _WHOLE in files or not (names_class or family):
+        if _JSON in files or not (names_class or family):
             theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         else:
-            kind = None if names_class else family
             theirs = transformers.AutoTokenizer.from_pretrained(
-                folder, tokenizer_type=kind, trust_remote_code=False
+                folder, tokenizer_type=family, trust_remote_code=False
             )
-        if not theirs.is_fast:
-            raise ValueError(f"{type(theirs).__name__} is a Python class, which a checkpoint cannot hold")
-        backend = theirs.backend_tokenizer
-        model = json.loads(backend.to_str())["model"]
-        if _WHOLE not in files and model["type"] == "BPE" and not model["merges"]:
-            raise ValueError("merges.txt is missing or empty")
+    if not theirs.is_fast:
+        raise ValueError(f"{type(theirs).__name__} is a Python class, which a checkpoint cannot hold")
+    backend = theirs.backend_tokenizer
+    if _JSON not in files and json.loads(backend.to_str())["model"].get("merges") == []:
+        raise ValueError("merges.txt is missing or empty")
     named = {key: token for key, token in theirs.special_tokens_map.items() if isinstance(token, str)}
-    if "eos_token" not in named and (end := _usual_end(backend)):
-        named["eos_token"] = end
+    if ends := [end for end in _USUAL_ENDS if backend.token_to_id(end) is not None]:
+        # One that is marked as special comes first: RoBERTa has both <|endoftext|> and </s>, and uses </s>.
+        special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+        named.setdefault("eos_token", min(ends, key=lambda end: end not in special))
     backend.no_padding()
     backend.no_truncation()
     probe = backend.encode("a")
     start_ids = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
-    if (
-        isinstance(backend.post_processor, tokenizers.processors.TemplateProcessing)
-        and None not in probe.sequence_ids
-    ):
-        backend.post_processor = None  # transformers' stand-in for none, which would change the fingerprint
-    return Tokenizer(name, backend, named, theirs.chat_template, start_ids)
+    adds_nothing = None not in probe.sequence_ids
+    if adds_nothing and isinstance(backend.post_processor, tokenizers.processors.TemplateProcessing):
+        backend.post_processor = None  # transformers puts one in, which would change the fingerprint
+    return Tokenizer("", backend, named, theirs.chat_template, start_ids)
 
 
-def _read_stored(files: dict[str, Path]) -> Tokenizer:
-    config = _json(files[_CONFIG])
-    with _reading(files[_WHOLE]):
-        backend = tokenizers.Tokenizer.from_str(_text(files[_WHOLE]))
-        template = _text(files[_TEMPLATE]) if _TEMPLATE in files else config.get("chat_template")
-        if isinstance(template, list):
-            template = {option["name"]: option["template"] for option in template}
+def _read_saved(files: dict[str, Path]) -> Tokenizer:
+    """Read what `Tokenizer.save` wrote."""
+    config = json.loads(read_text(files[_CONFIG]))
+    backend = tokenizers.Tokenizer.from_str(read_text(files[_JSON]))
+    template = read_text(files[_TEMPLATE]) if _TEMPLATE in files else config.get("chat_template")
+    if isinstance(template, list):
+        template = {option["name"]: option["template"] for option in template}
     named = {key: token for key, token in config.items() if key.endswith("_token") and isinstance(token, str)}
     tokenizer = Tokenizer(config["mdlm_name"], backend, named, template, config.get("mdlm_start_ids", ()))
-    if tokenizer.name == BYTES and not template and tokenizer.same_ids(ByteTokenizer()):
-        return ByteTokenizer()
-    return tokenizer
-
-
-@contextmanager
-def _reading(what: object) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the libraries raise nothing more specific
-        cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise UserError(f"{what} cannot be read as a tokenizer: {cause}. {_CHOICES}") from None
-
-
-def _usual_end(backend: tokenizers.Tokenizer) -> str | None:
-    """One that is marked as special comes first: RoBERTa has both <|endoftext|> and </s>, and uses </s>."""
-    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-    ends = [end for end in _USUAL_ENDS if backend.token_to_id(end) is not None]
-    return min(ends, key=lambda end: end not in special, default=None)
-
-
-def _text(file: Path) -> str:
-    """Return the file as an editor may have saved it: with a byte-order mark, and with any line ends."""
-    with file.open("rb") as opened:
-        text = file.read_text(json.detect_encoding(opened.read(4)))
-    if file.name.endswith("merges.txt"):
-        return "".join(f"{line.strip()}\n" for line in text.split("\n") if line.strip())
-    return text
-
-
-def _json(file: Path | None) -> dict[str, Any]:
-    with _reading(file):
-        return dict(json.loads(file.read_bytes())) if file else {}
+    is_bytes = tokenizer.name == BYTES and not template and tokenizer.same_ids(ByteTokenizer())
+    return ByteTokenizer() if is_bytes else tokenizer

@@ -62,7 +62,7 @@ def build(spec: RunSpec, world: DistContext, command: list[str], cleanup: ExitSt
     # All that can still be refused, before the folder is written to.
     run = world.on_main(lambda: describe_for_trackers(spec, run_dir.path, start.run_id, start.done_steps))
     description = describe_for_checkpoints(spec, plan.dtype, run.id)
-    validation = build_validation(spec, trainer)
+    validate = [Validate(build_validation(spec, trainer))] if spec.corpus.validation.tokens else []
     draw_samples = build_sampling(spec, plan.dtype)
 
     world.on_main(lambda: run_dir.record_start(run.id, spec.config, command, trainer.first_step))
@@ -86,7 +86,7 @@ def build(spec: RunSpec, world: DistContext, command: list[str], cleanup: ExitSt
         diagnostic.folder = run_dir.path / DIAGNOSTICS
     log = Log(run, _trackers(spec, start.done_steps) if world.is_main else [])
     # After a step they run in this order, and at the run's end in reverse: export, upload, close the trackers.
-    trainer.callbacks = [LossBreakdown(), *spec.diagnostics.values(), Validate(validation), log, uploads]
+    trainer.callbacks = [LossBreakdown(), *spec.diagnostics.values(), *validate, log, uploads]
     trainer.callbacks.append(Save(saver, HealthCheck(trainer), run_dir))
     if draw_samples:  # after the save, which a failure here must not cost
         trainer.callbacks.append(Sample(draw_samples, log.tracker))

@@ -55,7 +55,7 @@ class Log(Callback):
         batch_size, seq_len = stream.shape(step.number)
         metrics = {"tokens": stream.tokens(step.number), **trainer.metrics(), **trainer.meter.read()}
         metrics |= {"data/seq_len": seq_len, "data/batch_size": batch_size}
-        metrics |= {f"data/share/{source}": share for source, share in stream.shares(step.number).items()}
+        metrics |= {f"data/share/{source}": share for source, share in stream.weights(step.number).items()}
         self.tracker.log(step.number, metrics | step.metrics)
         for name, table in step.tables.items():
             self.tracker.table(step.number, name, table)

@@ -84,7 +84,7 @@ def check_without_data(config: dict[str, Any], needs_data_path: bool = True) -> 
         )
     for diagnostic in components.diagnostics.values():
         diagnostic.check(hardware.device_type)
-    model = meta_model(config["model"], getattr(data, "stand_in", Vocabulary(2, 2)))
+    model = meta_model(config["model"], getattr(data, "synthetic_vocabulary", Vocabulary(2, 2)))
     components.make_optimizer(parameter_groups(model, WholeMatrices()))
     allowed(hardware.candidate_dims, model, [components.trainer.seq_len])
     if hardware.precision == "float8":

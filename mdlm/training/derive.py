@@ -10,7 +10,7 @@ from mdlm.config.command import Config
 from mdlm.config.instantiate import instantiate, validated
 from mdlm.config.overrides import AUTO
 from mdlm.data import Corpus, SequenceStream
-from mdlm.data.chat_source import SHORT_TAIL, ChatSource
+from mdlm.data.chat_source import SHORT_EOS_PADDING, ChatSource
 from mdlm.errors import Count, Positive, UserError
 from mdlm.optim import MuonAdamW
 from mdlm.training import scaling
@@ -39,13 +39,13 @@ def derive(config: Config, corpus: Corpus, context: int | None = None) -> Config
         run_tokens = min(scaling.TOKENS_PER_PARAMETER * parameters, scaling.MAX_EPOCHS * corpus_tokens)
     run_tokens = _given_tokens(trainer, corpus_tokens) or run_tokens
     if trainer["seq_len"] is None or (trainer["seq_len"] == AUTO and corpus.vocabulary.image):
-        trainer["seq_len"] = corpus.row_length()
+        trainer["seq_len"] = corpus.default_seq_len()
     seq_len = min(scaling.seq_len_for(width), context or math.inf)
     if chats := [source for source in corpus.sources.values() if isinstance(source, ChatSource)]:
         longest = max(
             source.longest for source in [*chats, corpus.validation] if isinstance(source, ChatSource)
         )
-        fitting = scaling.seq_len_for_chat(longest + SHORT_TAIL, context)
+        fitting = scaling.seq_len_for_chat(longest + SHORT_EOS_PADDING, context)
         seq_len = fitting if len(chats) == len(corpus.sources) else max(seq_len, fitting)
     _fill(trainer, "seq_len", min(seq_len, _position_table(model) or math.inf))
     _fill(trainer, "batch_size", scaling.batch_size_for(run_tokens, trainer["seq_len"]))

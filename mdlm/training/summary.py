@@ -11,8 +11,7 @@ from rich.filesize import decimal
 
 from mdlm.checkpoint.folders import STEPS
 from mdlm.config.instantiate import instantiate
-from mdlm.data import Files
-from mdlm.data.discovery import describe_download
+from mdlm.data.files import describe_download
 from mdlm.hub.repo import FREE_QUOTA
 from mdlm.models import Role
 from mdlm.parallel import devices
@@ -44,11 +43,8 @@ def show_before_download(planned: Resolved) -> None:
 
 def show_downloads(config: Mapping[str, Any]) -> None:
     data = instantiate(config["data"], "data")
-    selections = (
-        {"data.path": data.selection, "data.val_path": data.val_selection} if isinstance(data, Files) else {}
-    )
     for key, address in downloads(config).items():
-        line("download", describe_download(address, key, selections.get(key)))
+        line("download", describe_download(data, key, address))
 
 
 def show_derived(derived: Mapping[str, Any]) -> None:

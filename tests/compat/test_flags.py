@@ -59,7 +59,7 @@ def test_the_defaults(caplog):
     assert (model.vocabulary.size, model.vocabulary.mask_id, spec.trainer.grad_clip) == (49_152, 49_151, 1)
     assert (stream.shape(75_000), stream.shape(75_001)) == ((512, 2048), (256, 4096))
     for step, rows in {1: [238, 179, 49, 31, 15, 0], 65_000: [219, 165, 45, 28, 14, 41]}.items():
-        assert [512 * stream.shares(step)[name] for name in (*DOMAINS, "sft")] == pytest.approx(rows, abs=1)
+        assert [512 * stream.weights(step)[name] for name in (*DOMAINS, "sft")] == pytest.approx(rows, abs=1)
     shares = {1: 0.001, 2: 0.001, 501: 0.5, 1001: 1, 76_501: 1, 80_751: 0.56, 85_000: 0.12}
     assert {step: spec.lr_schedule(step, 85_000) for step in shares} == pytest.approx(shares, abs=1e-6)
     assert spec.lr_schedule(76_502, 85_000) < 1
@@ -99,7 +99,7 @@ def test_other_schedules(flags, step, share):
 def test_only_the_switch_to_long_rows_moves(switch):
     stream = spec_of(f"--context_ext_step {switch} --total_steps 80000 --seq_len 512 --batch 2000").stream
     assert (stream.shape(switch), stream.shape(switch + 1)) == ((2000, 512), (1000, 4096))
-    shares = [stream.shares(step)["sft"] for step in (25_000, 35_000, 55_000, 66_000)]
+    shares = [stream.weights(step)["sft"] for step in (25_000, 35_000, 55_000, 66_000)]
     assert shares == pytest.approx([0, 0.02, 0.06, 0.08], abs=0.0011)
 
 
@@ -175,7 +175,7 @@ def test_a_mistake_is_named_by_its_flag(tmp_path, flags, message):
 @pytest.mark.parametrize(("name", "source"), [("x_val_0.bin", "general"), ("smoltalk_0.bin", "sft")])
 def test_a_corpus_without_pretraining_shards_is_still_trained_on(tmp_path, name, source):
     write_shards(tmp_path / "only", name)
-    assert spec_of(f"--data_dir only {TINY} --total_steps 9").stream.shares(1) == {source: 1}
+    assert spec_of(f"--data_dir only {TINY} --total_steps 9").stream.weights(1) == {source: 1}
 
 
 def test_training_on_by_torchdiffs_file_names(tmp_path):

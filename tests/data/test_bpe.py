@@ -4,7 +4,7 @@ import pytest
 
 from mdlm.data import Files, load_tokenizer
 from mdlm.data.bpe import suitable_vocab_size
-from mdlm.data.preparation import prepare
+from mdlm.data.prepare import prepare
 from mdlm.errors import UserError
 from tests.toys import ROOT
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mdlm.data import Files, load_tokenizer
-from mdlm.data.preparation import prepare, summary
+from mdlm.data.prepare import prepare
 from mdlm.errors import UserError
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -218,7 +218,7 @@ def test_what_is_marked_as_bad_is_not_trained_on_and_all_that_is_left_out_is_cou
     records = [{"messages": turns("a", "bad"), "label": label} for label in (False, 0, "False")]
     records += [{"messages": spared}, {"messages": turns("b", "good"), "label": True, "id": 1}]
     path = write("chat.jsonl", records)
-    printed = summary(prepare(str(path), str(tmp_path / "out"), "bytes"))
+    printed = prepare(str(path), str(tmp_path / "out"), "bytes").describe()
     for name in path, tmp_path / "out":
         corpus = Files(str(name), answer_tail=0).open_whole()
         rows = corpus.validation.ordered(np.arange(corpus.validation.count(64)), 64)

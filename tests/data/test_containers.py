@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
 from mdlm.data import Files
-from mdlm.data.preparation import prepare
+from mdlm.data.prepare import prepare
 from mdlm.errors import UserError
 
 # What a reader that infers types, or splits lines by itself, would change.
@@ -75,9 +75,8 @@ def saved_in_every_format(folder, records):
 
 def tokens_of(path, **keys):
     """All ids, and which of them are scored."""
-    tape = Files(str(path), tokenizer="bytes", **keys).open_whole().validation.tape
-    ids, scored = np.empty(len(tape), np.int64), np.empty(len(tape), bool)
-    tape.read(0, ids, scored, None)
+    shards = Files(str(path), tokenizer="bytes", **keys).open_whole().validation.shards
+    ids, scored = shards.read(0, len(shards))
     return ids.tolist(), scored.tolist()
 
 

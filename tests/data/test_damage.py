@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mdlm.data import Files, open_shard
-from mdlm.data.preparation import prepare
+from mdlm.data.prepare import prepare
 from mdlm.errors import UserError
 
 TEXT = "".join(f"{number} is a number.\n" for number in range(9000))

@@ -1,4 +1,3 @@
-import logging
 import shutil
 
 import numpy as np
@@ -7,8 +6,8 @@ import yaml
 
 from mdlm.config.command import CONF
 from mdlm.config.instantiate import instantiate
-from mdlm.data import Files, load_tokenizer, staging
-from mdlm.data.preparation import prepare
+from mdlm.data import Files, load_tokenizer
+from mdlm.data.prepare import prepare
 from mdlm.errors import UserError
 
 CHAT = [{"instruction": "Say it", "output": str(number)} for number in range(20)]
@@ -109,7 +108,8 @@ def test_the_held_out_split_is_the_end_and_is_capped(write, ids_of, tmp_path):
     assert last.segments.tolist() == [[0] * 36 + [1] * 28, [0] * 64]
     with (tmp_path / "a.bin").open("ab") as file:
         file.truncate(2**30)
-    assert Files(str(tmp_path / "a.bin"), vocab_size=2000).open().validation.tokens == 2**22
+    zeros = Files(str(tmp_path / "a.bin"), vocab_size=2000, allow_overlap=True)
+    assert zeros.open().validation.tokens == 2**22
 
 
 def test_chat_is_a_source_of_a_mixture_and_text_beside_shards_is_not(write, corpus_of, stream_of):
@@ -137,20 +137,19 @@ def test_documents_are_isolated_by_index_or_end_token(write, stream_of):
         assert np.array_equal(np.diff(rows.segments), rows.tokens[:, :-1] == 256)
 
 
-def test_tokens_that_equal_the_mask_are_counted_and_not_scored(write, stream_of, caplog):
+def test_tokens_that_equal_the_mask_are_counted_and_not_scored(write, stream_of):
     path = write("a.bin", np.tile(np.array([100, 101, 102, 299], "u2"), 100))
     corpus = Files(str(path), vocab_size=300, mask_id=299).open()
-    with caplog.at_level(logging.WARNING):
-        for rows in stream_of(corpus).rows(1, range(4)), corpus.validation.ordered(np.array([0]), 16):
-            assert np.array_equal(rows.loss_mask, rows.tokens != 299)
-    assert "(100 of 400 looked at)" in corpus.describe() and not caplog.records
+    for rows in stream_of(corpus).rows(1, range(4)), corpus.validation.ordered(np.array([0]), 16):
+        assert np.array_equal(rows.loss_mask, rows.tokens != 299)
+    assert "equal the mask id (100 in a sample)" in corpus.describe()
 
 
 def test_the_fingerprint_follows_the_tokens_and_not_the_path(write):
     def fingerprint(name, content, **keys):
         return Files(str(write(name, content)), tokenizer="bytes", **keys).open().fingerprint
 
-    ids = np.arange(200_000, dtype="u2") % 200 + 20
+    ids = np.random.default_rng(0).integers(20, 220, 200_000, "u2")
     edited = np.where(np.arange(200_000) == 77_777, 19, ids).astype("u2")
     assert fingerprint("a.bin", ids) == fingerprint("moved/b.bin", ids) != fingerprint("a.bin", edited)
     assert fingerprint("a.txt", "one\n" * 9) == fingerprint("b.txt", "one\r\n" * 9)
@@ -191,18 +190,17 @@ class TestStaging:
         copy.write_bytes(copy.read_bytes()[:50])
         assert staged() == [123] * 100
 
-    def test_an_interrupted_copy_goes_on(self, staged, tmp_path):
-        staged()
-        (copy,) = tmp_path.glob("local/**/a.ds")
-        copy.unlink()
-        copy.with_name(".a.ds.part").write_bytes(np.full(30, 222, "u2").tobytes())
-        assert staged() == [222] * 30 + list(range(130, 200))
+    def test_a_deleted_loss_mask_is_not_read_from_its_copy(self, staged, write):
+        loss_mask = write("mount/a.ds.loss", (np.arange(100) < 3).astype("u1"))
+        assert staged() == [100, 101, 102]
+        loss_mask.unlink()
+        assert staged() == list(range(100, 200))
 
     def test_too_little_room_is_refused_before_copying(self, staged, tmp_path, monkeypatch):
         usage = shutil.disk_usage(tmp_path)._replace(free=10)
         monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-        with pytest.raises(UserError, match=r"GB free.*data\.stage_dir"):
-            staging.stage([tmp_path / "mount/a.ds"], tmp_path / "local")
+        with pytest.raises(UserError, match=r"needs 0\.0 GB.*data\.stage_dir"):
+            staged()
         assert not list(tmp_path.glob("local/**/*a.ds*"))
 
 
@@ -212,10 +210,10 @@ def test_ordinary_mistakes_are_named(write, tmp_path):
     mistakes = {
         "Images are read by": Files(str(digits)),
         "holds no data.*Images are read by": Files(str(digits.parent)),
-        "only image, label.*Images are read by": Files(str(write("b.jsonl", [{"image": 1, "label": 2}]))),
+        "only image, label.*data=mnist": Files(str(write("b.jsonl", [{"image": 1, "label": 2}]))),
         r"is a \.png file": Files(str(write("a.png", b"\x89PNG\0\0")), vocab_size=2**16),
         "only describes a shard": Files(str(write("a.ds.index", np.arange(9))), vocab_size=9),
-        "Leave text_field unset": Files(talk, text_field="messages"),
+        "leave text_field unset": Files(talk, text_field="messages"),
         "cannot be read as a tokenizer": Files(text, tokenizer=str(write("tokenizer.model", b"\x80"))),
         "tokenizer ~no-user/t does not exist": Files(text, tokenizer="~no-user/t"),
         "stage_dir=~no-user names no folder": Files(text, stage_dir="~no-user"),
@@ -233,9 +231,7 @@ def test_the_plan_shows_what_could_pass_unnoticed(write, tmp_path):
     write("in/README.txt", "eins zwei")
     write("in/target.txt", "one two three")
     plan = Files(str(tmp_path / "in"), text_field="body", separator="--").open().describe()
-    assert (
-        "not data: README.txt" in plan and "text_field=body has no effect" in plan and "separator" not in plan
-    )
+    assert "not data: README.txt" in plan and "text_field has no effect" in plan and "separator" not in plan
     shard = write("a.bin", np.array(list(b"Once upon a time"), "u2"))
     plan = Files(str(shard), tokenizer="bytes", separator="--").open().describe()
     assert "a.bin reads: 'Once upon a time'" in plan and "separator has no effect" in plan

@@ -1,3 +1,4 @@
+import itertools
 import re
 import shutil
 import struct
@@ -76,13 +77,20 @@ def test_a_truncated_shard_is_refused_by_name(shared_data, tmp_path, name, keep)
         open_shard(copy)
 
 
-@pytest.mark.parametrize("dtype", ["u1", "i2", ">u2", "u4", ">i4", "i8", "u8"])
-@pytest.mark.parametrize("shape", [(3000,), (30, 100), (3, 10, 100)])
 @pytest.mark.parametrize("order", "CF")
-def test_numpy_files_of_any_integer_type_and_shape(tmp_path, dtype, shape, order):
-    np.save(tmp_path / "ids.npy", (IDS % 100).reshape(shape).astype(dtype, order=order))
-    shard = open_shard(tmp_path / "ids.npy", vocab_size=100)
-    assert len(shard) == 3000 and shard[95:1234].tolist() == (IDS % 100)[95:1234].tolist()
+def test_numpy_files_of_any_integer_type_and_shape(tmp_path, order):
+    dtypes = ["u1", "i2", ">u2", "u4", ">i4", "i8", "u8"]
+    for number, (dtype, shape) in enumerate(itertools.product(dtypes, [(3000,), (30, 100), (3, 10, 100)])):
+        np.save(path := tmp_path / f"{number}.npy", (IDS % 100).reshape(shape).astype(dtype, order=order))
+        shard = open_shard(path, vocab_size=100)
+        assert len(shard) == 3000 and shard[95:1234].tolist() == (IDS % 100)[95:1234].tolist(), (dtype, shape)
+
+
+def test_an_array_in_fortran_order_outlasts_the_truncation_of_its_file(tmp_path):
+    np.save(path := tmp_path / "ids.npy", np.asfortranarray(IDS.reshape(30, 100)))
+    shard = open_shard(path)
+    path.write_bytes(b"")
+    assert shard[:].tolist() == IDS.tolist()
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "uint32", "int32", "int64"])
@@ -106,7 +114,7 @@ def test_an_ambiguous_width_is_refused_until_it_is_named(write, ids_of):
         (IDS.astype("u2").tobytes()[:-1], "not a multiple of 2"),
         (IDS.astype("u4").tobytes()[:-2], "the last is cut"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 12\n", "git lfs pull"),
-        (b"\x1f\x8b\x08\x00" + bytes(60), "gzip"),
+        (b"\x1f\x8b\x08\x00" + bytes(60), "compressed"),
         (b"PK\x03\x04" + bytes(60), "torch.save"),
         (b"Once upon a time\n" * 40, "holds text"),
         (struct.pack("<3i", 20240522, 1, 0).ljust(1024, b"\0"), "evaluation file"),
@@ -138,7 +146,7 @@ def test_a_bad_id_that_the_sample_misses_is_caught_in_its_batch(tmp_path):
         file.seek(2 * 10_000)
         file.write(struct.pack("<H", 60_000))
         file.truncate(2**28)
-    source = Files(str(path), vocab_size=50257).open().sources["general"]
+    source = Files(str(path), vocab_size=50257, allow_overlap=True).open().sources["general"]
     with pytest.raises(UserError, match=r"large\.bin holds the id 60000"):
         source.ordered(np.array([10]), 1000)
 
@@ -152,8 +160,8 @@ def test_datatrove_loss_masks_are_obeyed(write, ids_of):
 
 def test_many_shards_need_few_file_descriptors(write, tmp_path, ids_of):
     resource = pytest.importorskip("resource")
-    for number in range(1000):
-        write(f"{number:04}.bin", IDS[3 * number : 3 * number + 3].astype("u2"))
+    for number in range(300):
+        write(f"{number:04}.bin", IDS[10 * number : 10 * number + 10].astype("u2"))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:

@@ -12,8 +12,8 @@ import pytest
 from huggingface_hub import constants
 
 from mdlm.data import Files, load_tokenizer
-from mdlm.data.discovery import describe_download
-from mdlm.data.preparation import prepare
+from mdlm.data.files import describe_download
+from mdlm.data.prepare import prepare
 from mdlm.errors import UserError
 
 ADDRESS = "hf://datasets/me/corpus"
@@ -92,7 +92,7 @@ def test_a_dataset_is_downloaded_once_and_then_works_offline(hub, ids_of):
 
 @pytest.mark.parametrize("pattern", ["finemath", "fine*/*.bin", "finemath/0.bin"])
 def test_a_pattern_limits_what_is_fetched_and_read(hub, ids_of, pattern):
-    Files(f"{ADDRESS}/dclm/0.bin", vocab_size=300).open()
+    Files(f"{ADDRESS}/dclm/0.bin", vocab_size=300).open_whole()
     assert ids_of(Files(f"{ADDRESS}@main/{pattern}", vocab_size=300).open_whole().validation) == [102] * 500
     assert hub.sent == ["dclm/0.bin", "finemath/0.bin"]
 
@@ -233,8 +233,8 @@ def test_keys_choose_the_config_and_the_splits(hub, texts, write, tmp_path):
 
 def test_a_limit_fetches_a_spread_of_files_and_holds_out_the_same_end(hub, ids_of):
     hub.files = {f"{number:02}.bin": np.full(500, 100 + number, "u2").tobytes() for number in range(20)}
-    files = Files(ADDRESS, vocab_size=300, max_gb=4e-6)
-    assert " in 4 files" in describe_download(ADDRESS, "data.path", files.selection) and not hub.sent
+    files = Files(ADDRESS, vocab_size=300, max_gb=4e-6, allow_overlap=True)
+    assert " in 4 files" in describe_download(files, "data.path", ADDRESS) and not hub.sent
     corpus = files.open()
     assert sorted(hub.sent) == ["04.bin", "09.bin", "14.bin", "19.bin"]
     assert set(ids_of(corpus.validation)) == {119} and "and 13 more" in corpus.describe()

@@ -66,7 +66,7 @@ def test_a_packed_row_is_whole_conversations_and_then_padding(packed, stream_of)
     assert conversations(corpus.validation) == conversations(plain.validation)
     count, tokens = corpus.sources["sft"].count(128), sum(26 + n % 7 + n % 11 for n in range(200))
     plan = (
-        f"at length 128, 200 answers with their prompts and tails fill {tokens / count / 128:.1%} of {count} "
+        f"at length 128, 200 answers with prompts and EOS padding fill {tokens / count / 128:.1%} of {count} "
     )
     assert plan in stream_of(corpus, seq_len=128).describe() and count < 200 / 3
     assert corpus.fingerprint != plain.fingerprint
@@ -169,7 +169,7 @@ def test_data_that_is_not_packed_keeps_the_fingerprint_that_checkpoints_hold(wri
         replace(text, pack_conversations=True).open()
 
 
-def test_a_dry_run_without_data_plans_with_a_stand_in_and_a_real_run_is_refused():
+def test_a_dry_run_without_data_plans_with_synthetic_chat_and_a_real_run_is_refused():
     keys = ["data.path=null", "data.vocab_size=155136", "data.pack_conversations=true", "trainer.epochs=4"]
     keys += ["trainer.seq_len=131072", "trainer.batch_size=384"]
     spec = spec_of(*keys, "dry_run=true")
@@ -185,7 +185,7 @@ def test_a_dry_run_without_data_plans_with_a_stand_in_and_a_real_run_is_refused(
         spec_of(*keys)
 
 
-def test_the_stand_in_for_torchdiffs_corpus_has_its_five_domains_and_sft():
+def test_the_synthetic_corpus_of_slm388_has_its_five_domains_and_sft():
     corpus = spec_of("recipe=slm388", "dry_run=true").corpus
     assert "fineweb-edu     46.5%" in corpus.describe() and "general" not in corpus.sources
     assert sum(source.tokens for source in corpus.sources.values()) == 60e9

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from mdlm.data import Files, open_shard, tokenising
-from mdlm.data.preparation import prepare
-from mdlm.data.writer import ShardWriter
+from mdlm.data import Files, open_shard, tokenise
+from mdlm.data.prepare import prepare
+from mdlm.data.tokenise import ShardWriter
 from mdlm.errors import UserError
 
 RECORDS = [{"text": f"document {number} " * 5} for number in range(60)]
@@ -32,10 +32,12 @@ def test_the_command_makes_shards_that_need_only_their_path(write, tmp_path, ids
     write("a, b/dclm/0.jsonl", RECORDS)
     write("a, b/val.txt", "held out")
     write("a, b/talk.json", [{"instruction": "Hi", "output": "Yo"}])
+    assert (
+        prepare(f"{tmp_path}/a, b", f"{tmp_path}/a, b/out", "bytes", named_sources=["dclm"]).documents == 62
+    )
     command = [sys.executable, "-m", "mdlm.prepare", f"input={tmp_path}/a, b", "tokenizer=bytes"]
-    for _ in range(2):
-        result = subprocess.run([*command, f"output={tmp_path}/a, b/out"], capture_output=True, text=True)
-        assert result.returncode == 0 and "documents 60" in result.stdout, result.stderr
+    again = subprocess.run([*command, f"output={tmp_path}/a, b/out"], capture_output=True, text=True)
+    assert again.returncode == 0 and "documents 60" in again.stdout, again.stderr
     corpus, direct = Files(str(tmp_path / "a, b/out")).open(), Files(str(tmp_path / "a, b/dclm")).open_whole()
     assert (corpus.tokenizer.name, list(corpus.sources)) == ("bytes", ["dclm", "sft"])
     assert ids_of(corpus.sources["dclm"]) == ids_of(direct.validation)
@@ -60,15 +62,15 @@ def test_shards_and_manifest(run, tmp_path):
 @pytest.mark.parametrize("documents", [3, 25, 45])
 def test_an_interrupted_run_continues_to_the_same_bytes(run, tmp_path, monkeypatch, documents):
     run("straight")
-    end_document, ended = ShardWriter.end_document, []
+    add, ended = ShardWriter.add, []
 
-    def counting(writer):
+    def counting(writer, tokens):
         ended.append(writer)
         if len(ended) == documents:
             raise KeyboardInterrupt
-        end_document(writer)
+        add(writer, tokens)
 
-    monkeypatch.setattr(ShardWriter, "end_document", counting)
+    monkeypatch.setattr(ShardWriter, "add", counting)
     with pytest.raises(KeyboardInterrupt):
         run()
     with pytest.raises(UserError, match=r"not finished|holds no data"):
@@ -79,7 +81,7 @@ def test_an_interrupted_run_continues_to_the_same_bytes(run, tmp_path, monkeypat
 
 
 def test_mending_a_broken_record_keeps_the_earlier_files_shards(run, write, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenising, "_BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(tokenise, "_BATCH_CHARACTERS", 100)
     write("in/b.jsonl", [*RECORDS[30:], {"body": "x"}])
     with pytest.raises(UserError, match=r"b\.jsonl, line 31"):
         run()
@@ -105,11 +107,12 @@ def test_nothing_is_overwritten(run, write, tmp_path):
     assert contents(tmp_path / "out") == before
 
 
-def test_prepared_data_is_held_against_its_manifest(run, shared_data, tmp_path):
+def test_prepared_data_is_held_against_its_manifest(run, write, tmp_path):
     run()
+    prepare(str(write("other.txt", "other words " * 9)), str(tmp_path / "other"), "bpe")
     files, manifest = Files(str(tmp_path / "out")), tmp_path / "out/manifest.json"
     with pytest.raises(UserError, match="prepared with the tokenizer bytes"):
-        Files(files.path, tokenizer=str(shared_data / "shards_megatron/gpt2-tiny-vocab.json")).open()
+        Files(files.path, tokenizer=str(tmp_path / "other")).open()
     (tmp_path / "out/general/00002.ds").unlink()
     with pytest.raises(UserError, match=r"00002\.ds .* is missing"):
         files.open()
@@ -122,7 +125,7 @@ def test_prepared_data_is_held_against_its_manifest(run, shared_data, tmp_path):
 
 
 def test_memory_does_not_grow_with_one_long_file(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenising, "_BATCH_CHARACTERS", 2**18)
+    monkeypatch.setattr(tokenise, "_BATCH_CHARACTERS", 2**18)
     path = write("long.txt", "some words and a line\n" * 2**20)
     tracemalloc.start()
     manifest = prepare(str(path), str(tmp_path / "out"), "bytes", shard_tokens=10**7)

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from mdlm.data.prompts import read_prompts
+from mdlm.data.records import read_prompts
 from mdlm.errors import UserError
 
 PROMPTS = ["ROMEO:", '  a, "b" = [c] ', "naïve \u2028 日本語"]
@@ -32,9 +32,9 @@ def test_prompts_read_the_same_however_they_were_saved(tmp_path, name, text, sav
     ("name", "content", "message"),
     [
         ("p.txt", b"\n \n", "holds no prompt"),
-        ("p.txt", b"a\ncaf\xe9 b", "line 2.*UTF-8"),
+        ("p.txt", b"a\ncaf\xe9 b", "not valid UTF-8.*caf"),
         ("p.txt", b"PK\x03\x04\0\0", "binary"),
-        ("p.csv", b"id,prompt\n1,a", "table"),
+        ("p.csv", b"id,text\n1,a", 'line 2: the record has no "prompt"'),
         ("p.jsonl", b'{"prompt": "a"}\n{"text": "b"}', 'line 2: the record has no "prompt"'),
         ("p.txt", None, "cannot be read"),
     ],

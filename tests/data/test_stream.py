@@ -3,13 +3,14 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mdlm.config.command import CONF
 from mdlm.config.instantiate import instantiate
 from mdlm.data import Corpus, Files, Phased, Source, random_corpus
-from mdlm.data.permutation import epoch_order
+from mdlm.data.source import permuted
 from mdlm.errors import UserError
 from mdlm.rows import Rows
 from mdlm.vocabulary import Vocabulary
@@ -30,8 +31,6 @@ def numbered(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def slm388():
-    import yaml
-
     return instantiate(yaml.safe_load((CONF / "curriculum/slm388.yaml").read_text()), "curriculum")
 
 
@@ -58,16 +57,15 @@ seeds = st.integers(0, 2**64 - 1)
 
 @given(st.integers(1, 700), seeds)
 def test_the_permutation_is_one(size, seed):
-    assert sorted(epoch_order(size, seed, "a", 0)) == list(range(size))
+    assert sorted(permuted(index, size, seed, "a", 0) for index in range(size)) == list(range(size))
 
 
 def test_the_permutation_looks_uniform():
     counts = np.zeros((6, 6))
     for epoch in range(3000):
-        counts[range(6), list(epoch_order(6, 0, "a", epoch))] += 1
+        counts[range(6), [permuted(index, 6, 0, "a", epoch) for index in range(6)]] += 1
     assert np.abs(counts - 500).max() < 4 * np.sqrt(500)
-    order = epoch_order(10**12, 0, "a", 0)
-    values = [order[index] for index in range(2000)]
+    values = [permuted(index, 10**12, 0, "a", 0) for index in range(2000)]
     assert abs(np.corrcoef(values[1:], values[:-1])[0, 1]) < 0.08 and abs(np.mean(values) / 1e12 - 0.5) < 0.03
 
 
@@ -119,7 +117,7 @@ def test_running_shares_stay_within_a_row_of_the_weights(stream_of, weights, bat
     stream = stream_of(
         weighted(**{f"s{n}": weight for n, weight in enumerate(weights)}), batch_size=batch_size
     )
-    counts = np.cumsum([list(stream.shares(step).values()) for step in range(1, 301)], axis=0) * batch_size
+    counts = np.cumsum([list(stream.weights(step).values()) for step in range(1, 301)], axis=0) * batch_size
     quotas = np.outer(np.arange(1, 301), weights) * batch_size / sum(weights)
     # A quota that is a whole number can round to either side of itself.
     assert np.all(np.abs(counts - quotas) < np.where(quotas % 1 == 0, 1.001, 1))
@@ -133,7 +131,7 @@ def test_running_shares_follow_ramps_between_very_uneven_weights(stream_of, seed
     ramps = zip(itertools.pairwise(knots), named[1:], strict=True)
     phases = [{"after": after, "ramp_until": until, "weights": weights} for (after, until), weights in ramps]
     stream = stream_of(weighted(**named[0]), Phased(phases), steps=8000, batch_size=1)
-    given = np.array([list(stream.shares(step).values()) for step in range(1, 8001)])
+    given = np.array([list(stream.weights(step).values()) for step in range(1, 8001)])
     wanted = np.column_stack([np.interp(np.arange(1, 8001), knots, column) for column in shares.T])
     assert given.min() >= 0 and np.abs(np.cumsum(given - wanted, axis=0)).max() < 1
 
@@ -146,7 +144,7 @@ def test_slm388_follows_torchdiffs_table(stream_of, slm388, batch_size):
     sizes = np.where(steps > 7500, max(1, batch_size // 2), batch_size)
     sft = 0.08 * np.clip((steps - 2500) / 4000, 0, 1)
     wanted = np.column_stack([np.outer(1 - sft, list(domains.values())), sft]) * sizes[:, None]
-    given = np.array([list(stream.shares(step).values()) for step in steps]) * sizes[:, None]
+    given = np.array([list(stream.weights(step).values()) for step in steps]) * sizes[:, None]
     assert given.min() >= 0 and not given[:2500, -1].any()
     assert np.abs(np.cumsum(given - wanted, axis=0)).max() < 1
     assert (
@@ -160,7 +158,7 @@ def test_shares_are_those_of_the_rows(numbered, stream_of):
     stream = stream_of(numbered, batch_size=7)
     for step in range(1, 11):
         counts = np.bincount(batch(stream, step).tokens[:, 0] // 10_000, minlength=4)
-        assert list(stream.shares(step).values()) == (counts / 7).tolist()
+        assert list(stream.weights(step).values()) == (counts / 7).tolist()
 
 
 def test_a_longer_run_keeps_its_past(numbered, stream_of):
@@ -180,7 +178,7 @@ def test_sizes_ramp_by_doubling(numbered, stream_of):
 
 @pytest.mark.parametrize("epochs", [1, Fraction(5, 2)])
 def test_epochs_give_the_length_under_a_curriculum(write, stream_of, epochs):
-    corpus = Files(str(write("a.txt", "x" * 3555))).open()
+    corpus = Files(str(write("a.txt", "x" * 3555)), allow_overlap=True).open()
     stream = stream_of(corpus, Phased([{"after": 0.5, "seq_len": 32}]), steps=None, epochs=float(epochs))
     assert corpus.sources["general"].tokens == 3200
     assert 0 <= stream.tokens(stream.steps) - 3200 * epochs < 4 * 32
@@ -199,7 +197,7 @@ def test_epochs_give_the_length_under_a_curriculum(write, stream_of, epochs):
         ([{"weights": {"a": -1}}], r"weights\.a=-1"),
         ([{"weights": {"a": 3}}], "more than 1"),
         ([{"weights": dict.fromkeys("abcd", 0)}], "No source has any weight"),
-        ([{"seq_len": 2000}], "fewer than one row of 2,000"),
+        ([{"seq_len": 2000}], "fewer than one sequence of 2,000"),
     ],
 )
 def test_an_impossible_curriculum_is_refused(numbered, stream_of, phases, message):
@@ -210,7 +208,7 @@ def test_an_impossible_curriculum_is_refused(numbered, stream_of, phases, messag
 def test_warnings(numbered, stream_of, slm388):
     assert stream_of(numbered).warnings() == []
     found = " ".join(stream_of(numbered, slm388, steps=170).warnings())
-    assert "sees d 32 times" in found and "gives sft a share" in found and "sees a " not in found
+    assert "sees d 32 times" in found and "gives sft a weight" in found and "sees a " not in found
 
 
 def test_a_users_own_source(stream_of):
@@ -232,9 +230,9 @@ def test_a_users_own_source(stream_of):
         batch(stream(9), 1)
 
 
-def test_the_plan_has_one_line_for_stages_that_do_not_differ(numbered, stream_of, slm388):
+def test_the_plan_has_one_line_for_segments_that_do_not_differ(numbered, stream_of, slm388):
     lines = stream_of(numbered, slm388, steps=85).describe().splitlines()
-    assert lines[:2] == ["steps 1 to 75: 4 rows of 16", "steps 76 to 85: 2 rows of 32"]
+    assert lines[:2] == ["steps 1 to 75: 4 sequences of 16", "steps 76 to 85: 2 sequences of 32"]
 
 
 @pytest.mark.parametrize("phase", [{"after": "soon"}, {"seq_len": "double"}, {"batch_size": 0}])

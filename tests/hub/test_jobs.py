@@ -23,7 +23,7 @@ from mdlm.cloud import machines, runner
 from mdlm.cloud.modules import own_code
 from mdlm.config.command import compose
 from mdlm.config.overrides import TRAIN_LITERAL_KEYS
-from mdlm.data.preparation import prepare
+from mdlm.data.prepare import prepare
 from mdlm.errors import UserError
 from mdlm.training.dry_run import Peak
 from tests.hub.loopback import DROP, DROP_ANSWER, TOKEN, Repo, contents_of

@@ -115,11 +115,11 @@ def with_label(label):
 @pytest.mark.parametrize(
     ("which", "content", "message"),
     [
-        (0, idx(IMAGES)[:-1], " is truncated: it has 735 of the 736 bytes"),
-        (0, idx(IMAGES)[:9], " is truncated: it ends inside its header"),
+        (0, idx(IMAGES)[:-1], " is truncated or damaged: it does not have the 720 bytes"),
+        (0, idx(IMAGES)[:9], " is truncated or damaged: it ends inside its header"),
         (0, b"", " is truncated"),
         (0, gzip.compress(idx(IMAGES))[:-20], " is truncated or damaged"),
-        (0, idx(IMAGES) + b"\0", " is damaged: it goes on past"),
+        (0, idx(IMAGES) + b"\0", " is truncated or damaged: it does not have the 720 bytes"),
         (0, idx(LABELS), " is not an IDX file of images"),
         (0, b"<html>Not found</html>", " is not an IDX file of images"),
         (0, idx(IMAGES[:0]), " is empty"),
@@ -142,7 +142,7 @@ def test_a_bad_parquet_file_is_refused_by_name(tmp_path):
     colour = np.arange(36, dtype=np.uint8).reshape(3, 4, 3)
     files = {
         " is truncated or not Parquet": parquet(IMAGES, LABELS)[:-9],
-        " has no column label or labels, only image, digit": parquet(IMAGES, LABELS, column="digit"),
+        " needs the columns image and label, and has image, digit": parquet(IMAGES, LABELS, column="digit"),
         ": image 42 has the label -1": parquet(IMAGES, with_label(-1)),
         ": image 3 has the label 2, out of the range 0 to 1": parquet(IMAGES, LABELS, classes=2),
         ", row 2: the label is None": parquet(IMAGES[:2], [0, None]),

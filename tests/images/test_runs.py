@@ -245,7 +245,7 @@ def test_a_mistake_in_sampling_is_named(run, tmp_path, mistake, message):
 
 def test_a_mistake_in_training_or_scoring_is_named(run, data, tmp_path):
     mistakes = {
-        "make a row of 13 tokens, not 16": keys(data, "trainer.seq_len=16"),
+        "make a sequence of 13 tokens, not 16": keys(data, "trainer.seq_len=16"),
         "multiple of 16": keys(data, "model.dim=24", "model.heads=4"),
         "in 4 bins.* the data is .* in 8 bins": keys(data, f"init_from={run}", "data.bins=8"),
         "reads images, and the data is not": ["model=mnist"],

@@ -153,7 +153,7 @@ def test_sixty_four_gpus_are_planned_with_no_gpu_and_no_download(tmp_path, monke
         "64 × A100",
         "shard 64",
         "89,128,960,000 tokens",
-        "256 rows of 4,096",
+        "256 sequences of 4,096",
         "holds 80.0 GiB",
         "40% MFU",
         "fineweb-edu 3.99",  # epochs: 46.5% of all but the 3.3B tokens of chat, over the stand-in's 10B

@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mdlm.data import Files
-from mdlm.data.overlap import WINDOW, HeldOutText
-from mdlm.data.preparation import prepare
+from mdlm.data.holdout import WINDOW, HeldOutText
+from mdlm.data.prepare import prepare
 from mdlm.errors import UserError
+from mdlm.tracking import read_metrics
+from tests.toys import train
 
 
 def prose(seed, length):
@@ -33,15 +35,15 @@ def test_a_copy_of_the_validation_file_is_refused_or_left_out(write, tmp_path, i
     for name in "train", "val":
         write(f"in/{name}.txt", prose(0, 500))
     files = Files(str(tmp_path / "in"))
-    with pytest.raises(UserError, match=r"nothing to train on.*copy: train\.txt \(of val\.txt\)"):
+    with pytest.raises(UserError, match="100% of the source general is also validation data"):
         files.open()
     with pytest.raises(UserError, match="also validation data"):
         Files(
             str(write("crlf.txt", prose(0, 500).replace("\n", "\r\n"))), str(tmp_path / "in/val.txt")
         ).open()
     assert Files(files.path, allow_overlap=True).open().sources["general"].tokens == 501
-    write("in/other.txt", prose(1, 500))
-    assert text_of(ids_of(files.open().sources["general"])) == prose(1, 500)
+    write("in/other.txt", prose(1, 900))
+    assert text_of(ids_of(files.open().sources["general"])) == prose(1, 900)
 
 
 @pytest.mark.parametrize("copy", [prose(0, 9000), "Preface. " + prose(0, 9000)], ids=["same", "edited"])
@@ -69,17 +71,52 @@ def test_records_of_any_length_are_kept_out_of_every_batch(write, stream_of, key
     size = corpus.sources["general"].count(32)
     rows = stream_of(corpus, seq_len=32, batch_size=size).rows(1, range(size))
     assert sorted(text_of(rows.tokens[rows.loss_mask])) == sorted("".join(own))
-    assert "repeat validation text, and are not scored" in corpus.describe()
+    assert "repeats validation data, and is not learnt" in corpus.describe()
 
 
 def test_conversations_of_the_validation_data_are_left_out(write, ids_of):
     chats = [{"prompt": "Count", "completion": f"<{number}>"} for number in range(10)]
     corpus = Files(str(write("a.jsonl", chats)), str(write("b.json", chats[3:5]))).open()
     assert text_of(ids_of(corpus.sources["sft"], 256)).replace(" ", "") == "<0><1><2><5><6><7><8><9>"
-    assert "2 conversations of the validation data, left out" in corpus.describe()
+    assert "about 20% repeats validation data" in corpus.describe()
 
 
-def test_data_that_is_all_repeats_is_trained_on_and_the_plan_says_what_validation_measures(write, ids_of):
-    corpus = Files(str(write("a.jsonl", [{"text": "A hen found a key."}] * 50))).open()
-    assert len(ids_of(corpus.sources["general"])) == corpus.sources["general"].tokens
-    assert "validation measures recall" in corpus.describe()
+@pytest.mark.parametrize(
+    "layout", [lambda text: {"text": text}, lambda text: {"prompt": "?", "completion": text}]
+)
+def test_a_source_that_was_copied_many_times_holds_out_a_shorter_end_and_learns_the_rest(
+    write, ids_of, layout
+):
+    texts = [f"<{prose(number, 200)}>" for number in range(40)]
+    corpus = Files(str(write("a.jsonl", list(map(layout, texts)) * 12))).open()
+    (source,) = corpus.sources.values()
+    trained = text_of(ids_of(source, 512))
+    held_out = text_of(ids_of(corpus.validation, 512))
+    assert [text in trained for text in texts[:33]] == [True] * 33
+    assert len(held_out) > 1000 and not any(text in trained for text in texts if text in held_out)
+    assert "only its last 1.2% is held out" in corpus.describe()
+
+
+def test_a_source_with_nothing_but_repeats_is_all_trained_on_and_gives_no_validation_data(
+    write, tmp_path, ids_of
+):
+    write("in/facts/a.jsonl", [{"text": "A hen found a key."}] * 50)
+    write("in/book/a.txt", prose(0, 999))
+    corpus = Files(str(tmp_path / "in")).open()
+    assert text_of(ids_of(corpus.sources["facts"])) == "A hen found a key." * 50
+    assert text_of(ids_of(corpus.validation)) == prose(0, 999)[900:]
+    assert "facts mostly repeats itself, so none of it is held out" in corpus.describe()
+
+
+@pytest.mark.slow
+def test_a_run_with_nothing_to_hold_out_finishes_and_reports_no_validation_figure(write, tmp_path):
+    data = f"data.path={write('a.txt', 'abc' * 999)}"
+    assert train(tmp_path / "run", data, "trainer.steps=1") == {
+        "nelbo": None,
+        "finished": True,
+        "stopped_by": None,
+    }
+    assert [
+        key for record in read_metrics(tmp_path / "run") for key in record if key.startswith("val/")
+    ] == []
+    assert (tmp_path / "run/model/model.safetensors").exists()

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mdlm.data import Files, document_source
+from mdlm.data import Files, token_source
 from mdlm.errors import UserError
 
 DOCUMENTS = ["a", "bbbbbbb", "cccccccccc", "dd"]
@@ -18,7 +18,7 @@ def texts(rows):
 
 @pytest.mark.parametrize("scanned", [1, 2, 5, 2**22])
 def test_each_token_is_in_one_row_with_its_own_document_alone(write, monkeypatch, scanned):
-    monkeypatch.setattr(document_source, "_SCANNED", scanned)
+    monkeypatch.setattr(token_source, "_SCANNED", scanned)
     indexed = write("a.jsonl", [{"text": text} for text in DOCUMENTS])
     marked = write("a.bin", np.array([id for text in DOCUMENTS for id in (*text.encode(), 256)], "u2"))
     for path in (indexed, marked):
