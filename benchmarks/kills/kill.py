@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from mdlm.tracking import read_metrics
+from mdlm.checkpoint.folders import UNFINISHED
+from mdlm.core.metrics import read_metrics
 
 KEYS = """model.dim=32 model.layers=2 model.heads=2 model.ff_dim=64 trainer.seq_len=32 trainer.batch_size=6
     trainer.log_every=1 trainer.eval_every=7 trainer.eval_tokens=256 trainer.prompts=[] trainer.ema_decay=0.9
@@ -33,7 +34,7 @@ def finish(process: psutil.Popen) -> None:
 
 
 def kill_once(process: psutil.Popen, run_dir: Path, chance: random.Random) -> bool:
-    """Let the run get a few steps further, then kill it. Returns whether that tore a save."""
+    """Let the run get a few steps further, then kill it. Return whether that interrupted a save or a deletion."""
     target = len(read_metrics(run_dir)) + chance.randint(1, 4)
     while len(read_metrics(run_dir)) < target:
         assert process.poll() is None, (
@@ -46,15 +47,19 @@ def kill_once(process: psutil.Popen, run_dir: Path, chance: random.Random) -> bo
     process.communicate(timeout=10)  # returns once no process holds the pipe
     psutil.wait_procs(ranks, timeout=0.5)  # a dying process closes its files first
     assert all(not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE for rank in ranks)
-    return any(run_dir.glob("checkpoints/.step_*"))
+    return any(run_dir.glob(f"checkpoints/*/{UNFINISHED}"))
 
 
 def compare(folder: Path, processes: int, kills: int, seed: int = 0) -> int:
-    """Raises unless both runs end the same. Returns how many kills landed inside a save."""
-    steps, chance, runs = 8 * kills + 10, random.Random(seed), (folder / "unbroken", folder / "killed")
-    finish(start(runs[0], processes, steps))
-    torn = sum(kill_once(start(runs[1], processes, steps), runs[1], chance) for _ in range(kills))
-    finish(start(runs[1], processes, steps))
+    """Raise unless both runs end the same. Return how many kills landed inside a save."""
+    steps = 8 * kills + 10
+    chance = random.Random(seed)
+    unbroken = folder / "unbroken"
+    killed = folder / "killed"
+    runs = (unbroken, killed)
+    finish(start(unbroken, processes, steps))
+    torn = sum(kill_once(start(killed, processes, steps), killed, chance) for _ in range(kills))
+    finish(start(killed, processes, steps))
     weights = [(run / "model" / "model.safetensors").read_bytes() for run in runs]
     assert weights[0] == weights[1], "the weights differ"
     logs = [

@@ -10,7 +10,6 @@ import statistics
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -112,9 +111,7 @@ def save() -> None:
         trainer = build_trainer(spec, world, plan)
         batches = trainer.loader.batches(1)
         description = Description(model_config(spec), None, {}, [])
-        saver = CheckpointSaver(
-            Path(root), [], spec.save, trainer.state, description, lambda: None, nullcontext
-        )
+        saver = CheckpointSaver(Path(root), [], spec.save, trainer.state, description)
         times: dict[str, list[tuple[float, float]]] = {"none": [], "synchronous": [], "background": []}
         for turn in range(4):
             for index, kind in enumerate(times):

@@ -24,7 +24,8 @@ from mdlm.tracking import read_metrics
 from mdlm.training.resolve import resolve
 from mdlm.training.spec import make_spec
 
-MODEL, HOME = "HuggingFaceTB/SmolLM2-135M", Path(__file__).parent
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+HOME = Path(__file__).parent
 KEYS = f"""init_from={MODEL} optimizer=adamw optimizer.lr=2e-4 lr_schedule.warmup_steps=8 trainer.steps=80
     trainer.batch_size=4 trainer.seq_len=64 trainer.log_every=1 trainer.eval_every=10 trainer.eval_tokens=1024
     trainer.eval_draws=2 trainer.prompts=[] save.best=false hardware=cpu hardware.precision=fp32
@@ -63,10 +64,12 @@ def plot(results):
 @torch.no_grad()
 def measure(keys, run_dir):
     spec = make_spec(resolve(compose("train", keys), keys).config)
-    trainer, corpus = spec.trainer, spec.corpus
+    trainer = spec.trainer
+    corpus = spec.corpus
 
     def validation(lm):
-        estimator, world = lm.estimator(trainer.eval_draws, seed=0), DistContext(torch.device("cpu"))
+        estimator = lm.estimator(trainer.eval_draws, seed=0)
+        world = DistContext(torch.device("cpu"))
         return Validation(estimator, corpus.validation, trainer.seq_len, trainer.eval_tokens, 8, world)
 
     causal = mdlm.load(MODEL, "cpu")

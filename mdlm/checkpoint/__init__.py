@@ -1,1 +1,1 @@
-"""What is stored on disk: models, checkpoints and run folders. Safetensors and JSON only, never a pickle."""
+"""The stored format of models and checkpoints, and saving, loading and resuming. Nothing is ever pickled."""

@@ -4,12 +4,10 @@ import dataclasses
 import json
 import pkgutil
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -20,16 +18,16 @@ from mdlm.config.migrate import migrate
 from mdlm.core.outputs import read_versioned, write_versioned, write_whole
 from mdlm.core.pixels import ImageFormat
 from mdlm.data import Tokenizer, load_tokenizer
-from mdlm.data.decoding import first_bytes
 from mdlm.diffusion import Factorization, NextToken
 from mdlm.errors import Count, Natural, UserError
 from mdlm.models import Denoiser
 from mdlm.vocabulary import Vocabulary
 
 CONFIG = "config.json"
-_FORMAT, _VERSION = "mdlm-model", 1
-_FILE_BYTES = 4 * 2**30
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
 TRANSFORMER = "mdlm.models.Transformer"
+_FORMAT = ("mdlm-model", 1)
 # An export's config.json serves transformers too, which may add to it when it saves the model again.
 _KEYS_OF_TRANSFORMERS = ("model_type", "architectures", "auto_map", "dtype", "transformers_version")
 
@@ -56,26 +54,19 @@ class ModelConfig:
         content = dataclasses.asdict(self) | for_transformers
         if self.trained_length is None:
             del content["trained_length"]
-        write_versioned(folder / CONFIG, _FORMAT, _VERSION, content)
-
-    @staticmethod
-    def is_in(folder: Path) -> bool:
-        with suppress(UserError):
-            return bool(ModelConfig.read(folder))
-        return False
+        write_versioned(folder / CONFIG, *_FORMAT, content)
 
     @staticmethod
     def read(folder: Path) -> "ModelConfig":
-        content = read_versioned(folder / CONFIG, _FORMAT, _VERSION)
+        content = read_versioned(folder / CONFIG, *_FORMAT)
         content = {key: value for key, value in content.items() if key not in _KEYS_OF_TRANSFORMERS}
         try:
-            # The two recipes stay plain data here: nothing that a file names is imported before `vet`.
-            recipes: dict[str, Any] = {
-                key: migrate(dict(content.pop(key))) for key in ("model", "factorization")
-            }
+            # These two stay plain data: nothing that a file names is imported before `vet`.
+            model = migrate(dict(content.pop("model")))
+            factorization = migrate(dict(content.pop("factorization")))
             if _names_code(content):
                 raise ValueError("_target_ is out of place")
-            return ModelConfig(**recipes, **checked(ModelConfig, content))
+            return ModelConfig(model, factorization, **checked(ModelConfig, content))
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{folder / CONFIG} is damaged: {error} Restore it from a copy.") from None
 
@@ -93,13 +84,12 @@ class ModelConfig:
 
     def vet(self, folder: Path) -> None:
         """Refuse a config that names anything but this package's own networks and factorizations."""
-        for recipe, kind in ((self.model, Denoiser), (self.factorization, Factorization)):
-            if not _is_own(recipe, kind):
-                name = recipe.get("_target_")
-                raise UserError(
-                    f"{folder / CONFIG} names code that is not one of mdlm's own classes ({name}), and loading "
-                    "would run it. If you trust its author, pass trust_code=true."
-                )
+        if self.needs_trust:
+            name = (self.factorization if self.has_own_network else self.model).get("_target_")
+            raise UserError(
+                f"{folder / CONFIG} names code that is not one of mdlm's own classes ({name}), and loading "
+                "would run it. If you trust its author, pass trust_code=true."
+            )
 
 
 @dataclass(frozen=True)
@@ -112,28 +102,19 @@ class StoredModel:
     trained_length: int | None = None
 
 
-def recipe_of(factorization: Factorization) -> dict[str, Any]:
-    kind = type(factorization)
-    module = "mdlm.diffusion" if kind.__module__.startswith("mdlm.diffusion") else kind.__module__
-    return {"_target_": f"{module}.{kind.__qualname__}", **vars(factorization)}
-
-
-def read_tokenizer(folder: Path) -> Tokenizer | None:
-    if not ModelConfig.read(folder).has_tokenizer:
-        return None
-    if not (folder / "tokenizer.json").exists():
-        raise UserError(f"{folder} lacks the model's tokenizer.json. Copy the whole folder again.")
-    return load_tokenizer(str(folder))
-
-
-def check_weights_are_there(folder: Path) -> None:
-    files = tensors.weight_files(folder)
-    if not files:
-        raise UserError(
-            f"{folder} holds no weights: it has no .safetensors file. Copy the whole folder again."
-        )
-    for file in files:
-        first_bytes(file)  # refuses the pointers that a clone without Git LFS leaves
+def load_model(folder: Path, device: torch.device | str = "cpu", trust_code: bool = False) -> StoredModel:
+    config = ModelConfig.read(folder)
+    if not trust_code:
+        config.vet(folder)
+    recipe = environment.restore_references(config.model) if config.needs_trust else config.model
+    model = meta_model(recipe, config.vocabulary)
+    factorization = instantiate(config.factorization, "factorization")
+    check_shift(model, factorization)
+    tensors.check_fit(folder, dict(model.named_parameters()))
+    tokenizer = read_tokenizer(folder)
+    model.to_empty(device=device).eval()
+    tensors.read(folder, dict(model.named_parameters()))
+    return StoredModel(model, factorization, tokenizer, config.context, config.step, config.trained_length)
 
 
 def meta_model(model: dict[str, Any], vocabulary: Vocabulary) -> Denoiser:
@@ -145,6 +126,21 @@ def meta_model(model: dict[str, Any], vocabulary: Vocabulary) -> Denoiser:
     return built
 
 
+def read_tokenizer(folder: Path) -> Tokenizer | None:
+    if not ModelConfig.read(folder).has_tokenizer:
+        return None
+    if not (folder / "tokenizer.json").exists():
+        raise UserError(f"{folder} lacks the model's tokenizer.json. Copy the whole folder again.")
+    return load_tokenizer(str(folder))
+
+
+def recipe_of(factorization: Factorization) -> dict[str, Any]:
+    """Return the config that builds `factorization` again."""
+    kind = type(factorization)
+    module = "mdlm.diffusion" if kind.__module__.startswith("mdlm.diffusion") else kind.__module__
+    return {"_target_": f"{module}.{kind.__qualname__}", **vars(factorization)}
+
+
 def check_shift(model: Denoiser, factorization: Factorization) -> None:
     if getattr(model, "shift", False) and isinstance(factorization, NextToken):
         raise UserError(
@@ -153,52 +149,26 @@ def check_shift(model: Denoiser, factorization: Factorization) -> None:
         )
 
 
-def load_model(folder: Path, device: torch.device | str = "cpu", trust_code: bool = False) -> StoredModel:
-    config = ModelConfig.read(folder)
-    if not trust_code:
-        config.vet(folder)
-    check_weights_are_there(folder)
-    recipe = (
-        environment.restore_references(config.model) if trust_code and config.needs_trust else config.model
-    )
-    model, tokenizer = meta_model(recipe, config.vocabulary), read_tokenizer(folder)
-    factorization = instantiate(config.factorization, "factorization")
-    check_shift(model, factorization)
-    tensors.check_fit(folder, dict(model.named_parameters()))
-    model.to_empty(device=device).eval()
-    tensors.read(folder, dict(model.named_parameters()))
-    return StoredModel(model, factorization, tokenizer, config.context, config.step, config.trained_length)
-
-
-def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]], file_bytes: int = _FILE_BYTES) -> None:
-    """Write whole tensors as they arrive: one model.safetensors, or numbered files and an index if large."""
+def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]], file_bytes: int = 4 * 2**30) -> None:
+    """Write whole tensors as they arrive: to model.safetensors, or past `file_bytes` to numbered files."""
     pending: dict[str, Tensor] = {}
     index: dict[str, str] = {}
 
-    def flush(name: str) -> None:
-        try:
-            safetensors.torch.save_file(pending, folder / name, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:  # how it reports a full disk
-            raise OSError(str(error).rpartition("error: ")[2]) from None
-        with suppress(OSError):  # the library leaves it readable by its owner alone
-            (folder / name).chmod(folder.stat().st_mode & 0o666)
-        index.update(dict.fromkeys(pending, name))
+    def flush() -> None:
+        file = f"model-{len(set(index.values())) + 1:05}.safetensors"
+        tensors.write_file(folder / file, pending)
+        index.update(dict.fromkeys(pending, file))
         pending.clear()
-
-    def numbered() -> str:
-        return f"model-{len(set(index.values())) + 1:05}.safetensors"
 
     for name, tensor in weights:
         if pending and sum(held.nbytes for held in pending.values()) + tensor.nbytes > file_bytes:
-            flush(numbered())
-        pending[name] = tensor.detach().cpu().contiguous()
-    if not index:
-        flush("model.safetensors")
-        return
-    flush(numbered())
-    write_whole(
-        folder / "model.safetensors.index.json", json.dumps({"metadata": {}, "weight_map": index}, indent=2)
-    )
+            flush()
+        pending[name] = tensor.detach().cpu()
+    if index:
+        flush()
+        write_whole(folder / WEIGHT_INDEX, json.dumps({"metadata": {}, "weight_map": index}, indent=2))
+    else:
+        tensors.write_file(folder / WEIGHTS, pending)
 
 
 def _names_code(value: Any) -> bool:
@@ -206,8 +176,10 @@ def _names_code(value: Any) -> bool:
 
 
 def _is_own(recipe: dict[str, Any], kind: type) -> bool:
+    """Return whether `recipe` builds a subclass of `kind` from the package of `kind`, and nothing else."""
     name = str(recipe.get("_target_"))
-    if _names_code(list(recipe.values())) or not name.startswith(kind.__module__.rpartition(".")[0] + "."):
+    package = kind.__module__.rpartition(".")[0]
+    if _names_code(list(recipe.values())) or not name.startswith(f"{package}."):
         return False
     try:
         target = pkgutil.resolve_name(name)

@@ -1,14 +1,12 @@
-"""Which checkpoint a run continues from, and whether it may."""
+"""Which checkpoint a run continues from, and whether its settings allow that."""
 
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mdlm.checkpoint import folders
-from mdlm.checkpoint.checksums import set_aside
-from mdlm.checkpoint.folders import STEPS
-from mdlm.core.outputs import NewerFormat
+from mdlm.checkpoint.checksums import find_damage, set_aside
+from mdlm.checkpoint.folders import MANIFEST, STEPS, Manifest, step_of
 from mdlm.errors import UserError
 from mdlm.parallel.world import DistContext
 
@@ -16,16 +14,14 @@ log = logging.getLogger(__name__)
 
 
 def newest_whole(candidates: list[Path], world: DistContext) -> Path | None:
-    """The first of `candidates` in which every file is as it was written. The ranks share the reading."""
+    """Return the first of `candidates` that passes its checksums. The ranks share the reading."""
     for folder in candidates:
-        try:
-            manifest = folders.Manifest.read(folder)
-            damage = manifest.damage(folder, list(manifest.files)[world.rank :: world.size])
-        except NewerFormat:
-            raise
-        except UserError:
-            damage = f"{folders.MANIFEST} cannot be read"
-        if not (damage := next(filter(None, world.gather(damage)), None)):
+        if manifest := Manifest.try_read(folder):
+            damage = find_damage(folder, dict(list(manifest.files.items())[world.rank :: world.size]))
+        else:
+            damage = f"{MANIFEST} cannot be read"
+        damage = next(filter(None, world.gather(damage)), None)
+        if not damage:
             return folder
         if folder == candidates[-1]:
             raise UserError(
@@ -37,14 +33,14 @@ def newest_whole(candidates: list[Path], world: DistContext) -> Path | None:
 
 
 def set_aside_after(own: list[Path], step: int) -> None:
-    """Newer checkpoints than the one resumed are damaged ones. Keep their files, out of the way."""
+    """Rename the checkpoints after the resumed step. They were passed over, so they are damaged."""
     for folder in own:
-        if folders.step_of(folder) > step:
+        if step_of(folder) > step:
             set_aside(folder, "damaged")
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """The settings that differ. A longer run is no change, and nor is a key that only one side has."""
+    """Describe the settings that differ. A longer run is no change, and nor is a key that only one side has."""
     changed = {
         key: f"{before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]
     }
@@ -61,18 +57,14 @@ def refuse_changes(
     folder: Path | str,
     places: str = "run_dir (and save.dir)",
 ) -> None:
-    def is_allowed(key: str) -> bool:
-        return (
-            allowed
-            if isinstance(allowed, bool)
-            else any(f"{key}.".startswith(f"{name}.") for name in allowed)
-        )
-
-    if refused := [key for key in changed if not is_allowed(key)]:
+    """Refuse the changes that `allow_changes`, a flag or a list of keys and groups, does not cover."""
+    if allowed is True:
+        return
+    prefixes = tuple(f"{name}." for name in allowed or [])
+    if refused := [key for key in changed if not f"{key}.".startswith(prefixes)]:
+        listed = "".join(f"\n  {key}: {changed[key]}" for key in refused)
         names = ",".join(dict.fromkeys(key.removesuffix("._target_") for key in refused))
         raise UserError(
-            f"{folder} was trained with other settings:"
-            + "".join(f"\n  {key}: {changed[key]}" for key in refused)
-            + f"\nPut them back, name a new {places}, "
-            + f"or continue with the changes: 'allow_changes=[{names}]'."
+            f"{folder} was trained with other settings:{listed}\nPut them back, name a new {places}, "
+            f"or continue with the changes: 'allow_changes=[{names}]'."
         )

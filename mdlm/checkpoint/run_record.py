@@ -6,15 +6,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pydantic
-
 from mdlm.checkpoint import folders
 from mdlm.config.stored import RUN_RECORD, read_config, restore_group
-from mdlm.core.outputs import NewerFormat, read_versioned, write_versioned
+from mdlm.core.outputs import read_versioned, write_versioned
 from mdlm.errors import UserError
 
-_FORMAT, _VERSION = "mdlm-run", 1
 OWNER = ".owner.json"  # in a save.dir
+_FORMAT = ("mdlm-run", 1)
 _SAVED_IN = ".saved_in"  # release 0.1.0 noted its checkpoints' absolute path there
 
 
@@ -29,23 +27,20 @@ class RunRecord:
         path = run_dir / RUN_RECORD
         if not path.exists():
             return RunRecord()
-        content = read_versioned(path, _FORMAT, _VERSION)
-        try:
-            record = pydantic.TypeAdapter(RunRecord).validate_python(content)
-        except pydantic.ValidationError:
-            raise UserError(f"{path} is damaged. Restore it from a copy.") from None
+        record = read_versioned(path, *_FORMAT, RunRecord)
         record.has_saved |= (run_dir / _SAVED_IN).exists()
         return record
 
     def write(self, run_dir: Path) -> None:
-        write_versioned(run_dir / RUN_RECORD, _FORMAT, _VERSION, asdict(self))
+        write_versioned(run_dir / RUN_RECORD, *_FORMAT, asdict(self))
 
     def working_folders(self, run_dir: Path) -> list[Path]:
         """Return the folders from which the run's relative paths may have been meant, the likeliest first."""
         found = [Path(start["cwd"]) for start in reversed(self.starts) if start.get("cwd")]
-        typed, here = Path(str(read_config(run_dir).get("run_dir"))).parts, run_dir.absolute().parts
+        typed = Path(str(read_config(run_dir).get("run_dir"))).parts
+        here = run_dir.absolute().parts
         if typed and here[-len(typed) :] == typed and len(here) > len(typed):
-            found.insert(0, Path(*here[: -len(typed)]))  # it holds if the project was moved as a whole
+            found.insert(0, Path(*here[: -len(typed)]))  # right even if the project was moved as a whole
         return found
 
 
@@ -63,10 +58,11 @@ def checkpoint_root(run_dir: Path) -> Path:
 
 def own_checkpoints(run_dir: Path, root: Path) -> list[Path]:
     """Return those under `root` that the run in `run_dir` wrote, newest first, with any whose manifest is damaged."""
-    record, found = RunRecord.read(run_dir), folders.finished(root)
+    record = RunRecord.read(run_dir)
     if not record.starts:
         return []
-    if record.id is None:
+    found = folders.finished(root)
+    if record.id is None:  # release 0.1.0 stored no id, so the place and the seed must tell
         is_inside = root.resolve().is_relative_to(run_dir.resolve())
         is_taken = (root / OWNER).exists() or setting(found, "seed") != read_config(run_dir).get("seed")
         return found if is_inside or not is_taken else []
@@ -92,10 +88,6 @@ def checkpoints_of(path: Path) -> list[Path]:
 def setting(checkpoints: list[Path], key: str) -> Any:
     """Return a setting of the first of `checkpoints` whose manifest can be read."""
     for folder in checkpoints:
-        try:
-            return folders.Manifest.read(folder).settings.get(key)
-        except NewerFormat:
-            raise
-        except UserError:
-            continue
+        if manifest := folders.Manifest.try_read(folder):
+            return manifest.settings.get(key)
     return None

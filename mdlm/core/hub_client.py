@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _TRIES = 7  # over two minutes
-_SILENCE = 300  # seconds; the client itself would wait for ever
-_PASSING = (408, 409, 412, 429)  # with every 5xx; 412 is a commit that another one overtook
+_TIMEOUT = 300  # seconds; the client itself would wait for ever
+_TRANSIENT = (408, 409, 412, 429)  # with every 5xx; 412 is a commit that another one overtook
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 _FIXES = {401: _LOG_IN, 403: _LOG_IN, 404: "Check the name, and that your token may read it."}
 _OVER_QUOTA = re.compile(r"storage|quota", re.IGNORECASE)
@@ -34,15 +34,15 @@ class Unreachable(HubError):
     """Every try failed, for a reason that may pass."""
 
 
-class _Passing(Unreachable):
-    def __init__(self, message: str, is_rate_limit: bool = False, asked: int = 0) -> None:
+class _Transient(Unreachable):
+    def __init__(self, message: str, is_rate_limit: bool = False, retry_after: int = 0) -> None:
         super().__init__(message)
         self.is_rate_limit = is_rate_limit
-        self.asked = asked  # the seconds that the Hub asks to wait
+        self.retry_after = retry_after  # seconds
 
 
 def is_repo_id(name: str, needs_owner: bool = True) -> bool:
-    """The oldest models, such as gpt2, also go by their name alone."""
+    """Return whether `name` is OWNER/NAME. The oldest models, such as gpt2, need no owner."""
     pattern = f"({_PART}/){'' if needs_owner else '?'}{_PART}"
     return bool(re.fullmatch(pattern, name, re.ASCII)) and not re.search(r"--|\.\.|\.git$", name)
 
@@ -51,6 +51,23 @@ def split_revision(name: str) -> tuple[str, str | None]:
     """Split OWNER/NAME@REVISION."""
     repo_id, _, revision = name.partition("@")
     return repo_id, revision or None
+
+
+def on_disk(name: str | Path, key: str = "checkpoint") -> Path | None:
+    """Return the path of a model's `name`, or None if it can only be a Hub repo. Any other name is refused."""
+    fix = "Name a run folder, a checkpoint's folder, a model's folder or a Hub repo."
+    try:
+        path = Path(name).expanduser()
+        if str(name) and path.exists():
+            return path
+        if is_repo_id(split_revision(str(name))[0]) and not path.parent.exists():
+            return None
+        siblings = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    except (OSError, RuntimeError) as error:  # the second is for an unknown user's home
+        raise UserError(f"{key}={name} cannot be read: {str(error).rstrip('.')}. {fix}") from None
+    if close := difflib.get_close_matches(path.name, siblings, n=1):
+        fix = f"Did you mean {path.with_name(close[0])}?"
+    raise UserError(f"{key}={name} does not exist. {fix}")
 
 
 def check_id(key: str, name: str) -> None:
@@ -62,7 +79,7 @@ def check_id(key: str, name: str) -> None:
 
 
 def arm_repo(repo_id: str, name: str, fingerprint: str) -> str:
-    """Each arm of a sweep has its own, such as me/model-seed-1-0ee49a9f74."""
+    """Return the repo of one arm of a sweep, such as me/model-seed-1-0ee49a9f74."""
     owner, slash, base = str(repo_id).partition("/")
     readable = re.sub(r"\W{2,}|[^\w.]", "-", f"{base}-{name}", flags=re.ASCII)[:85].rstrip("-.")
     return f"{owner}{slash}{readable}-{fingerprint}"
@@ -77,7 +94,7 @@ def token() -> str:
 
 
 def retried(what: str, call: Callable[[], T], tries: int | None = None, patience: float = 0) -> T:
-    """Repeat `call` while there is hope. A rate limit is waited out for up to `patience` seconds more.
+    """Retry `call` after transient errors. A rate limit is waited out for up to `patience` seconds more.
 
     `what` begins a sentence, as in "Uploading to me/model".
     """
@@ -89,20 +106,20 @@ def retried(what: str, call: Callable[[], T], tries: int | None = None, patience
 
     def attempt() -> T:
         try:
-            get_session().timeout = _SILENCE
+            get_session().timeout = _TIMEOUT
             return call()
         except Exception as error:
-            if isinstance(error, HubError) or not _is_the_clients(error):
+            if isinstance(error, HubError) or not _is_client_error(error):
                 raise
-            status, cause, asked = _diagnosis(error)
+            status, cause, retry_after = _diagnosis(error)
         if status and status != 429 and _OVER_QUOTA.search(cause):
             raise HubError(f"{what} was refused ({cause}). {_FREE_STORAGE}")
-        if status and status < 500 and status not in _PASSING:
+        if status and status < 500 and status not in _TRANSIENT:
             raise HubError(f"{what} was refused ({cause}). {_FIXES.get(status, '')}".strip())
-        raise _Passing(f"{what} failed ({cause}).", status == 429, asked)
+        raise _Transient(f"{what} failed ({cause}).", status == 429, retry_after)
 
     def wait(state: Any) -> int:
-        return min(max(2**state.attempt_number, state.outcome.exception().asked), _SILENCE)
+        return min(max(2**state.attempt_number, state.outcome.exception().retry_after), _TIMEOUT)
 
     def stop(state: Any) -> bool:
         is_waited_out = state.outcome.exception().is_rate_limit and state.idle_for < patience
@@ -111,15 +128,14 @@ def retried(what: str, call: Callable[[], T], tries: int | None = None, patience
     def announce(state: Any) -> None:
         log.warning(f"{state.outcome.exception()} Trying again in {state.next_action.sleep:.0f} s.")
 
-    passing = tenacity.retry_if_exception_type(_Passing)
-    return tenacity.Retrying(retry=passing, wait=wait, stop=stop, before_sleep=announce, reraise=True)(
-        attempt
-    )
+    retry = tenacity.retry_if_exception_type(_Transient)
+    retrying = tenacity.Retrying(retry=retry, wait=wait, stop=stop, before_sleep=announce, reraise=True)
+    return retrying(attempt)
 
 
 @contextmanager
 def explained(subject: str, fix: str) -> Iterator[None]:
-    """For reading what a user has named. The client's own tries and its cache have to do."""
+    """Turn a failed download into one message. It adds no retries to the client's, which can fall back on its cache."""
     from huggingface_hub import errors
 
     try:
@@ -133,7 +149,7 @@ def explained(subject: str, fix: str) -> Iterator[None]:
             f"{subject} is not on the Hub, or is private and needs `hf auth login`. {fix}"
         ) from None
     except Exception as error:
-        if not _is_the_clients(error):
+        if not _is_client_error(error):
             raise
         status, cause, _ = _diagnosis(error)
         if status in (401, 403, 404):
@@ -144,14 +160,14 @@ def explained(subject: str, fix: str) -> Iterator[None]:
         ) from None
 
 
-def _is_the_clients(error: Exception) -> bool:
-    """Its HTTP library differs by version, Xet raises RuntimeError, and a card's check reads an error page as JSON."""
+def _is_client_error(error: Exception) -> bool:
+    # Its HTTP library differs by version, Xet raises RuntimeError, and a card's check reads an error page as JSON.
     theirs = type(error).__module__.startswith(("http", "huggingface", "hf_xet", "json"))
     return theirs or isinstance(error, OSError | RuntimeError)
 
 
 def _diagnosis(error: Any) -> tuple[int | None, str, int]:
-    """The status, the cause, and the seconds that a rate limit asks for.
+    """Return the HTTP status, the cause, and the seconds that a rate limit asks for.
 
     The error's own text is dropped: it can hold a signed address.
     """
@@ -171,23 +187,3 @@ def _diagnosis(error: Any) -> tuple[int | None, str, int]:
 def _without_signatures(record: logging.LogRecord) -> bool:
     record.msg, record.args = re.sub(r"\?\S+", "", record.getMessage()), ()
     return True
-
-
-_CHOICES = "Name a run folder, a checkpoint's folder, a model's folder or a Hub repo."
-
-
-def on_disk(name: str | Path, key: str = "checkpoint") -> Path | None:
-    """None if `name` can only be a repo's id. What can be neither is refused."""
-    try:
-        path = Path(name).expanduser()
-        if str(name) and path.exists():
-            return path
-        if is_repo_id(split_revision(str(name))[0]) and not path.parent.exists():
-            return None
-        beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
-    except (OSError, RuntimeError) as error:  # the second is for an unknown user's home
-        raise UserError(f"{key}={name} cannot be read: {str(error).rstrip('.')}. {_CHOICES}") from None
-    near = difflib.get_close_matches(path.name, beside, n=1)
-    raise UserError(
-        f"{key}={name} does not exist. " + (f"Did you mean {path.with_name(near[0])}?" if near else _CHOICES)
-    )

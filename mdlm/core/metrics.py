@@ -20,13 +20,11 @@ def iter_metrics(run_dir: Path, strict: bool = False) -> Iterator[dict[str, Any]
     path = run_dir / METRICS
     if not path.exists():
         return
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    with path.open(encoding=encoding, errors="replace") as lines:
+    with path.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             if record := parse_record(line):
                 yield record
-            elif strict and line.strip() and line.endswith("\n"):
+            elif strict and line.strip() and line.endswith(b"\n"):
                 raise ValueError(f'line {number} is not a JSON object with a "step"')
 
 

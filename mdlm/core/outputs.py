@@ -1,4 +1,4 @@
-"""Files that commands write: checked before the work starts, stamped with its settings, and written whole."""
+"""Files that mdlm writes: checking their place before the work starts, atomic writes, and versioned JSON."""
 
 import json
 import os
@@ -11,15 +11,22 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import pydantic
+
 from mdlm import __version__
 from mdlm.core import secrets
 from mdlm.errors import UserError
 
 _HEAD_BYTES = 2**24
+_MAX_JSON_BYTES = 64 * 2**20
+
+
+class NewerFormat(UserError):
+    """A later release wrote the file. It is not damaged, and must be left alone."""
 
 
 def claim(name: str | None, key: str, mark: bytes) -> Path | None:
-    """Make sure that `name` can be written. A file is replaced only if it holds `mark`, as our own do."""
+    """Return the output file that `key` names. An existing file is refused unless it holds `mark`, as ours do."""
     if name is None:
         return None
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for unknown users)
@@ -41,7 +48,7 @@ def claim(name: str | None, key: str, mark: bytes) -> Path | None:
 
 
 def provenance(config: dict[str, Any], folder: Path, step: int, device: str) -> dict[str, Any]:
-    """`settings` is the command's whole config, pinned to the weights and the device that it resolved to."""
+    """Return what it takes to repeat a command: its config, pinned to the weights and the device that it used."""
     return {
         "settings": secrets.scrub({**config, "checkpoint": str(folder), "device": device}),
         "model_step": step,
@@ -50,8 +57,9 @@ def provenance(config: dict[str, Any], folder: Path, step: int, device: str) -> 
 
 
 def writable_folder(name: str | Path, key: str) -> Path:
-    """The folder that `key` names, if it can be made and written. Nothing is left behind."""
-    folder, fix = Path(os.path.expanduser(name)), "Name a local folder that is writable."  # noqa: PTH111
+    """Return the folder that `key` names, if it could be created and written. Nothing is left behind."""
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111
+    fix = "Name a local folder that is writable."
     if scheme := re.match(r"\w+://", str(name)):  # the rest of an address may hold a password
         raise UserError(f"{key}={scheme[0]}... is an address. {fix}")
     if not str(name).strip() or str(folder).startswith("~"):
@@ -67,6 +75,7 @@ def nearest_existing(path: Path) -> Path:
 
 @contextmanager
 def writing(path: Path, key: str) -> Iterator[None]:
+    """Turn an OSError into a message that names `key`."""
     try:
         yield
     except OSError as error:
@@ -76,7 +85,7 @@ def writing(path: Path, key: str) -> Iterator[None]:
 
 
 def write_whole(path: Path, content: str | bytes | Iterable[bytes]) -> None:
-    """A reader sees the old file or the new one, never a part. It is for one writer at a time."""
+    """Write a file atomically: a reader sees the old one or the new one. It is for one writer at a time."""
     data = content.encode() if isinstance(content, str) else content
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
@@ -100,29 +109,41 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-_MAX_JSON_BYTES = 64 * 2**20
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError("it is over 64 MiB")
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it is not a JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} cannot be read: {error}. Restore it from a copy.") from None
+    return content
 
 
 def write_versioned(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
     write_whole(path, json.dumps({"format": kind, "version": version, **content}, indent=2) + "\n")
 
 
-def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > _MAX_JSON_BYTES:
-            raise ValueError("it is over 64 MiB")
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"{path} cannot be read: {error}. Restore it from a copy.") from None
-    if not isinstance(content, dict) or content.pop("format", None) != kind:
+def read_versioned(path: Path, kind: str, version: int, schema: type = dict) -> Any:
+    """Return a JSON file of this kind, and of at most this version, validated as a `schema`."""
+    content = read_json(path)
+    if content.pop("format", None) != kind:
         raise UserError(f"{path} is not in the {kind} format. Name a folder that mdlm wrote.")
     found = content.pop("version", None)
     if not isinstance(found, int) or found > version:
         raise NewerFormat(
             f"{path} has format version {found}, and this release reads up to {version}. Upgrade mdlm."
         )
-    return content
+    try:
+        return pydantic.TypeAdapter(schema).validate_python(content)
+    except pydantic.ValidationError as error:
+        raise UserError(f"{path} is damaged ({invalid_keys(error)}). Restore it from a copy.") from None
 
 
-class NewerFormat(UserError):
-    """Not damage: the file must be left alone."""
+def invalid_keys(error: pydantic.ValidationError) -> str:
+    """Describe what pydantic found, without quoting the file's values."""
+    return "; ".join(
+        f"{'.'.join(map(str, problem['loc']))} {problem['msg'].removeprefix('Input ')}".strip()
+        for problem in error.errors()[:4]
+    )

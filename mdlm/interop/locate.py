@@ -1,90 +1,62 @@
-"""From what a user gives as `checkpoint=` to the folder of one model."""
+"""From the name that a user gives as `checkpoint=`, `init_from=` or `resume_from=` to a folder in our format."""
 
 import functools
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from mdlm import __version__
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.checksums import CHECKSUMS, Checksums, find_damage, finish_replacing, read_checksums
+from mdlm.checkpoint.checksums import (
+    CHECKSUMS,
+    Checksums,
+    find_damage,
+    finish_replacing,
+    read_checksums,
+    replacing,
+)
 from mdlm.checkpoint.model import CONFIG, ModelConfig
 from mdlm.checkpoint.run_record import checkpoints_of
-from mdlm.core.hub_client import explained, is_repo_id, on_disk, retried, split_revision
+from mdlm.core.hub_client import is_repo_id, on_disk, retried, split_revision
 from mdlm.core.outputs import NewerFormat
+from mdlm.data.cache import MOVE_CACHE, cache_path, digest, stamp, writing_to
 from mdlm.errors import UserError
-from mdlm.interop import foreign, remote, torchdiff, torchdiff_files
-from mdlm.interop.llama import Llama
+from mdlm.interop import huggingface, remote, torchdiff, torchdiff_files
 
 log = logging.getLogger(__name__)
 
-_FOREIGN_FORMATS: list[foreign.Format] = [Llama(), torchdiff.FORMAT]
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
-
 
 def locate(name: str | Path, key: str = "checkpoint", verify: bool = True, weights: bool = True) -> Path:
-    """A run folder gives its newest weights. A model's folder, a checkpoint's or a Hub repo gives itself.
+    """Return the folder of one model. A run gives its newest weights, and another program's model is converted.
 
-    Without `verify`, the weights are not read through to check them. Without `weights`, the
-    folder may hold only a config and a tokenizer, which spares a download and a conversion.
+    Without `verify`, the weights' checksums are not checked. Without `weights`, the folder may hold only a config and
+    a tokenizer, which spares a download and a conversion.
     """
-    local = on_disk(name, key)
-    if local:
-        with suppress(OSError):  # a folder that is read-only here is then reported as damaged
-            finish_replacing(local)
-            finish_replacing(local / "model")
-    path, on_hub = local or _download(str(name), key, _SMALL_FILES, quiet=True), local is None
-    if on_hub or not weights:  # an architecture is refused before its weights are fetched
-        outline = foreign.converted(path, [Llama(weights=False)], shelf="outlines")
-        if not weights and (outline or ModelConfig.is_in(path)):
-            path, on_hub = outline or path, False
-    if on_hub and torchdiff_files.is_its_folder(path):
-        path = remote.newest_of_torchdiff(str(name))
-    elif on_hub:
-        path = _download(
-            str(name), key, [*_SMALL_FILES, "*.safetensors"], quiet=any(path.glob("*.safetensors"))
-        )
-    if ours := foreign.converted(path, _FOREIGN_FORMATS):
-        return _verified(ours, verify, f"Delete {ours}, and it is converted again.")
+    if path := on_disk(name, key):
+        with suppress(OSError):  # a read-only folder is then reported as damaged
+            finish_replacing(path)
+            finish_replacing(path / "model")
+    else:
+        path = _download(str(name), key, weights)
+
+    if converted := _converted(path, weights):
+        return _verified(converted, verify, f"Delete {converted}, and it is converted again.")
     if path.is_file():
         raise UserError(f"{key}={name} is a file. Name the folder that holds it.")
+    if (path / folders.MANIFEST).exists() or folders.is_unfinished(path):
+        return _verified(path, verify, "Name an earlier checkpoint.")
     if (path / CONFIG).is_file():
-        if (path / folders.MANIFEST).exists():
-            return _verified(path, verify, "Name an earlier checkpoint.")
-        return _verified(
-            path, verify, f"Copy or export it again. If you changed it on purpose, delete its {CHECKSUMS}."
-        )
-    final_step = ModelConfig.read(path / "model").step if (path / "model" / CONFIG).is_file() else -1
-    for folder in checkpoints_of(path):
-        if folders.step_of(folder) <= final_step:
-            break
-        if not (damage := _damage(folder, verify)):
-            return folder
-        log.warning(f"Passing over {folder}, which is damaged: {damage}.")
-    if final_step < 0:
-        inner = next(path.glob("*/run.json"), None)
-        example = f", such as {inner.parent}" if inner else ""
-        raise UserError(
-            f"{key}={name} holds no model: it has no {CONFIG}, no model/ and no whole checkpoint. "
-            f"Name a run folder that has saved{example}, or one checkpoint's folder."
-        )
-    return _verified(
-        path / "model", verify, f"`mdlm train run_dir={path}` writes it again from the last checkpoint."
+        fix = f"Copy or export it again. If you changed it on purpose, delete its {CHECKSUMS}."
+        return _verified(path, verify, fix)
+    if newest := _newest_of_run(path, verify):
+        return newest
+    inner_run = next(path.glob("*/run.json"), None)
+    example = f", such as {inner_run.parent}" if inner_run else ""
+    raise UserError(
+        f"{key}={name} holds no model: it has no {CONFIG}, no model/ and no whole checkpoint. "
+        f"Name a run folder that has saved{example}, or one checkpoint's folder."
     )
-
-
-def checksums_of(folder: Path) -> Checksums:
-    """Return the checksums of the files from which the model in `folder` is loaded."""
-    if (folder / folders.MANIFEST).exists():
-        return {name: entry for name, entry in folders.Manifest.read(folder).files.items() if "/" not in name}
-
-    def is_verified(name: str, size: int) -> bool:
-        if name in (CONFIG, "tokenizer_config.json") and (folder / name).exists():
-            # People edit these two, which changes their size. Damage that does so breaks their JSON.
-            return (folder / name).stat().st_size == size
-        return name == CONFIG or name.startswith("tokenizer") or name.endswith(".safetensors")
-
-    return {name: entry for name, entry in read_checksums(folder).items() if is_verified(name, entry[0])}
 
 
 def checkpoints_in(name: str) -> list[Path]:
@@ -102,6 +74,65 @@ def checkpoints_in(name: str) -> list[Path]:
     return found
 
 
+def checksums_of(folder: Path) -> Checksums:
+    """Return the checksums of the files from which the model in `folder` is loaded."""
+    if (folder / folders.MANIFEST).exists():
+        return {name: entry for name, entry in folders.Manifest.read(folder).files.items() if "/" not in name}
+
+    def is_verified(name: str, size: int) -> bool:
+        if name in (CONFIG, "tokenizer_config.json") and (folder / name).exists():
+            # People edit these two, which changes their size. Damage that does so breaks their JSON.
+            return (folder / name).stat().st_size == size
+        return name == CONFIG or name.startswith("tokenizer") or name.endswith(".safetensors")
+
+    return {name: entry for name, entry in read_checksums(folder).items() if is_verified(name, entry[0])}
+
+
+def _download(name: str, key: str, weights: bool) -> Path:
+    folder = remote.download(name, key, weights=False)
+    if torchdiff_files.is_its_folder(folder):
+        return remote.newest_of_torchdiff(name)
+    if not weights:
+        return folder
+    _converted(folder, weights=False)  # refuses an architecture before its weights are downloaded
+    return remote.download(name, key, weights=True, quiet=any(folder.glob("*.safetensors")))
+
+
+def _converted(path: Path, weights: bool) -> Path | None:
+    """Return the cached conversion of another program's model, or None if `path` is not one."""
+    convert: Callable[[Path, Path], None]
+    if sources := huggingface.source_files(path):
+        convert = functools.partial(huggingface.convert, weights=weights)
+        shelf = "models" if weights else "outlines"
+    elif sources := torchdiff.source_files(path):
+        convert = torchdiff.convert
+        shelf = "models"
+    else:
+        return None
+    folder = cache_path(shelf, digest(__version__, *map(stamp, sources)), "model")
+    with writing_to(folder.parent, MOVE_CACHE):
+        finish_replacing(folder)
+        if not (folder / CHECKSUMS).exists():
+            with replacing(folder) as draft:
+                convert(path, draft)
+    return folder
+
+
+def _newest_of_run(run: Path, verify: bool) -> Path | None:
+    """Return the run's final model, unless it has a later checkpoint that is whole."""
+    final = run / "model"
+    final_step = ModelConfig.read(final).step if (final / CONFIG).is_file() else -1
+    for folder in checkpoints_of(run):
+        if folders.step_of(folder) <= final_step:
+            break
+        if not (damage := _damage(folder, verify)):
+            return folder
+        log.warning(f"Passing over {folder}, which is damaged: {damage}.")
+    if final_step < 0:
+        return None
+    return _verified(final, verify, f"`mdlm train run_dir={run}` writes it again from the last checkpoint.")
+
+
 def _verified(folder: Path, weights: bool, fix: str) -> Path:
     if damage := _damage(folder, weights):
         raise UserError(f"{folder} is damaged: {damage}. {fix}")
@@ -109,6 +140,8 @@ def _verified(folder: Path, weights: bool, fix: str) -> Path:
 
 
 def _damage(folder: Path, weights: bool) -> str | None:
+    if folders.is_unfinished(folder):
+        return "its save did not finish"
     try:
         expected = checksums_of(folder)
     except NewerFormat:
@@ -117,21 +150,3 @@ def _damage(folder: Path, weights: bool) -> str | None:
         return "its checksums cannot be read"
     names = [name for name in expected if weights or not name.endswith(".safetensors")]
     return find_damage(folder, {name: expected[name] for name in names})
-
-
-def _download(name: str, key: str, patterns: list[str], quiet: bool) -> Path:
-    from huggingface_hub import snapshot_download, utils
-
-    class Bar(utils.tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | ({"disable": True} if quiet else {}))
-
-    with explained(f"{key}={name} does not exist on disk, and", "Check the name."):
-        unwanted = ["*/*", "consolidated*"]  # Mistral's repos hold their weights a second time
-        repo_id, revision = split_revision(name)
-        top = Path(
-            snapshot_download(
-                repo_id, revision=revision, allow_patterns=patterns, ignore_patterns=unwanted, tqdm_class=Bar
-            )
-        )
-        return top if (top / CONFIG).exists() else remote.newest_checkpoint(name) or top

@@ -1,4 +1,4 @@
-"""What TorchDiff leaves on disk, and what its file names say. Nothing here waits for torch."""
+"""What TorchDiff leaves on disk, and what its file names say. It does not import torch."""
 
 import logging
 import re
@@ -8,16 +8,18 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from mdlm.core.outputs import read_json
 from mdlm.data import Tokenizer, load_tokenizer
 from mdlm.errors import UserError
 
 log = logging.getLogger(__name__)
 
-CONFIG, MAX_CONFIG_BYTES = "config.json", 2**20
-SMOLLM2, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M", 49_152
+CONFIG = "config.json"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"  # its tokenizer
+VOCAB_SIZE = 49_152
 CONTINUED = "mdlm"  # the subfolder for a run whose checkpoint_dir already holds TorchDiff's files
 MERGED = "mdlm-merged-1"  # the metadata key, with its version, under which a merge keeps its settings
-# A flag, which is also a key of config.json: the key of `model=torchdiff`.
+# TorchDiff's flags for sizes, which are also keys of its config.json, and their keys in `model=torchdiff`
 SIZES = {
     "d": "dim",
     "num_heads": "heads",
@@ -29,7 +31,7 @@ SIZES = {
 
 
 def unwrapped(name: str) -> str:
-    """A tensor's name without what torch.compile and DDP put before it."""
+    """Return a tensor's name without what torch.compile and DDP put before it."""
     return re.sub(r"^(_orig_mod\.|module\.)+", "", name)
 
 
@@ -42,7 +44,7 @@ def band_in(name: str) -> int | None:
 
 
 def usual_tokenizer() -> Tokenizer | None:
-    """TorchDiff trains without one, so a machine that cannot reach the Hub must too."""
+    """Return SmolLM2's tokenizer, or None without the Hub, since TorchDiff can train without a tokenizer."""
     try:
         return load_tokenizer(SMOLLM2)
     except UserError:
@@ -53,13 +55,13 @@ def usual_tokenizer() -> Tokenizer | None:
 
 
 def is_its_folder(folder: Path) -> bool:
-    with suppress(OSError), (folder / CONFIG).open("rb") as file:
-        head = file.read(MAX_CONFIG_BYTES).replace(b"\0", b"")  # whichever of the UTFs it is in
-        return b'"diff_blocks_num"' in head and b'"mdlm-model"' not in head
+    with suppress(UserError):
+        return "diff_blocks_num" in read_json(folder / CONFIG)
     return False
 
 
 def weights_at(path: Path) -> Path | None:
+    """Return `path` if it is a weights file of TorchDiff's, or the latest one if it is a folder of them."""
     if path.is_file():
         return path if path.suffix == ".safetensors" and _is_theirs(path) else None
     if not is_its_folder(path):
@@ -74,7 +76,7 @@ def weights_at(path: Path) -> Path | None:
 
 
 def latest(names: Iterable[str], place: Path | str, fix: str) -> str:
-    """The weights of the last step among the files of a folder or a repo."""
+    """Return the weights of the last step among the files of a folder or a repo."""
     weights = [name for name in names if re.fullmatch(r"(checkpoints/)?(?!adapters)[^/]+\.safetensors", name)]
     if not weights:
         raise UserError(f"{place} has TorchDiff's config.json and none of its weights. {fix}")
@@ -95,7 +97,7 @@ def _is_theirs(file: Path) -> bool:
 
 
 def config_of(file: Path) -> Path | None:
-    """Beside the weights or, in the layout of a Hub repo, above their folder."""
+    """Return the config.json beside the weights or, as in a Hub repo, above their folder."""
     folder = file.absolute().parent
     if (folder / CONFIG).is_file():
         return folder / CONFIG

@@ -1,6 +1,6 @@
 """mdlm's default network for transformers. An export carries this file and rope.py, and needs no more of mdlm.
 
-Shapes: B rows, L length, E head size.
+Shapes: B batch size, L sequence length, E head size.
 """
 
 import functools
@@ -21,6 +21,14 @@ Angles = tuple[Tensor, Tensor] | None  # cosines and sines, (B, 1, L, E/2); None
 def swiglu(x: Tensor) -> Tensor:
     gate, up = x.chunk(2, dim=-1)
     return F.silu(gate) * up
+
+
+def rotate(heads: Tensor, angles: Angles) -> Tensor:
+    if angles is None:
+        return heads
+    cos, sin = angles
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 ACTIVATIONS: dict[str, Any] = {
@@ -75,21 +83,21 @@ class Shape:
 
 
 class Norm(nn.Module):
-    """In float32, whatever the precision of the input and weights."""
+    """Normalises in float32, whatever the precision of the input and weights."""
 
     def __init__(
         self, dim: int, eps: float, kind: str = "rms", gain: bool = True, bias: bool = False
     ) -> None:
         super().__init__()
-        self.eps, self.kind = eps, kind
+        self.eps = eps
+        self.kind = kind
         self.weight = nn.Parameter(torch.ones(dim)) if gain else None
         self.bias = nn.Parameter(torch.zeros(dim)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         kernel: Any = F.rms_norm if self.kind == "rms" else F.layer_norm
-        x = kernel(
-            x.float(), x.shape[-1:], None if self.weight is None else self.weight.float(), eps=self.eps
-        )
+        weight = None if self.weight is None else self.weight.float()
+        x = kernel(x.float(), x.shape[-1:], weight, eps=self.eps)
         return x if self.bias is None else x + self.bias
 
 
@@ -103,37 +111,35 @@ class Linear(nn.Linear):
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        size, kv_heads = shape.head_size, shape.kv_heads or shape.heads
+        size = shape.head_size
+        kv_heads = shape.kv_heads or shape.heads
         self.counts = [shape.heads, kv_heads, kv_heads]
         self.qkv = Linear(shape.dim, sum(self.counts) * size, shape.qkv_bias)
         self.query_norm = Norm(size, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.key_norm = Norm(size, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.out = nn.Linear(shape.heads * size, shape.dim, shape.out_bias)
 
-    def forward(self, x: Tensor, angles: Angles, sees: Tensor | None) -> Tensor:
-        def rotated(heads: Tensor) -> Tensor:
-            if angles is None:
-                return heads
-            (cos, sin), (first, second) = angles, heads.chunk(2, dim=-1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
+    def forward(self, x: Tensor, angles: Angles, mask: Tensor | None) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (sum(self.counts), -1)).transpose(1, 2).split(self.counts, dim=1)
-        q, k = rotated(self.query_norm(q)).to(v.dtype), rotated(self.key_norm(k)).to(v.dtype)
-        mixed = F.scaled_dot_product_attention(q, k, v, sees, enable_gqa=q.shape != k.shape)
+        q = rotate(self.query_norm(q), angles).to(v.dtype)
+        k = rotate(self.key_norm(k), angles).to(v.dtype)
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape != k.shape)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class Layer(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.attention_norm, self.attention = shape.make_norm(), Attention(shape)
-        self.mlp_norm, self.activation = shape.make_norm(), ACTIVATIONS[shape.mlp]
+        self.attention_norm = shape.make_norm()
+        self.attention = Attention(shape)
+        self.mlp_norm = shape.make_norm()
+        self.activation = ACTIVATIONS[shape.mlp]
         first, parts = ("gate_up", 2) if shape.mlp == "swiglu" else ("up", 1)
         up = Linear(shape.dim, parts * shape.ff_dim, shape.mlp_bias)
         self.mlp = nn.ModuleDict({first: up, "down": nn.Linear(shape.ff_dim, shape.dim, shape.mlp_bias)})
 
-    def forward(self, x: Tensor, angles: Angles, sees: Tensor | None) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), angles, sees)
+    def forward(self, x: Tensor, angles: Angles, mask: Tensor | None) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), angles, mask)
         up, down = self.mlp.values()
         return x + down(self.activation(up(self.mlp_norm(x))))
 
@@ -149,11 +155,7 @@ class MdlmModel(PreTrainedModel):
         self.shape = shape = Shape(**config.model)
         kind = config.factorization["_target_"].rpartition(".")[2]
         self.next_token = kind == "NextToken"
-        self.block_size = {
-            "WholeRow": None,
-            "NextToken": 1,
-            "Blocks": config.factorization.get("block_size"),
-        }[kind]
+        self.block_size = 1 if self.next_token else config.factorization.get("block_size")
         self.embedding = nn.Embedding(max(config.vocab_size, config.mask_id + 1), shape.dim)
         table = shape.learned_positions
         self.position_embedding = nn.Embedding(table, shape.dim) if table else None
@@ -169,18 +171,20 @@ class MdlmModel(PreTrainedModel):
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
     ) -> MaskedLMOutput:
         """`attention_mask` is 0 at padding, on either side. `token_type_ids`, which some tokenizers add, is unused."""
-        size, mask_id = self.config.vocab_size, self.config.mask_id
+        size = self.config.vocab_size
+        mask_id = self.config.mask_id
         real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         positions = (real.long().cumsum(dim=1) - 1).clamp(min=0)
-        sees = None if attention_mask is None else real.bool()[:, None, None, :]
+        mask = None if attention_mask is None else real.bool()[:, None, None, :]
         if self.block_size:
             block = positions[:, None] // self.block_size
-            sees = real.bool()[:, None, None, :] & (block[:, :, None, :] <= block[..., None])
+            mask = real.bool()[:, None, None, :] & (block[:, :, None, :] <= block[..., None])
         if self.next_token:  # the input is shifted instead of the output, behind the mask as a start token
             input_ids = input_ids.roll(1, dims=1).masked_fill(positions == 0, mask_id)
-        x, angles = self._embed(input_ids, positions), self._angles(positions)
+        x = self._embed(input_ids, positions)
+        angles = self._angles(positions)
         for layer in self.layers:
-            x = layer(x, angles, sees)
+            x = layer(x, angles, mask)
         if self.shape.shift:  # the first token has no output before it, and takes its own
             x = x.where(positions[..., None] == 0, x.roll(1, dims=1))
         head = (self.output or self.embedding).weight[:size]
@@ -194,16 +198,21 @@ class MdlmModel(PreTrainedModel):
         if self.position_embedding is None:
             return x
         if positions.max() >= (most := self.position_embedding.num_embeddings):
-            raise ValueError(f"This model has learned {most} positions. Give it rows of at most that length.")
+            raise ValueError(
+                f"This model has learned {most} positions. Give it sequences of at most that length."
+            )
         return x + self.position_embedding(positions)
 
     def _angles(self, positions: Tensor) -> Angles:
         if self.shape.rope_theta is None:
             return None
-        size, theta = self.shape.head_size, float(self.shape.rope_theta)
-        frequencies, gain = theta ** (-torch.arange(0, size, 2, device=positions.device) / size), 1.0
+        size = self.shape.head_size
+        theta = float(self.shape.rope_theta)
+        frequencies = theta ** (-torch.arange(0, size, 2, device=positions.device) / size)
+        gain = 1.0
         if self.shape.rope_scaling:
             scaling = RopeScaling(**self.shape.rope_scaling)
-            frequencies, gain = scaling.applied(frequencies, theta), scaling.gain
+            frequencies = scaling.applied(frequencies, theta)
+            gain = scaling.gain
         angles = positions[:, None, :, None] * frequencies
         return gain * angles.cos(), gain * angles.sin()

@@ -16,7 +16,8 @@ from mdlm.diagnostics import LossBreakdown
 from mdlm.errors import UserError
 from mdlm.evals.bound import BoundEstimator
 from mdlm.evals.validation import Validation
-from mdlm.hub.uploads import HubUploads, Uploads
+from mdlm.hub.repo import Repo
+from mdlm.hub.uploader import Uploader
 from mdlm.interop.locate import locate
 from mdlm.lm import LanguageModel
 from mdlm.models import Denoiser, initialisation
@@ -47,8 +48,8 @@ def build(spec: RunSpec, world: DistContext, command: list[str], cleanup: ExitSt
     # Where the run starts: at a checkpoint, at some weights, or at nothing.
     run_dir = RunDir.of(spec.config)
     world.on_main(lambda: cleanup.enter_context(run_dir.locked()))
-    uploads = HubUploads(spec.hub, run_dir.path) if spec.hub.repo_id and world.is_main else Uploads()
-    start = find_start(spec, run_dir, world, spec.hardware.dtype(world.device), uploads)
+    repo = Repo(spec.hub) if spec.hub.repo_id else None
+    start = find_start(spec, run_dir, world, spec.hardware.dtype(world.device), repo)
     spec = replace(spec, stream=start.stream)
 
     # The micro-batch, the kernels, the model and the optimiser.
@@ -68,16 +69,11 @@ def build(spec: RunSpec, world: DistContext, command: list[str], cleanup: ExitSt
     world.on_main(lambda: run_dir.record_start(run.id, spec.config, command, trainer.first_step))
     world.on_main(lambda: resume.set_aside_after(run_dir.own_checkpoints(), start.done_steps))
     checkpoints = world.on_main(run_dir.own_checkpoints)
-    saver = CheckpointSaver(
-        run_dir.root,
-        checkpoints,
-        spec.save,
-        trainer.state,
-        description,
-        run_dir.record_save,
-        uploads.after_save,
-    )
-    cleanup.enter_context(uploads.in_background(run.id, spec.save, saver.validation, saver.prune))
+    saver = CheckpointSaver(run_dir.root, checkpoints, spec.save, trainer.state, description)
+    saver.on_saved.append(run_dir.record_save)
+    uploader = Uploader(repo, run_dir.path, saver) if repo and world.is_main else None
+    if uploader:
+        cleanup.enter_context(uploader.in_background())
     if world.size == 1:  # after a failure among many, a save under way may be waiting for a dead rank
         cleanup.callback(saver.close)
     cleanup.enter_context(on_stop_signal(trainer.stop.note_signal))
@@ -86,7 +82,9 @@ def build(spec: RunSpec, world: DistContext, command: list[str], cleanup: ExitSt
         diagnostic.folder = run_dir.path / DIAGNOSTICS
     log = Log(run, _trackers(spec, start.done_steps) if world.is_main else [])
     # After a step they run in this order, and at the run's end in reverse: export, upload, close the trackers.
-    trainer.callbacks = [LossBreakdown(), *spec.diagnostics.values(), *validate, log, uploads]
+    trainer.callbacks = [LossBreakdown(), *spec.diagnostics.values(), *validate, log]
+    if uploader:
+        trainer.callbacks.append(uploader)
     trainer.callbacks.append(Save(saver, HealthCheck(trainer), run_dir))
     if draw_samples:  # after the save, which a failure here must not cost
         trainer.callbacks.append(Sample(draw_samples, log.tracker))

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from mdlm.checkpoint.saver import CheckpointSaver, export
+from mdlm.checkpoint.saver import CheckpointSaver
 from mdlm.core.callback import Callback, Step
 from mdlm.errors import Diverged
 from mdlm.evals.validation import Validation
@@ -80,13 +80,7 @@ class Save(Callback):
             raise
         self.saver.close()
         if trainer.stopped_by is None:
-            export(
-                self.run_dir.model,
-                trainer.state,
-                self.saver.description,
-                trainer.last_step,
-                self.saver.settings.dtype,
-            )
+            self.saver.save_final_model(self.run_dir.model, trainer.last_step)
         ending = "stopped" if trainer.stopped_by else "finished"
         trainer.world.on_main(lambda: self.run_dir.record_ending(ending))
 

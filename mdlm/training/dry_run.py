@@ -8,7 +8,7 @@ import torch
 
 from mdlm.core import outputs
 from mdlm.errors import UserError
-from mdlm.hub.uploads import PlannedUploads, Uploads
+from mdlm.hub.repo import Repo
 from mdlm.loss import cut
 from mdlm.models import initialisation
 from mdlm.parallel import devices, simulation
@@ -134,9 +134,9 @@ def _check_start(spec: RunSpec) -> Start:
     outputs.writable_folder(spec.config["run_dir"], "run_dir")
     if spec.save.dir:
         outputs.writable_folder(spec.save.dir, "save.dir")
-    uploads = PlannedUploads(spec.hub, run_dir.path) if spec.hub.repo_id else Uploads()
+    repo = Repo(spec.hub) if spec.hub.repo_id else None
     dtype = spec.hardware.planned_device(dry_run=True).dtype
-    start = find_start(spec, run_dir, DistContext(_CPU), dtype, uploads)
+    start = find_start(spec, run_dir, DistContext(_CPU), dtype, repo)
     if start.new_parameters or not (start.weights or spec.init_checkpoint):
         initialisation.check_memory(spec.meta_model, devices.total_memory(_CPU))
     return start

@@ -20,7 +20,7 @@ from mdlm.data import Corpus, Files, Tokenizer, load_tokenizer
 from mdlm.data.bpe import BPE, suitable_vocab_size
 from mdlm.data.remote import is_remote
 from mdlm.errors import UserError
-from mdlm.hub.uploads import stored_settings
+from mdlm.hub.resume import stored_settings
 from mdlm.training import init_checkpoint, scaling
 from mdlm.training.components import check_without_data
 from mdlm.training.derive import LENGTH_KEYS, derive, with_placeholders

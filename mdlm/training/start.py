@@ -16,7 +16,8 @@ from mdlm.data import SequenceStream
 from mdlm.data.chat_source import ChatSource
 from mdlm.data.remote import is_remote
 from mdlm.errors import UserError
-from mdlm.hub.uploads import Uploads
+from mdlm.hub.repo import Repo
+from mdlm.hub.resume import catch_up, check_catch_up
 from mdlm.interop import remote
 from mdlm.interop.locate import checkpoints_in, checksums_of, locate
 from mdlm.parallel.world import DistContext
@@ -54,13 +55,16 @@ class Start:
 
 
 def find_start(
-    spec: RunSpec, run_dir: RunDir, world: DistContext, dtype: torch.dtype, uploads: Uploads
+    spec: RunSpec, run_dir: RunDir, world: DistContext, dtype: torch.dtype, repo: Repo | None
 ) -> Start:
     """A dry run downloads and writes nothing here."""
-    candidates = world.on_main(lambda: run_dir.checkpoints(uploads.stored_run_id))
+    candidates = world.on_main(lambda: run_dir.checkpoints(repo.run_id) if repo else run_dir.checkpoints())
     own = resume.newest_whole(candidates, world)
     check_repo = functools.partial(_check_repo, spec, dtype)
-    own = world.on_main(functools.partial(uploads.catch_up, own, run_dir.root, check_repo))
+    if repo and spec.run.dry_run:
+        check_catch_up(repo, run_dir.path, own, check_repo)
+    elif repo:
+        own = world.on_main(functools.partial(catch_up, repo, run_dir.path, run_dir.root, own, check_repo))
     start = _continue(spec, own, dtype, is_own=True) if own else _begin(spec, world, dtype)
     steps = range(start.done_steps + 1, start.stream.steps + 1)
     world.on_main(lambda: run_dir.check_start(start.run_id, steps))

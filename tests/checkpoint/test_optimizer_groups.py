@@ -5,7 +5,11 @@ from torch import nn
 
 from mdlm.models import Denoiser, Role
 from mdlm.training.trainer import Trainer
-from tests.toys import train, weights_of
+from tests.checkpoint.runs import train
+from tests.checkpoint.test_resume import crashed
+from tests.toys import weights_of
+
+pytestmark = pytest.mark.slow
 
 
 class OneLayer(Denoiser):
@@ -36,10 +40,9 @@ def test_every_group_keeps_its_settings_and_its_state(tmp_path, monkeypatch, mat
     keys = [f"model._target_={__name__}.OneLayer", f"+model.matrix={matrix}", "lr_schedule=constant"]
     keys += ["optimizer.lr=0.02", "optimizer.adamw_lr_scale=0.5", "optimizer.betas=[0.5,0.6]"]
     keys += ["optimizer.weight_decay=0.3"]
-    train(tmp_path / "unbroken", *keys)
-    train(tmp_path / "resumed", *keys, "trainer.steps=3")
+    train(tmp_path / "unbroken", *keys, "save.every=3")
     seen.clear()
-    train(tmp_path / "resumed", *keys)
+    train(crashed(tmp_path / "unbroken", tmp_path / "resumed", 3), *keys)
     own = (0.02, (0.5, 0.6), 0.3) if matrix else (0.01, (0.5, 0.6), 0)
     assert seen == [{role: own, Role.EMBEDDING: (0.01, (0.5, 0.6), 0.3)}] * 3
     assert weights_of(tmp_path / "resumed") == weights_of(tmp_path / "unbroken")

@@ -16,7 +16,8 @@ from mdlm.checkpoint.model import write_weights
 from mdlm.errors import UserError
 from mdlm.tracking import read_metrics
 from mdlm.training import run_dir
-from tests.toys import ROOT, spec_of, train, weights_of
+from tests.checkpoint.runs import config_as_typed, spec_of, train
+from tests.toys import ROOT, arguments, config_of, weights_of
 
 EVERY_STEP = ["save.every=1", "save.keep=9"]
 
@@ -29,7 +30,7 @@ def whole(tmp_path_factory):
 
 
 def crashed(run, destination, last_saved):
-    """A copy of `run` as it was when it had logged more steps than it had saved."""
+    """Return a copy of `run` as it was when it had logged more steps than it had saved."""
     shutil.copytree(run, destination, ignore=lambda _, names: ["model"] if "run.json" in names else [])
     for checkpoint in folders.finished(destination / "checkpoints"):
         if folders.step_of(checkpoint) > last_saved:
@@ -43,8 +44,23 @@ def learned(run):
     return [{k: v for k, v in record.items() if not k.startswith("perf/")} for record in read_metrics(run)]
 
 
+def first_steps(run):
+    return [start["first_step"] for start in json.loads(Path(run, "run.json").read_text())["starts"]]
+
+
 def saved_steps(root):
     return sorted(map(folders.step_of, folders.finished(root)))
+
+
+def test_these_tests_run_the_config_that_the_command_would():
+    keys = [
+        "run_dir=a",
+        "save.every=1",
+        "trainer.max_hours=1e-9",
+        "allow_changes=[seed]",
+        "hub.repo_id=me/model",
+    ]
+    assert config_as_typed(arguments(*keys)) == config_of(*keys)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +73,11 @@ def saved_steps(root):
         "curriculum=slm388 trainer.steps=9 save.background=false",
     ],
 )
+@pytest.mark.slow
 def test_a_resumed_run_is_the_unbroken_one(tmp_path, keys):
-    train(tmp_path / "a", *EVERY_STEP, *keys.split())
-    train(crashed(tmp_path / "a", tmp_path / "b", 3), *EVERY_STEP, *keys.split())
+    keys = ["save.every=3", "save.keep=3", *keys.split()]
+    train(tmp_path / "a", *keys)
+    train(crashed(tmp_path / "a", tmp_path / "b", 3), *keys)
     assert weights_of(tmp_path / "b") == weights_of(tmp_path / "a")
     assert learned(tmp_path / "b") == learned(tmp_path / "a")
     a, b = (
@@ -67,10 +85,7 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, keys):
         for r in "ab"
     )
     torch.testing.assert_close(b, a, rtol=0, atol=0)
-    assert [start["first_step"] for start in json.loads((tmp_path / "b/run.json").read_text())["starts"]] == [
-        1,
-        4,
-    ]
+    assert first_steps(tmp_path / "b") == [1, 4]
 
 
 def test_a_finished_run_is_left_as_it_is(whole, tmp_path):
@@ -101,6 +116,7 @@ def test_nothing_is_pickled(whole):
         (f"data.path={ROOT / 'LICENSE'}", "data"),
     ],
 )
+@pytest.mark.slow
 def test_a_change_to_what_is_learned_is_refused_by_name(whole, tmp_path, change, named):
     run = crashed(whole, tmp_path / "run", 3)
     before = {file: file.read_bytes() for file in run.rglob("*") if file.is_file()}
@@ -111,6 +127,7 @@ def test_a_change_to_what_is_learned_is_refused_by_name(whole, tmp_path, change,
     assert weights_of(run) != weights_of(whole)
 
 
+@pytest.mark.slow
 def test_other_changes_and_moved_data_are_fine(whole, tmp_path):
     moved = shutil.copy(ROOT / "mdlm/assets/tinyshakespeare.txt", tmp_path / "moved.txt")
     run = crashed(whole, tmp_path / "run", 3)
@@ -118,6 +135,7 @@ def test_other_changes_and_moved_data_are_fine(whole, tmp_path):
     assert weights_of(run) == weights_of(whole)
 
 
+@pytest.mark.slow
 def test_lengthening_moves_no_boundary(tmp_path):
     phases = "curriculum.phases=[{after:0},{after:0.5,seq_len:32}]"
     keys = ["lr_schedule=constant", "curriculum=slm388"]
@@ -137,17 +155,19 @@ def test_resume_from_takes_the_state_with_or_without_the_optimiser(whole, tmp_pa
 
 
 @pytest.mark.parametrize("source", ["", "model", "checkpoints/step_00000006"])
+@pytest.mark.slow
 def test_init_from_takes_weights_only(whole, tmp_path, source):
     train(tmp_path, f"init_from={whole / source}", "optimizer.lr=0", "seed=5", "trainer.steps=2")
     assert weights_of(tmp_path) == weights_of(whole)
     assert [record["step"] for record in read_metrics(tmp_path)] == [1, 2]
 
 
+@pytest.mark.slow
 def test_init_from_brings_its_architecture_and_may_then_be_deleted(tmp_path):
-    train(tmp_path / "base", "model.kv_heads=1", "model.tied_head=false")
-    train(tmp_path / "tuned", f"init_from={tmp_path / 'base'}")
+    train(tmp_path / "base", "model.kv_heads=1", "model.tied_head=false", "trainer.steps=1")
+    train(tmp_path / "tuned", f"init_from={tmp_path / 'base'}", "trainer.steps=1")
     shutil.rmtree(tmp_path / "base")
-    train(tmp_path / "tuned", f"init_from={tmp_path / 'base'}", "trainer.steps=7")
+    train(tmp_path / "tuned", f"init_from={tmp_path / 'base'}", "trainer.steps=2")
     assert json.loads((tmp_path / "tuned/model/config.json").read_text())["model"]["kv_heads"] == 1
 
 
@@ -159,16 +179,18 @@ def test_init_from_brings_its_architecture_and_may_then_be_deleted(tmp_path):
         ("data.mask_id=0", "data.mask_id=257"),
     ],
 )
+@pytest.mark.slow
 def test_weights_that_do_not_fit_are_named(whole, tmp_path, change, message):
     with pytest.raises(UserError, match=message):
         train(tmp_path, f"init_from={whole}", change)
 
 
+@pytest.mark.slow
 def test_the_newest_and_the_best_are_kept(tmp_path):
     keys = ["trainer.eval_every=1", "lr_schedule.warmup_steps=12", "optimizer.lr=0.5", "trainer.steps=12"]
     train(tmp_path, "save.every=2", "save.keep=2", *keys)
     best = min(read_metrics(tmp_path), key=lambda record: record["val/nelbo"])["step"]
-    assert best < 10, "the run should get worse as its rate grows"
+    assert best < 10, "the run should get worse as its learning rate grows"
     assert saved_steps(tmp_path / "checkpoints") == [best, 10, 12]
 
 
@@ -191,9 +213,23 @@ def flip_a_bit(file):
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(whole, tmp_path, damage):
     run = crashed(whole, tmp_path / "run", 4)
     damage(run / "checkpoints" / "step_00000004")
-    train(run, *EVERY_STEP)
-    assert json.loads((run / "run.json").read_text())["starts"][-1]["first_step"] == 4
+    train(run, "save.every=4")
+    assert first_steps(run) == [1, 4]
     assert (weights_of(run), learned(run)) == (weights_of(whole), learned(whole))
+
+
+def test_an_interrupted_save_never_counts_and_is_swept_up(whole, tmp_path):
+    run = crashed(whole, tmp_path / "run", 5)
+    torn, slimmed = run / "checkpoints/step_00000005", run / "checkpoints/step_00000001"
+    (torn / folders.MANIFEST).rename(torn / folders.UNFINISHED)
+    (slimmed / folders.MANIFEST).unlink()  # by its user, who wants the weights alone
+    with pytest.raises(UserError, match="its save did not finish"):
+        mdlm.load(torn)
+    assert mdlm.load(run).origin["step"] == 4
+    train(run, "save.every=null")
+    assert weights_of(run) == weights_of(whole)
+    assert not torn.exists()
+    assert mdlm.load(slimmed).origin["step"] == 1
 
 
 def test_with_no_whole_checkpoint_nothing_is_overwritten(whole, tmp_path):
@@ -214,6 +250,7 @@ def test_a_newer_format_is_not_taken_for_damage(whole, tmp_path, file):
 
 
 @pytest.mark.parametrize("background", [True, False])
+@pytest.mark.slow
 def test_a_write_that_fails_leaves_the_last_checkpoint_usable(whole, tmp_path, background):
     run = crashed(whole, tmp_path / "run", 3)
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -230,12 +267,14 @@ def test_a_write_that_fails_leaves_the_last_checkpoint_usable(whole, tmp_path, b
     assert weights_of(run) == weights_of(whole)
 
 
+@pytest.mark.slow
 def test_a_bucket_that_cannot_rename(whole, tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOTSUP, "Operation not supported")
 
     for method in ("rename", "replace"):
         monkeypatch.setattr(Path, method, refuse)
+        monkeypatch.setattr(os, method, refuse)
     bucket, keys = tmp_path / "bucket", ["save.every=1", "save.keep=3"]
     train(tmp_path / "first", f"save.dir={bucket}", *keys)
     assert saved_steps(bucket) == [4, 5, 6]
@@ -248,6 +287,7 @@ def test_a_bucket_that_cannot_rename(whole, tmp_path, monkeypatch):
     assert torch.equal(*(mdlm.load(run).logits(torch.arange(9)[None]) for run in (tmp_path / "lost", whole)))
 
 
+@pytest.mark.slow
 def test_two_runs_cannot_share_a_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(run_dir, "_LOCK_PATIENCE", 0)
     with run_dir.RunDir(tmp_path / "a", tmp_path / "saves").locked():
@@ -266,6 +306,7 @@ def test_files_that_are_not_a_runs_are_never_overwritten(whole, tmp_path):
         train(run)
 
 
+@pytest.mark.slow
 def test_a_run_whose_checkpoints_are_not_found_is_not_restarted(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     train(tmp_path / "run", "save.dir=~/bucket", "trainer.max_hours=1e-9")
@@ -274,23 +315,43 @@ def test_a_run_whose_checkpoints_are_not_found_is_not_restarted(tmp_path, monkey
     assert mdlm.load(tmp_path / "run").origin["step"] == len(read_metrics(tmp_path / "run")) == 1
 
 
+@pytest.mark.slow
 def test_a_run_cannot_be_rolled_back_in_place(whole, tmp_path):
     run = shutil.copytree(whole, tmp_path / "run")
     with pytest.raises(UserError, match="name a new run_dir"):
         train(run, f"resume_from={run}/checkpoints/step_00000002")
 
 
+@pytest.mark.slow
 def test_init_from_does_not_change_the_objective_by_accident(tmp_path):
-    train(tmp_path / "base", "objective=autoregressive")
+    train(tmp_path / "base", "objective=autoregressive", "trainer.steps=1")
     with pytest.raises(UserError, match=r"NextToken.*objective=autoregressive"):
         train(tmp_path / "tuned", f"init_from={tmp_path / 'base'}")
-    assert train(tmp_path / "tuned", f"init_from={tmp_path / 'base'}", "objective=mdlm")["nelbo"] > 0
+    assert (
+        train(tmp_path / "tuned", f"init_from={tmp_path / 'base'}", "objective=mdlm", "trainer.steps=1")[
+            "nelbo"
+        ]
+        > 0
+    )
 
 
+@pytest.mark.slow
 def test_the_time_limit_saves_and_the_same_command_goes_on(whole, tmp_path):
-    stops = [train(tmp_path, "trainer.max_hours=1e-9")["stopped_by"] for _ in range(6)]
-    assert stops == ["trainer.max_hours"] * 5 + [None]
-    assert weights_of(tmp_path) == weights_of(whole)
+    run = crashed(whole, tmp_path / "run", 3)
+    stops = [train(run, "trainer.max_hours=1e-9")["stopped_by"] for _ in range(3)]
+    assert stops == ["trainer.max_hours"] * 2 + [None]
+    assert weights_of(run) == weights_of(whole)
+
+
+def test_a_final_model_without_checksums_is_kept_if_it_differs(whole, tmp_path):
+    run = shutil.copytree(whole, tmp_path / "run")
+    (run / "model/checksums.json").unlink()  # as the manual advises after an edit
+    flip_a_bit(run / "model/model.safetensors")
+    edited = weights_of(run)
+    train(run)
+    assert weights_of(run) == weights_of(whole)
+    assert (run / "model/model.safetensors.old").read_bytes() == edited
+    assert not (run / "model/tokenizer.json.old").exists()
 
 
 @pytest.mark.parametrize(

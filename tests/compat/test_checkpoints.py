@@ -119,7 +119,7 @@ def test_files_as_they_are_really_left_load_alike(copy, tmp_path):
 @pytest.mark.parametrize(
     ("tensors", "settings", "message"),
     [
-        ({"blocks.2.1.mlp.w_up.weight": None}, {}, r"missing \(1\): blocks.2.1.mlp.w_up.weight"),
+        ({"blocks.2.1.mlp.w_up.weight": None}, {}, r"missing: blocks.2.1.mlp.w_up.weight"),
         ({"lm_head.weight": torch.ones(2)}, {}, "unexpected.*lm_head.weight"),
         ({"t_w2.weight": torch.ones(2)}, {}, "another shape.*t_w2.weight"),
         ({"token_emb.weight": None}, {}, "no usable tensor token_emb.weight"),

@@ -10,9 +10,12 @@ from mdlm.compat.train import translate
 from mdlm.errors import UserError
 from mdlm.interop.remote import checkpoint_steps
 from mdlm.tracking import read_metrics
+from tests.checkpoint.runs import train
 from tests.compat.running import run, write_shards
 from tests.hub.loopback import Repo
-from tests.toys import train, weights_of
+from tests.toys import weights_of
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

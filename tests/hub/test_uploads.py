@@ -20,10 +20,13 @@ from mdlm.hub import uploader
 from mdlm.interop.remote import checkpoint_steps
 from mdlm.sweeps import settings
 from mdlm.tracking import read_metrics
-from mdlm.training import fit
-from mdlm.training.stopping import SIGNAL, StopCondition
+from mdlm.training.stopping import SIGNAL
+from mdlm.training.trainer import Trainer
+from tests import toys
+from tests.checkpoint.runs import train
+from tests.checkpoint.test_resume import first_steps
 from tests.hub.loopback import DROP, DROP_ANSWER, READ_TOKEN, SIGNATURE, TOKEN, Repo
-from tests.toys import arguments, config_of, train, train_as_typed, weights_of
+from tests.toys import config_of, weights_of
 
 REPO = "hub.repo_id=me/model"
 COMMIT = "POST /api/models/me/model/commit"
@@ -41,15 +44,29 @@ def losses(run_dir):
     return [(record["step"], record["train/loss"]) for record in read_metrics(Path(run_dir))]
 
 
-def stopped_at(step, run_dir, *overrides):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            StopCondition, "reason", lambda trainer: SIGNAL if len(losses(run_dir)) == step else None
-        )
-        assert train(run_dir, *overrides)["stopped_by"] == SIGNAL
+def train_watched(run_dir, *overrides, after_step):
+    """Train, and call `after_step(trainer, step)` once each step is logged and saved."""
+    run_step = Trainer.run_step
+
+    def watched(trainer, step):
+        run_step(trainer, step)
+        after_step(trainer, step.number)
+
+    with mock.patch.object(Trainer, "run_step", watched):
+        return train(run_dir, *overrides)
 
 
-def test_a_new_machine_continues_through_every_kind_of_failure(hub, said, monkeypatch):
+def stopped_at(last, run_dir, *overrides):
+    def signal_during_last_step(trainer, step):
+        if step == last - 1:
+            trainer.stop.note_signal()
+
+    assert train_watched(run_dir, *overrides, after_step=signal_during_last_step)["stopped_by"] == SIGNAL
+    assert steps_here(run_dir) == [last]
+
+
+@pytest.mark.slow
+def test_a_new_machine_continues_through_every_kind_of_failure(hub, said):
     train("unbroken")
     hub.faults = {
         "repos/create": [503, DROP],
@@ -72,10 +89,7 @@ def test_a_new_machine_continues_through_every_kind_of_failure(hub, said, monkey
     assert losses("second") == losses("unbroken")
     assert {"README.md", "modeling_mdlm.py"} <= hub.files("me/model").keys()
     assert hub.files("me/model")["run/metrics.jsonl"] == Path("second/metrics.jsonl").read_bytes()
-    assert [start["first_step"] for start in json.loads(Path("second/run.json").read_text())["starts"]] == [
-        1,
-        4,
-    ]
+    assert first_steps("second") == [1, 4]
     assert steps_in(hub) == steps_here("second") == [5, 6]
     assert torch.equal(mdlm.load("me/model").logits(ids), mdlm.load("unbroken").logits(ids))
 
@@ -89,45 +103,48 @@ def test_a_new_machine_continues_through_every_kind_of_failure(hub, said, monkey
     assert TOKEN.encode() not in everything and SIGNATURE.encode() not in everything
 
 
-def test_training_does_not_wait_for_an_upload_and_spares_its_files(hub, monkeypatch):
+@pytest.mark.slow
+def test_training_does_not_wait_for_an_upload_and_spares_its_files(hub):
     uploading, trained, seen = threading.Event(), threading.Event(), []
 
     def hold():
         uploading.set()
         trained.wait(120)
 
-    def after_each_step(trainer):
+    def after_step(trainer, step):
         assert uploading.wait(120)
-        if len(losses("run")) == 6:
+        if step == 6:
             seen.extend([steps_here("run"), steps_in(hub)])
             trained.set()
 
     hub.faults = {"preupload": [hold]}
-    monkeypatch.setattr(StopCondition, "reason", lambda t: after_each_step(t) if steps_here("run") else None)
-    train(
-        "run", REPO, "save.every=1", "save.keep=1", "save.best=false", "hub.squash=true", "hub.private=false"
-    )
+    keys = ["save.every=1", "save.keep=1", "save.best=false", "hub.squash=true", "hub.private=false"]
+    train_watched("run", REPO, *keys, after_step=after_step)
     assert seen == [[1, 6], []]
     assert steps_in(hub) == steps_here("run") == [6]
     repo = hub.repos["models", "me/model"]
-    assert not repo.private and list(repo.commits.values()) == [repo.files]
+    assert not repo.private
+    assert all(checkpoint_steps(files) == [6] for files in repo.commits.values())  # the history was squashed
 
 
 @pytest.mark.parametrize("fault", [401, 503])
-def test_failed_uploads_cost_nothing_and_are_made_up_for(hub, fault):
+@pytest.mark.slow
+def test_failed_uploads_cost_nothing_and_are_made_up_for(hub, said, fault):
     hub.faults = {COMMIT: [fault] * 1000}
     with pytest.raises(UserError, match=f"Training is done.*HTTP {fault}.*run_dir=run` uploads the rest"):
         train("run", REPO, "save.every=2")
     assert (steps_here("run"), steps_in(hub)) == ([4, 6], [])
     # A run that has saved does not need the Hub to start.
-    hub.faults = {"repos/create": [503] * 7, "validate-yaml": [502] * 3}
+    hub.faults = {"repos/create": [503] * 1000, "validate-yaml": [502] * 3}
     Path("run/model/README.md").write_text("A card")
     train("run", REPO, "save.every=2")
+    assert "uploads will be tried as the run saves" in said()
     assert "README.md" in hub.files("me/model")
     assert steps_in(hub) == [4, 6]
     assert hub.files("me/model")["model.safetensors"] == weights_of("run")
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_passed_over_and_replaced(hub, said):
     train("first", REPO, "save.every=1", "save.keep=4")
     repo = hub.repos["models", "me/model"]
@@ -153,41 +170,44 @@ def test_the_best_checkpoint_outlives_the_machine_that_saved_it(hub):
     index = json.loads(repo.files["run/index.json"]) | {"checkpoints": {"2": 0.1}}
     repo.commit(repo.files | {"run/index.json": json.dumps(index).encode()})
     shutil.copytree("first/checkpoints", "bucket")
-    train_as_typed(*arguments("run_dir=second", REPO, "save.keep=1", "save.dir=bucket"))
+    with pytest.raises(UserError, match="another run's checkpoints"):  # only the repo can vouch for them
+        train("second", "save.dir=bucket")
+    train("second", REPO, "save.keep=1", "save.dir=bucket")
     assert steps_in(hub) == [2, 6]
     assert [step for step, _ in losses("second")] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_nothing_goes_to_a_public_repo_or_to_one_that_only_a_variable_names(hub, monkeypatch):
     hub.repos["models", "me/model"] = repo = Repo(private=False)
     for more in ("dry_run=false", "dry_run=true"):
         with pytest.raises(UserError, match=r"me/model is public.*hub.private=false"):
-            train_as_typed(*arguments("run_dir=run", REPO, more))
+            train("run", REPO, more)
     monkeypatch.setenv("HF_REPO_ID", "me/model")
     repo.private = True
-    train_as_typed(*arguments("run_dir=run", "trainer.steps=1"))
+    toys.train("run", "trainer.steps=1")  # composed while the variable is set
     hub.faults = {"lfs-files": [lambda: setattr(repo, "private", False)], "commit": [503]}  # while it runs
     with pytest.raises(UserError, match=r"Training is done.*is public"):
         train("run", REPO, "trainer.steps=1")
     assert len(repo.commits) == 1
 
 
-def test_a_run_stays_within_the_quota_and_frees_only_its_own_files(hub, said, monkeypatch):
-    def once_uploaded(trainer):
-        while steps_here("run") and steps_here("run")[-1] not in steps_in(hub):
+@pytest.mark.slow
+def test_a_run_stays_within_the_quota_and_frees_only_its_own_files(hub, said):
+    def wait_for_upload(trainer, step):
+        while step not in steps_in(hub):
             threading.Event().wait(0.01)
-        if steps_in(hub) == [1] and not repo.tags:
+        if step == 1:
             repo.tags["mine"] = repo.head
 
     hub.repos["models", "me/model"] = repo = Repo()
     repo.commit({"theirs.ds": b"deleted, but in the history"})
     repo.commit({})
     keys = [REPO, "save.every=1", "save.keep=1", "save.best=false", "save.background=false"]
-    train_as_typed(*arguments(*keys, "run_dir=run", "dry_run=true"))
+    train("run", *keys, "dry_run=true")
     planned = 1000 * float(re.search(r"holds up to ([\d.]+) kB in total", said())[1])
     hub.quota = 1.6 * planned  # with room for the tagged checkpoint, and less than all six need
-    monkeypatch.setattr(StopCondition, "reason", once_uploaded)
-    train("run", *keys)
+    train_watched("run", *keys, after_step=wait_for_upload)
     assert "warning" not in said()
     held = {name.split("/")[1] if "/" in name else name for name, _ in repo.large.values()}
     assert held == {"theirs.ds", "step_00000001", "step_00000006", "model.safetensors"}
@@ -200,10 +220,11 @@ def test_a_run_stays_within_the_quota_and_frees_only_its_own_files(hub, said, mo
     assert "login" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_commits_are_small_and_the_model_arrives_through_an_hour_of_refusals(hub, monkeypatch):
     waited = []
     monkeypatch.setattr("time.sleep", waited.append)
-    monkeypatch.setattr(uploader, "_FILES_A_COMMIT", 3)  # as 95 are to the files of 64 ranks
+    monkeypatch.setattr(uploader, "FILES_PER_COMMIT", 3)  # as 95 are to the files of 64 ranks
     hub.clock, hub.commits_an_hour, hub.files_a_commit = lambda: sum(waited), 3, 3 + 4
     hub.commit_times = [0] * 3
     train("run", REPO, "trainer.steps=1")
@@ -215,21 +236,31 @@ def test_commits_are_small_and_the_model_arrives_through_an_hour_of_refusals(hub
         assert not checkpoint_steps(files) or any("training/" in name for name in files)
 
 
-def test_frequent_saves_leave_room_in_the_hours_commits(monkeypatch):
-    now, thread = [0.0], object.__new__(uploader.Uploader)
-    monkeypatch.setattr("time.monotonic", lambda: now[-1])
-    thread.next_commit, thread.closing = (
-        0.0,
-        mock.Mock(wait=lambda seconds: now.append(now[-1] + seconds + 1)),
-    )
-    while now[-1] < 3600:
-        thread._throttle()
-    assert 60 < len(now) < 100
+def test_frequent_saves_leave_room_in_the_hours_commits():
+    throttle = uploader.Throttle()
+    times = [0.0]
+    while times[-1] < 3600:
+        times.append(times[-1] + throttle.delay(times[-1]) + 1)
+    assert times[20] == 20
+    assert 60 < len(times) < 100
 
 
+@pytest.mark.slow
+def test_a_card_is_replaced_until_someone_edits_it(hub):
+    train("run", REPO, "trainer.steps=1")
+    train("run", REPO, "trainer.steps=2")
+    assert b"| Steps | 2 |" in hub.files("me/model")["README.md"]
+    repo = hub.repos["models", "me/model"]
+    repo.commit(repo.files | {"README.md": b"My own words"})
+    train("run", REPO, "trainer.steps=3")
+    assert repo.files["README.md"] == b"My own words"
+    assert repo.files["model.safetensors"] == weights_of("run")
+
+
+@pytest.mark.slow
 def test_a_repo_that_holds_something_else_is_left_alone(hub):
     stopped_at(2, "mine", REPO)
-    stopped_at(1, "other")
+    train("other", "trainer.max_hours=1e-9")
     hub.repos["models", "me/published"] = Repo()
     hub.repos["models", "me/published"].commit({"README.md": b"", "config.json": b"{}"})
     hub.requests.clear()
@@ -255,7 +286,7 @@ def test_a_repo_that_holds_something_else_is_left_alone(hub):
         ("", [], "needs a token"),
         ("hf_madeUpAndExpired", [], r"HTTP 401.*hf auth login"),
         (READ_TOKEN, [], r"HTTP 403: The token \*\*\* may only read"),
-        (TOKEN, [DROP] * 7, r"failed \(RemoteProtocolError\).*hub.repo_id=null"),
+        (TOKEN, [DROP] * 1000, r"failed \(RemoteProtocolError\).*hub.repo_id=null"),
     ],
 )
 def test_write_access_is_checked_before_training(hub, monkeypatch, token, faults, message):
@@ -267,15 +298,16 @@ def test_write_access_is_checked_before_training(hub, monkeypatch, token, faults
     assert losses("run") == []
 
 
+@pytest.mark.slow
 def test_write_access_is_checked_before_the_corpus_is_fetched(hub, monkeypatch):
-    words = [REPO, "data.path=hf://datasets/me/corpus"]
+    keys = [REPO, "data.path=hf://datasets/me/corpus"]
     hub.faults = {"repos/create": [503]}  # which says nothing about access
     with pytest.raises(UserError, match="me/corpus is not on the Hub"):
-        fit.train(config_of(*words), words)
+        train("run", *keys)
     hub.requests.clear()
     monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
     with pytest.raises(UserError, match=r"HTTP 403.*hub.repo_id=null"):
-        fit.train(config_of(*words), words)
+        train("run", *keys)
     assert not any("corpus" in request for request in hub.requests)
 
 

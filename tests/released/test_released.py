@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,18 +10,18 @@ import pytest
 import torch
 
 import mdlm
+import mdlm.train
 from mdlm import export, report
 from mdlm.config.command import compose
-from mdlm.config.overrides import TRAIN_LITERAL_KEYS
 from mdlm.data import Files
 from mdlm.errors import UserError
 from mdlm.interop.locate import locate
 from mdlm.tracking import read_metrics
-from mdlm.training import fit
-from tests.hub.conftest import hub  # noqa: F401
+from tests.checkpoint.runs import train_as_typed
+from tests.hub.conftest import hub, said  # noqa: F401
 from tests.hub.loopback import Repo, contents_of
 from tests.released import make
-from tests.toys import ROOT, environment
+from tests.toys import ROOT
 
 HERE = Path(__file__).parent
 RELEASES = sorted(file.parent for file in HERE.glob("*/expected.json"))
@@ -35,7 +34,7 @@ def expected(request, tmp_path, monkeypatch):
 
 
 def losses(*keys, run_dir):
-    fit.train(compose("train", [*keys, f"run_dir={run_dir}"], TRAIN_LITERAL_KEYS), list(keys))
+    train_as_typed(*keys, f"run_dir={run_dir}")
     return [record["train/loss"] for record in read_metrics(Path(run_dir))]
 
 
@@ -66,6 +65,7 @@ def test_a_run_continues_from_its_shards_as_an_unbroken_one(expected):
 
 
 @pytest.mark.parametrize("has_config", [True, False])
+@pytest.mark.slow
 def test_a_run_on_text_keeps_the_files_and_tokens_that_it_began_with(tmp_path, monkeypatch, has_config):
     """A new run would add BOS, read notes.md and source.txt, drop the copy, and split at <|endoftext|>."""
     monkeypatch.chdir(shutil.copytree(HERE / "v1-text", tmp_path / "stored"))
@@ -78,6 +78,7 @@ def test_a_run_on_text_keeps_the_files_and_tokens_that_it_began_with(tmp_path, m
     assert found == pytest.approx(unbroken, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_chat_run_whose_tokens_were_wrong_opens_and_is_told_how_to_go_on(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(HERE / "v1-chat", tmp_path / "stored"))
     assert mdlm.load("run").logits(make.IDS).isfinite().all()
@@ -88,6 +89,7 @@ def test_a_chat_run_whose_tokens_were_wrong_opens_and_is_told_how_to_go_on(tmp_p
     assert "chat shards of 0.1.0" in Files(str(HERE / "v1/chat")).open().describe()
 
 
+@pytest.mark.slow
 def test_a_run_continues_from_its_copy_on_the_hub(hub, expected):  # noqa: F811
     hub.repos["models", "me/model"] = repo = Repo()
     repo.commit(
@@ -98,6 +100,7 @@ def test_a_run_continues_from_its_copy_on_the_hub(hub, expected):  # noqa: F811
     assert read_metrics(Path("elsewhere"))[:2] == read_metrics(Path("run"))
 
 
+@pytest.mark.slow
 def test_a_model_is_taken_from_the_revision_that_is_named(hub, expected):  # noqa: F811
     hub.repos["models", "me/model"] = repo = Repo()
     repo.commit(contents_of(Path("export")))
@@ -109,23 +112,25 @@ def test_a_model_is_taken_from_the_revision_that_is_named(hub, expected):  # noq
     assert losses(*make.RUN, "trainer.steps=1", "init_from=me/model@first", run_dir="tuned")
 
 
-def test_a_sweep_finds_its_finished_arms(expected):
-    command = [sys.executable, "-m", "mdlm.train", "-m", *make.TINY, "data.path=shards", "trainer.steps=1"]
-    done = subprocess.run(
-        [*command, "seed=0,1", "run_dir=sweep"], capture_output=True, text=True, env=environment()
-    )
-    assert "2 finished earlier" in done.stdout + done.stderr
+@pytest.mark.slow
+def test_a_sweep_finds_its_finished_arms(expected, said, monkeypatch):  # noqa: F811
+    keys = [*make.TINY, "data.path=shards", "trainer.steps=1", "seed=0,1", "run_dir=sweep"]
+    monkeypatch.setattr(sys, "argv", ["mdlm", "-m", *keys])
+    mdlm.train.main()
+    assert "2 finished earlier" in said()
 
 
+@pytest.mark.slow
 def test_a_sweep_is_reported(expected):
     report.main(compose("report", ["sweep=sweep", "output=report"]))
-    bounds = [read_metrics(file.parent)[-1]["val/nelbo"] for file in Path("sweep").glob("*/metrics.jsonl")]
+    nelbos = [read_metrics(file.parent)[-1]["val/nelbo"] for file in Path("sweep").glob("*/metrics.jsonl")]
     (mean,) = re.findall(r"(\d\.\d+) ± ", Path("report/report.md").read_text(encoding="utf-8"))[:1]
     decimals = len(mean.partition(".")[2])
-    assert decimals >= 2 and mean == f"{sum(bounds) / 2:.{decimals}f}"
+    assert decimals >= 2 and mean == f"{sum(nelbos) / 2:.{decimals}f}"
 
 
 @pytest.mark.parametrize("curve", make.CURVES)
+@pytest.mark.slow
 def test_the_same_run_learns_the_same(expected, curve):
     assert losses(*make.curve_keys(curve), run_dir="new") == pytest.approx(
         expected["curves"][curve], rel=1e-4

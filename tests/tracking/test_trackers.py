@@ -234,7 +234,6 @@ def test_a_mistake_is_named_before_any_work(monkeypatch, mistake, message):
     [
         lambda text: text.replace("\n", "\n\0\0{\n", 1).encode(),
         lambda text: text.replace("\n", "\r\n").rstrip().encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
         lambda text: (text + '{"step": 4, "lo').encode(),
     ],
 )

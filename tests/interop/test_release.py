@@ -13,13 +13,16 @@ from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, meta_model, recipe_o
 from mdlm.config.command import compose
 from mdlm.diffusion import Blocks, NextToken, WholeRow
 from mdlm.errors import UserError
+from mdlm.export import export as export_command
 from mdlm.export import main
 from mdlm.interop import release
 from mdlm.interop.locate import locate
 from mdlm.models import Transformer
 from mdlm.tracking import read_metrics
-from tests.checkpoint.pretrained import IDS, assert_same, edit_config, transformers
-from tests.toys import train
+from tests.checkpoint.runs import train
+from tests.interop.pretrained import IDS, assert_same, edit_config, transformers
+
+pytestmark = pytest.mark.slow
 
 SHAPE = {"_target_": TRANSFORMER, "dim": 24, "layers": 2, "heads": 4, "ff_dim": 20}
 IMPORTED = {
@@ -34,8 +37,8 @@ OLDER = {"norm": "layer", "norm_bias": True, "rope_theta": None, "learned_positi
 YARN = {"kind": "yarn", "factor": 4, "original_context": 16, "low": 0.2, "high": 1.5, "gain": 1.2}
 
 
-def export(checkpoint, output, *more):
-    main(compose("export", [f"checkpoint={checkpoint}", f"output={output}", *more], ["checkpoint", "output"]))
+def export(checkpoint, output, dtype="float32"):
+    export_command(str(checkpoint), str(output), dtype)
     return (output / "README.md").read_text()
 
 
@@ -77,9 +80,7 @@ def without_mdlm(tmp_path, monkeypatch):
     ],
 )
 @torch.no_grad()
-def test_transformers_gives_the_same_logits(
-    tmp_path, monkeypatch, without_mdlm, options, factorization, mask_id
-):
+def test_transformers_gives_the_same_logits(tmp_path, without_mdlm, options, factorization, mask_id):
     config = ModelConfig(SHAPE | options, recipe_of(factorization), 257, mask_id, 32, has_tokenizer=False)
     generator, source, output = torch.Generator().manual_seed(0), tmp_path / "source", tmp_path / "release"
     shapes = meta_model(config.model, config.vocabulary).named_parameters()
@@ -88,9 +89,7 @@ def test_transformers_gives_the_same_logits(
     write_weights(
         source, [(n, torch.normal(float("norm" in n), 0.3, p.shape, generator=generator)) for n, p in shapes]
     )
-    monkeypatch.setattr(release, "_FILE_BYTES", 30_000)
-    monkeypatch.setattr(release, "_BYTES_AT_ONCE", 10_000)
-    export(source, output)
+    release.write_release(source, output, torch.float32, file_bytes=30_000)
     assert (output / "model.safetensors.index.json").exists()
 
     ids = IDS.where(IDS % 3 > 0, mask_id)
@@ -104,7 +103,7 @@ def test_transformers_gives_the_same_logits(
 
 def test_a_run_is_exported_with_its_tokenizer_and_a_card_that_works(run, tmp_path, without_mdlm, capsys):
     output, last = tmp_path / "release", read_metrics(run)[-1]
-    card = export(run, output, "dtype=bfloat16")
+    card = export(run, output, "bfloat16")
     assert f"{last['val/nelbo']:.3f} ± {last['val/nelbo_stderr']:.3f} nats" in card
     assert f"| {4 * 6 * 16} |" in card
     assert "optimizer.lr: 0.007\n" in card
@@ -138,11 +137,11 @@ def test_a_run_is_exported_with_its_tokenizer_and_a_card_that_works(run, tmp_pat
         "trainer.steps=1",
     )
     assert tuned["nelbo"] == pytest.approx(last["val/nelbo"], abs=0.02)
-    assert export(output, tmp_path / "again", "dtype=bfloat16") == card
+    assert export(output, tmp_path / "again", "bfloat16") == card
 
 
 def test_a_checkpoint_on_its_own_tells_what_it_knows_and_no_secret(run, tmp_path):
-    assert f"| {2 * 6 * 16} |\n| Validation bound | not measured" in export(
+    assert f"| {2 * 6 * 16} |\n| Validation NELBO | not measured" in export(
         run / "checkpoints" / "step_00000002", tmp_path / "early"
     )
     alone = shutil.copytree(run / "checkpoints" / "step_00000004", tmp_path / "alone")
@@ -154,7 +153,7 @@ def test_a_checkpoint_on_its_own_tells_what_it_knows_and_no_secret(run, tmp_path
     }
     (alone / "checkpoint.json").write_text(json.dumps(manifest))
     card = export(alone, tmp_path / "release")
-    assert f"| {4 * 6 * 16} |\n| Validation bound | {manifest['nelbo']:.3f} nats" in card
+    assert f"| {4 * 6 * 16} |\n| Validation NELBO | {manifest['nelbo']:.3f} nats" in card
     assert "hf_x" not in card
     assert "runs/base" not in card
     assert "<b>" in card.split("````")[1]
@@ -201,9 +200,9 @@ def test_a_failed_export_loses_nothing(run, tmp_path):
     ]:
         save_file(weights | change, source / "model.safetensors")
         with pytest.raises(UserError, match=message):
-            export(source, output, "dtype=float16")
+            export(source, output, "float16")
         with pytest.raises(UserError, match=message):
-            export(source, tmp_path / "new", "dtype=float16")
+            export(source, tmp_path / "new", "float16")
         assert not (tmp_path / "new").exists()
     assert {file.name: file.read_bytes() for file in output.iterdir()} == before
     with pytest.raises(UserError, match="is the model"):
@@ -217,4 +216,4 @@ def test_a_failed_export_loses_nothing(run, tmp_path):
         with pytest.raises(UserError, match=message):
             export(checkpoint, place)
     with pytest.raises(UserError, match=r"dtype=int8 .* 'bfloat16'"):
-        export(run, tmp_path / "new", "dtype=int8")
+        main(compose("export", [f"checkpoint={run}", "output=new", "dtype=int8"]))

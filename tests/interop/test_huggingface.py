@@ -1,25 +1,26 @@
-import hashlib
 import json
-import os
+import re
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 import mdlm
 from mdlm.checkpoint.model import ModelConfig, meta_model
 from mdlm.config.command import compose
 from mdlm.errors import UserError
-from mdlm.interop.llama_config import translate
+from mdlm.interop.families import translate
 from mdlm.sampling import Sampler
 from mdlm.vocabulary import Vocabulary
-from tests.checkpoint.pretrained import IDS, assert_same, edit_config, saved, transformers
-from tests.toys import TINY, spec_of, train
+from tests.checkpoint.runs import spec_of, train
+from tests.hub.conftest import hub  # noqa: F401
+from tests.hub.loopback import Repo, contents_of
+from tests.interop.pretrained import IDS, assert_same, edit_config, saved, transformers
+from tests.toys import TINY
+
+pytestmark = pytest.mark.slow
 
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 50.0}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0, **STRETCHED}
@@ -124,7 +125,7 @@ def test_the_smollm2_option_is_what_its_published_config_says():
     published = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
     published |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
     published |= {"rms_norm_eps": 1e-5, "rope_theta": 100000, "tie_word_embeddings": True}
-    imported = translate(published, Path())[0] | {"shift": False}
+    imported = translate(published, Path()).model | {"shift": False}
     assert imported.items() <= compose("train", ["model=smollm2_135m"])["model"].items()
 
 
@@ -132,7 +133,7 @@ def test_the_seed_oss_option_is_what_its_published_config_says():
     published = {"model_type": "seed_oss", "vocab_size": 155136, "hidden_size": 5120, "rope_theta": 1e7}
     published |= {"num_hidden_layers": 64, "num_attention_heads": 80, "intermediate_size": 27648}
     option = compose("train", ["model=seed_oss_36b"])["model"]
-    assert translate(published, Path())[0].items() <= option.items()
+    assert translate(published, Path()).model.items() <= option.items()
     count = sum(weight.numel() for weight in meta_model(option, Vocabulary(155136, 155135)).parameters())
     assert round(count, -7) == 36_150_000_000
 
@@ -148,7 +149,10 @@ def test_the_seed_oss_option_is_what_its_published_config_says():
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ({"model_type": "mistral", "sliding_window": 32}, "sliding_window=32"),
         ({"model_type": "qwen2", "sliding_window": 32, "use_sliding_window": True}, "sliding_window=32"),
-        ({"hidden_size": ..., "num_hidden_layers": 10**9}, "hidden_size: .*num_hidden_layers: "),
+        (
+            {"hidden_size": ..., "num_hidden_layers": 10**9},
+            "hidden_size Field required; num_hidden_layers should be",
+        ),
         ({"vocab_size": 100}, "257 ids, and the model has vocab_size=100"),
         ({"num_hidden_layers": 1}, "unexpected: layers.1.input_layernorm.weight"),
         ({"tie_word_embeddings": False}, "missing: lm_head.weight"),
@@ -182,53 +186,21 @@ def test_nothing_runs_on_weights_that_failed_to_load(copy):
             mdlm.load(copy)
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Serves a sharded model on loopback as any repo. Gives the model, and the names of the files fetched."""
-    theirs, fetched, commit = saved(tmp_path / "repo", shard_size="30KB"), [], "c" * 40
-    files = {file.name: file.read_bytes() for file in (tmp_path / "repo").iterdir()}
-    files["consolidated.safetensors"] = b"the same weights again"
+def test_a_dry_run_fetches_no_weights_and_a_real_one_fetches_them_once(hub, tmp_path, monkeypatch):  # noqa: F811
+    def fetched():
+        return [request for request in hub.requests if re.fullmatch(r"GET .*\.safetensors", request)]
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            name = self.path.rpartition("/")[2]
-            tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": commit} for n in files]
-            info = {"id": "a/b", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-            body = files.get(name) or json.dumps(tree if "/tree/" in self.path else info).encode()
-            self.send_response(200)
-            self.send_header("Content-Length", len(body))
-            self.send_header("ETag", hashlib.sha1(body).hexdigest())
-            self.send_header("X-Repo-Commit", commit)
-            self.end_headers()
-            if self.command == "GET":
-                fetched.append(name)
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setenv("MDLM_CACHE", str(tmp_path / "cache"))
-        yield theirs, fetched
-        server.shutdown()
-
-
-def test_a_dry_run_fetches_no_weights_and_a_real_one_fetches_them_once(hub):
-    theirs, fetched = hub
-    assert spec_of("init_from=some/model", "dry_run=true").meta_model.head().shape == (257, 24)
-    assert not [name for name in fetched if name.endswith(".safetensors")]
-    assert not list(Path(os.environ["MDLM_CACHE"]).rglob("*.safetensors"))
+    monkeypatch.setenv("MDLM_CACHE", str(tmp_path / "cache"))
+    theirs = saved(tmp_path / "repo", shard_size="30KB")
+    hub.repos["models", "me/base"] = repo = Repo()
+    repo.commit(contents_of(tmp_path / "repo") | {"consolidated.safetensors": b"the same weights again"})
+    assert spec_of("init_from=me/base", "dry_run=true").meta_model.head().shape == (257, 24)
+    assert not fetched()
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
     for _ in range(2):
-        assert_same(mdlm.load("some/model").logits(IDS)[:, 1:], theirs(IDS).logits[:, :-1, :257])
-    weights = [name for name in fetched if name.endswith(".safetensors")]
-    assert len(weights) == len(set(weights)) > 1
-    assert "consolidated.safetensors" not in weights
+        assert_same(mdlm.load("me/base").logits(IDS)[:, 1:], theirs(IDS).logits[:, :-1, :257])
+    assert len(fetched()) == len(set(fetched())) > 1
+    assert "consolidated" not in str(fetched())
 
 
 def test_the_36b_recipe_tunes_a_small_model_of_its_family_and_exports_bfloat16(tmp_path):
