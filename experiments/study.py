@@ -13,7 +13,7 @@ from mdlm.reports import Run, compare, find_runs, write_report
 
 SEEDS = "seed=0,1,2"
 _PUBLISHED = ("results.csv", "final.png", "learning_rate.png")
-_SETTLED = {"finished", "diverged"}
+_FINAL = {"finished", "diverged"}
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,12 @@ class Study:
             "keys", nargs="*", help="more of train's keys, such as dry_run=true or a launcher"
         )
         options = parser.parse_args()
-        self.home, self.size, self.more = Path(launcher).parent, SIZES[options.size], options.keys
+        self.home = Path(launcher).parent
+        self.size = SIZES[options.size]
+        self.more = options.keys
         self.folder = Path("multirun", f"{self.home.name}_{options.size}")
-        self.is_dry, self.is_published = "dry_run=true" in self.more, options.size == "cpu"
+        self.is_dry = "dry_run=true" in self.more
+        self.is_published = options.size == "cpu"
 
     def keys(self, arm: str) -> list[str]:
         shape = f"trainer.batch_size={self.size.batch_size} optimizer.lr={self.size.rate}"
@@ -63,22 +66,14 @@ class Study:
 
     def sweep(self, arm: str) -> None:
         keys = self.keys(f"{arm} {'seed=0' if self.is_dry else SEEDS}")
-        command = [
-            sys.executable,
-            "-m",
-            "mdlm.train",
-            "-m",
-            f"run_dir={self.folder}",
-            "hub.repo_id=null",
-            *keys,
-        ]
-        status = subprocess.run(command).returncode
+        places = [f"run_dir={self.folder}", "hub.repo_id=null"]
+        status = subprocess.run([sys.executable, "-m", "mdlm.train", "-m", *places, *keys]).returncode
         # A run that diverges is a result. Any other failure ends the study.
-        if status and (self.is_dry or {run.status for run in find_runs(self.folder)} - _SETTLED):
+        if status and (self.is_dry or {run.status for run in find_runs(self.folder)} - _FINAL):
             sys.exit(status)
 
     def tune(self, arm: str, start: float) -> float:
-        """The best learning rate on a grid of doublings, which grows until that rate is inside it."""
+        """Return the best learning rate on a grid of doublings, which grows until the best is inside it."""
         rates = [start / 2, start, start * 2]
         while True:
             self.sweep(f"{arm} optimizer.lr={','.join(map(str, rates))}")
@@ -93,7 +88,7 @@ class Study:
             rates = sorted([*rates, best / 2 if best == rates[0] else best * 2])
 
     def report(self) -> None:
-        """The whole report stays with the runs; the study's own folder keeps the table and the plots."""
+        """Write the report beside the runs, and copy its table and plots into the study's folder."""
         if self.is_dry:
             return
         files = write_report(compare(find_runs(self.folder)), self.folder / "report")
@@ -102,7 +97,7 @@ class Study:
                 shutil.copy(file, self.home)
 
     def runs_of(self, arm: str) -> list[Run]:
-        """Those that have the arm's settings, and were started with no other."""
+        """Return the runs that have the arm's settings, and were started with no other."""
         wanted = dict(word.split("=") for word in f"{_BASELINE} {arm}".split())
         named = {"seed", "run_dir", *(word.partition("=")[0] for word in self.keys(arm))}
         return [

@@ -35,19 +35,18 @@ def report(
     maximize: bool,
     target: FiniteFloat | None,
 ) -> None:
-    from mdlm.reports import compare, find_runs, tables, write_report
-    from mdlm.reports.caveats import caveats
+    from mdlm.reports import compare, find_runs, tables, write_report  # scipy, which --help need not wait for
 
     comparison = compare(find_runs(sweep), metric, baseline, target, maximize)
     files = write_report(comparison, output or Path(sweep) / "report")
-    header, *rows = tables.headline(comparison)
+    header, *rows = tables.main_table(comparison)
     table = Table(*(Column(name, overflow="fold") for name in header), box=box.SIMPLE_HEAD, show_edge=False)
     for row in rows:
         table.add_row(*row)
     if not console.out.is_terminal:
         console.out.width = 1000  # a log has no edge to wrap at
     console.out.print(table)
-    for caveat in caveats(comparison):
+    for caveat in tables.caveats(comparison):
         log.info(f"- {caveat}")
     log.info(f"Wrote {', '.join(file.name for file in files)} in {files[0].parent}")
 

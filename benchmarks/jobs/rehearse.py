@@ -1,10 +1,11 @@
 """Submit jobs to a service on the loopback interface, and run their commands here as a rented machine would.
 
-  pip install uv && python -m benchmarks.jobs.rehearse
+  python -m benchmarks.jobs.rehearse
 
-Each command runs in a new, empty home folder with no checkout in reach: uv installs the wheel that was sent, and all
-that it needs. Folders stand in for the volumes. Of the environment, only the UV_* and certificate variables are passed
-on. UV_FIND_LINKS can point uv at a CPU build of torch, which spares several GB. It writes results.json.
+Each command runs the source that was sent, in a new, empty home folder. Folders stand in for the volumes. If uv is on
+the PATH, it installs the job's requirements; if not, this interpreter's packages are used. Of the environment, only the
+UV_* and certificate variables are passed on. UV_FIND_LINKS can point uv at a CPU build of torch.
+It writes results.json.
 """
 
 import importlib.metadata
@@ -21,6 +22,7 @@ from pathlib import Path
 from tests.hub import loopback
 
 ROOT = Path(__file__).resolve().parents[2]
+UV = shutil.which("uv")
 STEPS = 160
 KEYS = f"""hardware=cpu2 hardware.compile=false hardware.precision=fp32 model.dim=32 model.layers=2 model.heads=2
     model.ff_dim=64 trainer.seq_len=32 trainer.batch_size=8 trainer.steps={STEPS} trainer.eval_every=40
@@ -40,7 +42,9 @@ class Sine(Schedule):
 
 class Rehearsal:
     def __init__(self, hub: loopback.Hub, folder: Path) -> None:
-        self.hub, self.folder, self.laptop = hub, folder, folder / "laptop"
+        self.hub = hub
+        self.folder = folder
+        self.laptop = folder / "laptop"
         (self.laptop / "myconf/masking").mkdir(parents=True)
         (self.laptop / "myconf/masking/sine.yaml").write_text("_target_: mine.Sine")
         (self.laptop / "mine.py").write_text(SCHEDULE)
@@ -61,7 +65,7 @@ class Rehearsal:
         return subprocess.run(line, cwd=self.laptop, env=env, **PIPES)
 
     def job(self, *keys: str, stop_at: int | None = None) -> dict[str, object]:
-        """`mdlm jobs` to its end, while a thread plays the rented machine."""
+        """Run `mdlm jobs` to its end, while a thread plays the rented machine."""
         self.hub.script = [("RUNNING", [])]
         self.hub.faults["GET /api/jobs/me/"] = [
             lambda: threading.Thread(target=self._machine, args=[stop_at]).start()
@@ -82,27 +86,26 @@ class Rehearsal:
         }
 
     def _machine(self, stop_at: int | None) -> None:
-        job, lines, status = self.hub.jobs[-1], [], None
+        job = self.hub.jobs[-1]
+        lines = []
+        status = None
         job["script"] = [("RUNNING", lines)]
         try:
-            request, home = job["request"], Path(tempfile.mkdtemp(dir=self.folder))
-            tools = [str(Path(shutil.which("uv") or "uv").parent), "/usr/bin", "/bin"]
+            request = job["request"]
+            home = tempfile.mkdtemp(dir=self.folder)
             env = {name: value for name, value in os.environ.items() if re.match("UV_|SSL_CERT_|OMP_", name)}
             env |= {
-                "HOME": str(home),
-                "PATH": os.pathsep.join(tools),
+                "HOME": home,
+                "PATH": "/usr/bin:/bin",
                 "UV_CACHE_DIR": str(self.folder / "uv"),
-            }
-            env |= {
-                "UV_PYTHON": os.path.realpath(sys.executable)
-            }  # the bare interpreter, not this environment
-            env |= {
+                "UV_PYTHON": os.path.realpath(sys.executable),  # the bare interpreter, not this environment
                 "HF_ENDPOINT": self.hub.url,
                 "HF_HUB_DISABLE_XET": "1",
                 **request["environment"],
                 **request["secrets"],
             }
             command = self.hub.mounted(request, self.folder / "volumes")
+            command = [UV, *command[1:]] if UV else [sys.executable, *command[command.index("python") + 1 :]]
             with subprocess.Popen(command, cwd=home, env=env, **PIPES) as process:
                 for line in process.stdout:
                     lines.append(line.rstrip("\n"))
@@ -114,8 +117,6 @@ class Rehearsal:
 
 
 def main() -> None:
-    if not shutil.which("uv"):
-        sys.exit("This needs uv: pip install uv")
     with loopback.serving() as hub, tempfile.TemporaryDirectory() as folder:
         rehearsal = Rehearsal(hub, Path(folder))
         hub.faults["models/me/model/commit"] = [429, 503, loopback.DROP]
@@ -141,6 +142,7 @@ def main() -> None:
             "same_bytes_as_an_unbroken_run": repo["model.safetensors"]
             == (unbroken / "model/model.safetensors").read_bytes(),
             "token_seen": loopback.TOKEN.encode() in seen,
+            "installed_by_uv": bool(UV),
             "versions_in_the_job": json.loads(repo["run/run.json"])["starts"][-1]["versions"],
             "huggingface_hub": importlib.metadata.version("huggingface_hub"),
         }

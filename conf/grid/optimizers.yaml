@@ -1,5 +1,5 @@
 # @package _global_
-# Muon against AdamW, each at its own best rate: 30 arms. The rates suit model=tiny; lower them for a larger one.
+# Muon against AdamW, each at its own best learning rate: 30 arms. These suit model=tiny; lower them for a larger one.
 hydra:
   sweeper:
     params:

@@ -14,7 +14,7 @@ from experiments.study import Study
 from mdlm.checkpoint.state import load_weights
 from mdlm.config.command import compose
 from mdlm.parallel.world import joined
-from mdlm.reports.intervals import estimate
+from mdlm.reports import estimate
 from mdlm.training.build import build_trainer, choose_plan
 from mdlm.training.resolve import resolve
 from mdlm.training.spec import make_spec

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mdlm.config.command import compose
 from mdlm.config.overrides import TRAIN_LITERAL_KEYS
-from mdlm.reports.intervals import estimate
+from mdlm.reports import estimate
 from mdlm.training import fit
 
 KEYS = """recipe=mnist_laptop hardware=cpu hardware.precision=fp32 hardware.compile=false model.layers=2

@@ -1,26 +1,29 @@
-"""All that a job needs from this machine: the package, the user's code and configs, and the files that keys name."""
+"""What a job needs from this machine: a zip of the source, its requirements, and the files that keys name."""
 
 import functools
+import importlib.metadata
 import os
 import re
 import shutil
+import sys
 import tempfile
+import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+import mdlm
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.run_record import checkpoints_of
-from mdlm.cloud.modules import own_code
-from mdlm.cloud.order import Order, yaml_under
-from mdlm.cloud.wheel import files_under
+from mdlm.cloud.request import Request, yaml_under
+from mdlm.cloud.runner import SOURCE, files_under
+from mdlm.config.files import CONF
 from mdlm.data import load_tokenizer
 from mdlm.data.cache import MOVE_CACHE, cache_path, content_digest, digest, writing_to
 from mdlm.data.formats import sidecars
 from mdlm.data.listing import list_local
 from mdlm.data.manifest import MANIFEST, TOKENIZER_FOLDER
-from mdlm.data.remote import is_remote, on_hub
+from mdlm.data.remote import is_remote
 from mdlm.data.selection import Selection
 from mdlm.data.splits import describing_files
 from mdlm.data.tokenizer import BYTES
@@ -31,50 +34,39 @@ from mdlm.sweeps import settings
 
 CONFIG_DIR = "inputs/conf"
 FILES = "mdlm.data.Files"
-MOST_FILES, MOST_BYTES = 1000, 10**10
-_DATA = ("data.path", "data.val_path")
-_NOT_INPUTS = (
-    *settings.LABELS,
-    "data.stage_dir",
-    "data.separator",
-    "data.sources",
-    "data.columns",
-    "data.config",
-    "trainer",
-    "tracker.aim.repo",
-)
-
-
-def on_the_hub(config: Mapping[str, Any]) -> dict[str, str]:
-    """The keys of `data` that name a dataset there, which stays out of the bundle."""
-    places = {key: str(config["data"].get(key)) for key in ("path", "val_path")}
-    return {key: place for key, place in places.items() if on_hub(place)}
+_MAX_FILES = 1000
+_MAX_BYTES = 10**10
+_DATA_KEYS = ("data.path", "data.val_path")
+_TEXT_KEYS = ("data.separator", "data.sources", "data.columns", "data.config", "trainer")
+_NOT_INPUTS = (*settings.LABELS, *_TEXT_KEYS, "data.stage_dir", "tracker.aim.repo")
+_MAIN = "from mdlm.cloud.runner import main\nraise SystemExit(main())\n"  # makes `python source.zip` run
 
 
 class Bundle:
-    """The job's working folder starts as a copy of it."""
+    """The job's working folder starts as a copy of these files."""
 
-    def __init__(self, order: Order, wheel: Path, extras: list[str]) -> None:
-        self.scratch = wheel.parent
-        self.files = {wheel.name: wheel}
-        self.values: dict[str, str] = {}  # of the keys whose files have moved
-        values = {key: value for key, value in settings.flat(order.config).items() if isinstance(value, str)}
-        targets = [value for key, value in values.items() if key.endswith("_target_")]
-        code = own_code(targets, order.job.packages, extras)
-        self.files |= code
+    def __init__(self, request: Request, extras: list[str], scratch: Path) -> None:
+        """The config's classes must have been imported by now."""
+        self.scratch = Path(tempfile.mkdtemp(dir=scratch))
+        self.requirements = _requirements(extras, request.job.packages)
+        flat = settings.flat(request.config)
+        values = {key: value for key, value in flat.items() if isinstance(value, str)}
+        code = _users_code([values[key] for key in values if key.endswith("_target_")], self.requirements)
+        self.files = {SOURCE: _write_source(self.scratch / SOURCE, code)}
         self.contents = ["this package", *dict.fromkeys(name.partition("/")[0] for name in code)]
-        if order.config_dir:
-            self._add(CONFIG_DIR, order.config_dir, yaml_under(order.config_dir))
-            self.contents.append(str(order.config_dir))
+        if request.config_dir:
+            self._add(CONFIG_DIR, request.config_dir, yaml_under(request.config_dir))
+            self.contents.append(str(request.config_dir))
+        self.moved: dict[str, str] = {}  # the job's values for the keys that name local files
         for key, value in values.items():
-            if moved := self._carry(key, value, values.get("data._target_") == FILES):
-                self.values[key] = moved
+            if moved := self._add_input(key, value, values.get("data._target_") == FILES):
+                self.moved[key] = moved
                 self.contents.append(f"{key}={value}")
         self.size = sum(file.stat().st_size for file in self.files.values())
-        if len(self.files) > MOST_FILES or self.size > MOST_BYTES:
+        if len(self.files) > _MAX_FILES or self.size > _MAX_BYTES:
             raise UserError(
                 f"The job needs {len(self.files):,} files of {self.size / 1e9:,.1f} GB from this machine "
-                f"({', '.join(self.contents)}), and at most {MOST_FILES:,} of {MOST_BYTES / 1e9:g} GB go along. "
+                f"({', '.join(self.contents)}), and at most {_MAX_FILES:,} of {_MAX_BYTES / 1e9:g} GB go along. "
                 "Put the data on the Hub with `hf upload --repo-type dataset`, and name it as hf://datasets/OWNER/NAME."
             )
 
@@ -90,31 +82,33 @@ class Bundle:
                 shutil.copyfile(file, folder / name)
         return folder
 
-    def _carry(self, key: str, value: str, reads_files: bool) -> str | None:
-        """The key's value in the job, if it names something here."""
-        path, place = Path(os.path.abspath(os.path.expanduser(value))), f"inputs/{key}"  # noqa: PTH100, PTH111
-        if key in _DATA and reads_files:
-            return (
-                None if is_remote(value) or value.startswith("bundled:") else self._add_data(place, key, path)
-            )
-        if not os.path.exists(path) or settings.is_under(key, _NOT_INPUTS):  # noqa: PTH110 (Path's raises)
+    def _add_input(self, key: str, value: str, reads_files: bool) -> str | None:
+        """Add the local files that a key names, if any, and return its value in the job."""
+        path = Path(os.path.abspath(os.path.expanduser(value)))  # noqa: PTH100, PTH111 (Path's raise on odd text)
+        place = f"inputs/{key}"
+        if key in _DATA_KEYS and reads_files:
+            is_local = not is_remote(value) and not value.startswith("bundled:")
+            return self._add_data(place, key, path) if is_local else None
+        if not os.path.exists(path) or settings.is_under(key, _NOT_INPUTS):  # noqa: PTH110
             return None
         if key == "data.tokenizer" and value != BYTES:
-            load_tokenizer(value).save(folder := Path(tempfile.mkdtemp(dir=self.scratch)))
+            folder = self.scratch / "tokenizer"
+            folder.mkdir()
+            load_tokenizer(value).save(folder)
             return self._add(place, folder, files_under(folder))
         if key == "init_from":
             folder = locate(value, key)
             return self._add(place, folder, filter(Path.is_file, folder.glob("[!.]*")))
         if key == "resume_from":
             return self._add_checkpoint(place, path)
-        # A key of the user's own class. A bare word, as in loss=cut, is no path even if a folder has that name.
-        if (key in _DATA or re.search(r"\w[./]|[./]\w", value)) and not key.endswith("_target_"):
-            plain = re.sub(r"[^\w.-]", "_", path.name, flags=re.ASCII)
-            return self._add(f"{place}/{plain}", path, files_under(path))
+        # A bare word, as in hardware.loss=cut, is no path even if a folder has that name.
+        if (key in _DATA_KEYS or re.search(r"\w[./]|[./]\w", value)) and not key.endswith("_target_"):
+            name = re.sub(r"[^\w.-]", "_", path.name, flags=re.ASCII)
+            return self._add(f"{place}/{name}", path, files_under(path))
         return None
 
     def _add_checkpoint(self, place: str, path: Path) -> str:
-        if weights := weights_at(path):  # TorchDiff's, whose name may tell its step and its band
+        if weights := weights_at(path):  # TorchDiff's, whose file name may tell its step and its band
             if config := config_of(weights):
                 self.files[f"{place}/{CONFIG}"] = config
             return self._add(f"{place}/{weights.name}", weights, [weights])
@@ -137,3 +131,76 @@ class Bundle:
     def _add(self, place: str, top: Path, files: Iterable[Path]) -> str:
         self.files |= {(place / file.relative_to(top)).as_posix(): file for file in files}
         return place
+
+
+def _write_source(path: Path, users_code: dict[str, Path]) -> Path:
+    """Zip the code that is running, with uncommitted edits. The same code gives the same bytes."""
+    files = dict(users_code)
+    for top, folder in (("mdlm", Path(mdlm.__file__).parent), ("mdlm/conf", CONF)):
+        files |= {f"{top}/{file.relative_to(folder).as_posix()}": file for file in files_under(folder)}
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("__main__.py"), _MAIN)
+        for name, file in sorted(files.items()):
+            archive.writestr(zipfile.ZipInfo(name), file.read_bytes(), zipfile.ZIP_DEFLATED, compresslevel=1)
+    return path
+
+
+def _users_code(targets: list[str], requirements: list[str]) -> dict[str, Path]:
+    """Return the .py files of the targets' modules, and of the modules beside those that have been imported."""
+    roots = set()
+    for name in {re.split(r"[.:]", target)[0] for target in targets} - {"mdlm", *sys.stdlib_module_names}:
+        for place in _places(name):
+            if place.parent.name in ("site-packages", "dist-packages"):
+                _check_required(name, requirements)
+            else:
+                roots.add(place.parent)
+    imported = sorted(name for name in sys.modules if "." not in name and name not in ("mdlm", "__main__"))
+    places = [place for name in imported for place in _places(name) if place.parent in roots]
+    return {
+        file.relative_to(place.parent).as_posix(): file
+        for place in places
+        for file in files_under(place)
+        if file.suffix == ".py"
+    }
+
+
+def _places(module: str) -> list[Path]:
+    """Return the file of an imported module, or the folders of a package."""
+    spec = getattr(sys.modules.get(module), "__spec__", None)
+    if spec and spec.submodule_search_locations:
+        return [Path(folder) for folder in spec.submodule_search_locations]
+    return [Path(spec.origin)] if spec and spec.has_location else []
+
+
+def _requirements(extras: list[str], packages: list[str]) -> list[str]:
+    """Return this package's requirements, with torch pinned to the installed version, and then the user's."""
+    try:
+        declared = importlib.metadata.requires("mdlm-train") or []
+    except importlib.metadata.PackageNotFoundError:
+        raise UserError(
+            "A job takes its requirements from the installed package. Run pip install -e ."
+        ) from None
+    requirements = []
+    for line in declared:
+        requirement, *extra = re.split(r"(?:;| and) extra == ", line)
+        if not extra or extra[0].strip("'\"") in extras:
+            requirements.append(requirement)
+    if "torch" not in map(_project, packages):
+        requirements.append(f"torch=={importlib.metadata.version('torch').partition('+')[0]}")
+    return requirements + packages
+
+
+def _check_required(module: str, requirements: list[str]) -> None:
+    """Refuse an installed package that the job would lack. On PyPI its name may be someone else's."""
+    required = set(map(_project, requirements))
+    if module not in required:
+        project = importlib.metadata.packages_distributions().get(module, [module])[0]
+        if _project(project) not in required:
+            raise UserError(
+                f"The config's classes need the package {project}, which the job would not install. "
+                f'Add \'job.packages=["{project}==VERSION"]\', or "{project} @ URL" if it is not on PyPI.'
+            )
+
+
+def _project(requirement: str) -> str:
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()

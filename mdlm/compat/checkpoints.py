@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from mdlm.checkpoint import folders
 from mdlm.checkpoint.run_record import RunRecord
-from mdlm.compat.command import Keys
+from mdlm.compat.cli import Keys
 from mdlm.core.hub_client import Unreachable, explained, is_repo_id
 from mdlm.errors import UserError
 from mdlm.interop.remote import Snapshot, checkpoint_steps, is_torchdiffs
@@ -43,7 +43,7 @@ class Checkpoint:
 
 
 def run_folder(checkpoint_dir: str | Path, band: int | None) -> Path:
-    """A run never writes among TorchDiff's own files, and each band's run has a folder to itself."""
+    """Return the run's folder, which holds neither TorchDiff's own files nor another band's run."""
     folder = Path(checkpoint_dir).expanduser()
     if band is not None:
         return folder / f"block_{band}"
@@ -52,7 +52,7 @@ def run_folder(checkpoint_dir: str | Path, band: int | None) -> Path:
 
 
 def run_repo(repo_id: str, band: int | None) -> str:
-    """Likewise on the Hub, where a repo holds one run."""
+    """Return the run's Hub repo, by the same rule."""
     if band is not None:
         return f"{repo_id}-block-{band}"
     with suppress(Unreachable):  # training says so, and never uploads over another model
@@ -62,7 +62,7 @@ def run_repo(repo_id: str, band: int | None) -> str:
 
 
 def find(name: str, repo_id: str | None = None) -> Checkpoint:
-    """TorchDiff's names for a step's weights also name what torchdiff-train saved for that step."""
+    """Open a checkpoint. TorchDiff's file name for a step also finds what torchdiff-train saved at that step."""
     path = Path(name).expanduser()
     if path.suffix == ".pt":
         raise UserError(
@@ -90,16 +90,14 @@ def find(name: str, repo_id: str | None = None) -> Checkpoint:
 
 
 def continuation(run_dir: Path, start: Checkpoint | None, first_step: int | None) -> Keys:
-    """The keys that start a run there. Naming a checkpoint is how TorchDiff goes on with other flags."""
+    """Return the keys that start the run at `start`. In TorchDiff, naming a checkpoint allows other flags."""
     root = folders.root_for(run_dir, None)
     saved = folders.finished(root)
     next_step = start.config.step + 1 if start else 1
     moved = first_step not in (None, next_step)
     is_own = start is not None and start.folder.resolve().parent in (run_dir.resolve(), root.resolve())
     if saved and (moved or (start and not is_own)):
-        log.warning(
-            f"{run_dir} continues from its own {saved[0].name}. To start anew, change --checkpoint_dir."
-        )
+        log.warning(f"{run_dir} continues from its own {saved[0].name}. A new --checkpoint_dir starts anew.")
     if start is None:
         return {"start_step": first_step} if moved else {}
     if saved and is_own:
@@ -113,7 +111,7 @@ def continuation(run_dir: Path, start: Checkpoint | None, first_step: int | None
 
 
 def _has_state(path: Path) -> bool:
-    """A checkpoint, a run folder or a run's repo, as against weights alone."""
+    """Return whether `path` has a whole training state, and not only weights."""
     if not path.exists():
         return bool((repo := _snapshot(str(path))) and checkpoint_steps(repo.files))
     return (path / folders.MANIFEST).exists() or bool(folders.finished(folders.root_for(path, None)))
@@ -134,8 +132,9 @@ def _saved_here(path: Path) -> Path | None:
 
 
 def _on_hub(path: Path, repo_id: str) -> Path | None:
-    """TorchDiff's file, or else the checkpoint of a run that has uploaded since."""
-    base, step = path.name, step_in(path.name)
+    """Download TorchDiff's file, or else the checkpoint that a later run uploaded for its step."""
+    base = path.name
+    step = step_in(base)
     places = (path.as_posix(), f"checkpoints/{path}", base, f"checkpoints/{base.removeprefix('model_')}")
     with explained(f"{path} in {repo_id}", "Check both names."):
         if (theirs := _snapshot(repo_id)) and (files := [file for file in places if file in theirs.files]):
@@ -148,7 +147,7 @@ def _on_hub(path: Path, repo_id: str) -> Path | None:
 
 
 def _snapshot(repo_id: str) -> Snapshot | None:
-    """None if there is no such repo for this user."""
+    """List a repo's files, or return None if this user has no such repo."""
     try:
         with explained(f"The list of {repo_id}'s files", ""):
             return Snapshot(repo_id)

@@ -9,22 +9,20 @@ A checkpoint gives the band that it trained. Those that trained all bands fill t
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import safetensors.torch
+from torch import Tensor
+
+from mdlm.checkpoint.model import load_model
 from mdlm.compat.checkpoints import Checkpoint, find
-from mdlm.compat.command import Parser, reported
-from mdlm.compat.flags import COUNT
-from mdlm.core import outputs
-from mdlm.core.outputs import write_whole
+from mdlm.compat.cli import COUNT, Parser, exit_on_error
+from mdlm.core.outputs import claim, write_whole
 from mdlm.errors import UserError
+from mdlm.interop.torchdiff import Settings, to_theirs
 from mdlm.interop.torchdiff_files import CONFIG, MERGED, SIZES
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 log = logging.getLogger("mdlm.compat.merge")
-
-_SHARED = (*SIZES.values(), "rope_theta", "norm_eps")
 
 
 def merge(arguments: list[str] | None = None) -> None:
@@ -37,17 +35,15 @@ def merge(arguments: list[str] | None = None) -> None:
     flags = parser.parse_args(arguments)
     if not flags.output.endswith(".safetensors"):
         raise UserError(f"--output {flags.output} must end in .safetensors, by which it is known. Rename it.")
-    output = outputs.claim(flags.output, "--output", mark=MERGED.encode())
+    output = claim(flags.output, "--output", mark=MERGED.encode())
     assert output
     given = [find(name) for name in flags.checkpoints]
     given[0].check_sizes(flags)
-    sources, settings = _by_band(given), _settings(given[0], flags.config)
+    sources = _by_band(given)
+    settings = _settings(given[0], flags.config)
     copy = output.with_name(CONFIG)
     if flags.config and copy.exists() and copy.read_bytes() != flags.config.read_bytes():
         raise UserError(f"--config would replace {copy}. Name an --output in another folder.")
-
-    import safetensors.torch
-
     write_whole(output, safetensors.torch.save(_joined(sources), {MERGED: settings}))
     if flags.config:
         write_whole(copy, flags.config.read_bytes())
@@ -57,11 +53,10 @@ def merge(arguments: list[str] | None = None) -> None:
 
 
 def _settings(first: Checkpoint, config: Path | None) -> str:
-    from mdlm.interop.torchdiff import Settings
-
     model = first.config.model
     if config:
-        (settings := Settings.read(config)).check(model, first.path)
+        settings = Settings.read(config)
+        settings.check(model, first.path)
         return settings.model_dump_json()
     return Settings(
         rope_theta=model["rope_theta"],
@@ -73,20 +68,22 @@ def _settings(first: Checkpoint, config: Path | None) -> str:
     ).model_dump_json()
 
 
-def _by_band(given: Sequence[Checkpoint]) -> list[Checkpoint]:
-    def facts(each: Checkpoint) -> dict[str, Any]:
-        sizes = {key: each.config.model[key] for key in _SHARED}
-        return sizes | {"vocabulary": each.config.vocabulary, "canvas_size": each.canvas_size}
+def _architecture(checkpoint: Checkpoint) -> dict[str, Any]:
+    sizes = {key: checkpoint.config.model[key] for key in (*SIZES.values(), "rope_theta", "norm_eps")}
+    return sizes | {"vocabulary": checkpoint.config.vocabulary, "canvas_size": checkpoint.canvas_size}
 
-    bands, wanted = range(given[0].config.model["bands"]), facts(given[0])
+
+def _by_band(given: Sequence[Checkpoint]) -> list[Checkpoint]:
+    bands = range(given[0].config.model["bands"])
+    wanted = _architecture(given[0])
     chosen: dict[int, Checkpoint] = {}
     for each in sorted(given, key=lambda each: each.config.model["train_band"] == "all"):
-        if differs := [
-            f"{key} {value}, not {wanted[key]}" for key, value in facts(each).items() if value != wanted[key]
-        ]:
-            raise UserError(f"{each.path} has {'; '.join(differs)}. Merge checkpoints of one architecture.")
+        for key, value in _architecture(each).items():
+            if value != wanted[key]:
+                raise UserError(f"{each.path} has {key} {value}, not {wanted[key]}. Merge one architecture.")
         band = each.config.model["train_band"]
-        band = next((free for free in bands if free not in chosen), 0) if band == "all" else band
+        if band == "all":
+            band = next((free for free in bands if free not in chosen), 0)
         if band in chosen:
             raise UserError(
                 f"{chosen[band].path} and {each.path} would both give band {band}. Leave one out."
@@ -100,11 +97,8 @@ def _by_band(given: Sequence[Checkpoint]) -> list[Checkpoint]:
     return [chosen[band] for band in bands]
 
 
-def _joined(sources: Sequence[Checkpoint]) -> dict[str, "Tensor"]:
-    """Under TorchDiff 0.1.74's names. Embeddings that differ are all kept, as `token_emb.<band>.weight`."""
-    from mdlm.checkpoint.model import load_model
-    from mdlm.interop.torchdiff import to_theirs
-
+def _joined(sources: Sequence[Checkpoint]) -> dict[str, Tensor]:
+    """Return the merged tensors under TorchDiff 0.1.74's names. Embeddings that differ are all kept."""
     joined: dict[str, Tensor] = {}
     for band, source in enumerate(sources):
         theirs = to_theirs(load_model(source.folder).model.state_dict(), source.config.model)
@@ -122,7 +116,7 @@ def _joined(sources: Sequence[Checkpoint]) -> dict[str, "Tensor"]:
 
 
 def main() -> None:
-    with reported():
+    with exit_on_error():
         merge()
 
 

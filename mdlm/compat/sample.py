@@ -7,10 +7,22 @@ Sizes come from the checkpoint, and flags that give them are checked against it.
 """
 
 import logging
+import math
+from functools import partial
 
 from mdlm.compat.checkpoints import find
-from mdlm.compat.command import Command, Keys, Parser, reported
-from mdlm.compat.flags import CANVAS, COUNT, NATURAL, REAL, add_model_flags
+from mdlm.compat.cli import (
+    CANVAS,
+    COUNT,
+    NATURAL,
+    REAL,
+    Command,
+    Keys,
+    Parser,
+    add_flag,
+    add_model_flags,
+    exit_on_error,
+)
 from mdlm.interop.torchdiff_files import SMOLLM2, VOCAB_SIZE
 
 log = logging.getLogger("mdlm.compat.sample")
@@ -18,26 +30,22 @@ log = logging.getLogger("mdlm.compat.sample")
 
 def translate(arguments: list[str] | None = None) -> Command:
     parser = Parser("torchdiff-sample", __doc__)
-    add = parser.add_argument
-    add(
-        "--checkpoint",
-        required=True,
-        metavar="PATH",
-        help="TorchDiff's or mdlm's: a file, a folder or a Hub repo",
-    )
-    add("--prompt", default="Once upon a time", metavar="TEXT", help="(%(default)s)")
-    add("--interactive", action="store_true", help="read prompts from the terminal")
-    add("--max_new_tokens", type=COUNT, default=100, metavar="N", help="(%(default)s)")
-    add("--steps_per_canvas", type=COUNT, default=6, metavar="N", help="(%(default)s)")
-    add("--temperature", type=REAL, default=0.8, metavar="X", help="(%(default)s)")
-    add("--top_k", type=NATURAL, default=50, metavar="N", help="0: all tokens (%(default)s)")
-    add("--tokenizer", metavar="NAME", help=f"the checkpoint's, else {SMOLLM2}")
+    parser.add_argument("--checkpoint", required=True, help="a weights file, a folder or a Hub repo")
+    add = partial(add_flag, parser)
+    add("prompt", "Once upon a time", str, "the text to continue")
+    add("interactive", False, bool, "read prompts from the terminal")
+    add("max_new_tokens", 100, COUNT, "the length of a sample")
+    add("steps_per_canvas", 6, COUNT, "forward passes for each canvas")
+    add("temperature", 0.8, REAL, "0: greedy")
+    add("top_k", 50, NATURAL, "0: all tokens")
+    add("tokenizer", None, str, f"the checkpoint's, else {SMOLLM2}")
     add_model_flags(parser)
     flags, typed = parser.flags_and_keys(arguments)
 
     stored = find(flags.checkpoint)
     stored.check_sizes(flags)
-    trained, length = stored.canvas_size, flags.max_new_tokens
+    trained = stored.canvas_size
+    length = flags.max_new_tokens
     canvas = (trained or CANVAS) if flags.canvas_size is None else flags.canvas_size or length
     if canvas > trained > 0:
         log.warning(f"The model was trained on canvases of {trained} tokens, so it fills no more at a time.")
@@ -50,7 +58,7 @@ def translate(arguments: list[str] | None = None) -> Command:
         "length": length,
         "sampler": "confidence",
         "sampler.block_size": canvas,
-        "sampler.pace.steps": -(-length * flags.steps_per_canvas // canvas),
+        "sampler.pace.steps": math.ceil(length * flags.steps_per_canvas / canvas),
         "sampler.temperature": flags.temperature,
         "sampler.top_k": flags.top_k or None,
     }
@@ -58,7 +66,7 @@ def translate(arguments: list[str] | None = None) -> Command:
 
 
 def main() -> None:
-    with reported():
+    with exit_on_error():
         translate().run()
 
 

@@ -9,13 +9,22 @@ docs/torchdiff.md lists what differs from TorchDiff.
 """
 
 import logging
+import math
 import os
 from argparse import Namespace
 
 from mdlm.compat import corpus
 from mdlm.compat.checkpoints import Checkpoint, continuation, find, run_folder, run_repo
-from mdlm.compat.command import Command, Keys, Parser, reported, rounded
-from mdlm.compat.flags import CANVAS, DEFAULT_SIZES, add_model_flags, add_training_flags
+from mdlm.compat.cli import (
+    CANVAS,
+    DEFAULT_MODEL,
+    Command,
+    Keys,
+    Parser,
+    add_model_flags,
+    add_training_flags,
+    exit_on_error,
+)
 from mdlm.core.hub_client import check_id, token
 from mdlm.errors import UserError
 from mdlm.interop.torchdiff_files import SIZES, usual_tokenizer
@@ -23,7 +32,7 @@ from mdlm.interop.torchdiff_files import SIZES, usual_tokenizer
 log = logging.getLogger("mdlm.compat.train")
 
 _FROZEN_WIDTHS = {"dim": 576, "heads": 9, "ff_dim": 1536}
-_EVERY_CHECKPOINT = 10**6
+_NOT_INHERITED = ("_target_", "train_band")
 # Other keys are derived from these, so a key=value cannot stand in for the flag.
 _CHOSEN_BY = {
     "run_dir": "--checkpoint_dir",
@@ -36,7 +45,7 @@ _CHOSEN_BY = {
 _WITHOUT_EFFECT = {
     "compile_mode": "layers are compiled one by one, and hardware.cuda_graphs says whether they are graphed",
     "max_insert": "the insertion and deletion heads are gone, since nothing used them",
-    "reset_data_stream": "rows are shuffled, and follow from the step and the seed. Change --seed for other rows",
+    "reset_data_stream": "the data is shuffled by the step and the seed. Change --seed for another order",
     "clean_future_checkpoints": "this command deletes no checkpoint. Name a new --repo_id for a fresh history",
 }
 
@@ -51,15 +60,17 @@ def make_parser() -> Parser:
 def translate(arguments: list[str] | None = None) -> Command:
     parser = make_parser()
     flags, typed = parser.flags_and_keys(arguments)
-    if key := next((key for key in _CHOSEN_BY if key in typed), None):
-        raise UserError(
-            f"{key}={typed[key]} would undo what the flags set. Use {_CHOSEN_BY[key]}, or edit the mdlm command "
-            "that dry_run=true prints."
-        )
-    _explain_idle_flags(flags, parser)
+    for key, flag in _CHOSEN_BY.items():
+        if key in typed:
+            raise UserError(
+                f"{key}={typed[key]} would undo what the flags set. Use {flag}, or edit the mdlm command "
+                "that dry_run=true prints."
+            )
+    _warn_of_unused_flags(flags, parser)
     if flags.repo_id:
         check_id("--repo_id (or $HF_REPO_ID)", flags.repo_id)
-    optimizer, bench = _optimizer(flags), flags.mode == "bench"
+    optimizer = _optimizer(flags) | _lr_schedule(flags)
+    bench = flags.mode == "bench"
     data = None if bench and flags.synthetic_bench else corpus.find(flags)
     uploads = {} if bench else _uploads(flags, typed)
     start = find(flags.checkpoint, flags.repo_id) if flags.checkpoint else None
@@ -78,7 +89,7 @@ def translate(arguments: list[str] | None = None) -> Command:
         keys["curriculum.phases"] = corpus.phases(flags.context_ext_step, data.only_sft)
         keys |= _run(flags, start) | uploads
     else:
-        warmup = max(keys.get("model.bands", DEFAULT_SIZES["bands"]), flags.bench_warmup)
+        warmup = max(keys.get("model.bands", DEFAULT_MODEL["bands"]), flags.bench_warmup)
         keys |= {"curriculum": "constant", "warmup": warmup, "timed": flags.bench_steps}
     environment = dict(data.environment if data else {})
     if flags.local_rank >= 0:
@@ -90,64 +101,60 @@ def _model(flags: Namespace, start: Checkpoint | None) -> Keys:
     model: Keys = {}
     if start:
         start.check_sizes(flags)
-        model = {
-            key: value for key, value in start.config.model.items() if key not in ("_target_", "train_band")
-        }
+        model = {key: start.config.model[key] for key in start.config.model if key not in _NOT_INHERITED}
     elif flags.frozen_emb:
         model = _FROZEN_WIDTHS | {"embedding_from": flags.frozen_emb_repo}
     model |= {key: getattr(flags, flag) for flag, key in SIZES.items() if getattr(flags, flag)}
     if flags.frozen_emb:
         model["train_embedding"] = False
     if flags.train_block is not None:
-        if flags.train_block >= (bands := model.get("bands", DEFAULT_SIZES["bands"])):
+        if flags.train_block >= (bands := model.get("bands", DEFAULT_MODEL["bands"])):
             raise UserError(f"--train_block {flags.train_block} is no band. Choose from 0 to {bands - 1}.")
         model["train_band"] = flags.train_block
     canvas = flags.canvas_size if flags.canvas_size is not None else start.canvas_size if start else CANVAS
     objective = {"objective": "block", "objective.block_size": canvas} if canvas else {"objective": "mdlm"}
-    return {"model": "torchdiff", **{f"model.{key}": value for key, value in model.items()}, **objective}
+    return {"model": "torchdiff", **_under("model", model), **objective}
 
 
 def _optimizer(flags: Namespace) -> Keys:
-    if not flags.min_lr <= flags.lr > 0:
-        raise UserError(
-            f"--lr {flags.lr} must be above 0 and no less than --min_lr {flags.min_lr}. Change one."
-        )
-    keys: Keys = {
-        "optimizer.scaling": "original",
-        "optimizer.adamw_lr_scale": 0.5,
-        "optimizer.decay_embedding": False,
-    }
+    keys = {"optimizer.lr": flags.lr, "optimizer.weight_decay": flags.weight_decay}
     if flags.optimizer == "adamw" or (flags.optimizer == "auto" and flags.train_block == 0):
-        keys = {"optimizer": "adamw", "+optimizer.decay_embedding": False}
-    keys |= {
-        "optimizer.lr": flags.lr,
-        "optimizer.weight_decay": flags.weight_decay,
-        "lr_schedule": "torchdiff",
-    }
-    schedule = {"warmup_steps": flags.warmup_steps, "floor": rounded(flags.min_lr / flags.lr)}
+        return {"optimizer": "adamw", "+optimizer.decay_embedding": False} | keys
+    muon = {"scaling": "original", "adamw_lr_scale": 0.5, "decay_embedding": False}
+    return _under("optimizer", muon) | keys
+
+
+def _lr_schedule(flags: Namespace) -> Keys:
+    if flags.lr == 0 or flags.lr < flags.min_lr:
+        raise UserError(f"--lr {flags.lr} must be above 0 and no less than --min_lr {flags.min_lr}.")
+    schedule = {"warmup_steps": flags.warmup_steps, "floor": float(f"{flags.min_lr / flags.lr:.12g}")}
     if flags.lr_scheduler == "cosine":
         schedule["decay_ratio"] = None
     elif (flags.decay_steps or 0) > 0:
         schedule |= {"decay_steps": flags.decay_steps, "shape": flags.decay_type}
     else:
         schedule |= {"decay_ratio": flags.decay_ratio, "shape": flags.decay_type}
-    return keys | {f"lr_schedule.{key}": value for key, value in schedule.items()}
+    return {"lr_schedule": "torchdiff"} | _under("lr_schedule", schedule)
 
 
 def _hardware(flags: Namespace) -> Keys:
-    rows = flags.micro_batch_size
+    micro_batch_size = flags.micro_batch_size
     if flags.grad_accum_steps:
         from mdlm.parallel.hardware import Hardware
 
-        rows = -(-flags.batch_size // (Hardware().ranks * flags.grad_accum_steps))
+        micro_batch_size = math.ceil(flags.batch_size / (Hardware().ranks * flags.grad_accum_steps))
     chosen = {
-        "micro_batch_size": rows,
+        "micro_batch_size": micro_batch_size,
         "activation_checkpoint": "full" if flags.gradient_checkpointing else None,
         "attention": "sdpa" if flags.attn_impl in ("sdpa", "xla") else None,
         "sdpa": flags.attn_impl if flags.attn_impl.startswith("flash") else None,
         "compile": False if flags.no_compile else None,
     }
-    return {f"hardware.{key}": value for key, value in chosen.items() if value is not None}
+    return _under("hardware", {key: value for key, value in chosen.items() if value is not None})
+
+
+def _under(group: str, keys: Keys) -> Keys:
+    return {f"{group}.{key}": value for key, value in keys.items()}
 
 
 def _run(flags: Namespace, start: Checkpoint | None) -> Keys:
@@ -165,8 +172,8 @@ def _run(flags: Namespace, start: Checkpoint | None) -> Keys:
 
 
 def _uploads(flags: Namespace, typed: Keys) -> Keys:
-    """Where checkpoints go, and how many stay."""
-    keep_all: Keys = {"save.keep": _EVERY_CHECKPOINT}
+    """Return the keys that say where checkpoints are uploaded, and how many are kept."""
+    keep_all: Keys = {"save.keep": 10**6}
     if not flags.repo_id or "hub.repo_id" in typed:
         return keep_all
     if typed.get("dry_run") != "true":
@@ -176,7 +183,7 @@ def _uploads(flags: Namespace, typed: Keys) -> Keys:
     return {"hub.repo_id": repo_id} | (keep_all if os.environ.get("KEEP_LOCAL_CHECKPOINTS") else {})
 
 
-def _explain_idle_flags(flags: Namespace, parser: Parser) -> None:
+def _warn_of_unused_flags(flags: Namespace, parser: Parser) -> None:
     reasons = dict(_WITHOUT_EFFECT)
     if flags.mode != "bench":
         reasons |= dict.fromkeys(("synthetic_bench", "bench_steps", "bench_warmup"), "it needs --mode bench")
@@ -190,7 +197,7 @@ def _explain_idle_flags(flags: Namespace, parser: Parser) -> None:
 
 
 def main() -> None:
-    with reported():
+    with exit_on_error():
         translate().run()
 
 

@@ -46,3 +46,9 @@ def migrate_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     for group, values in migrate(groups).items():
         settings |= {f"{group}.{name}": value for name, value in values.items()}
     return settings
+
+
+def migrate_choices(stored: Mapping[str, str]) -> dict[str, str]:
+    """Do the same for the option of each group, which a sweep stores."""
+    added = {} if "task" in stored else {"task": "denoise", "task/loss": "cross_entropy"}
+    return {**stored, **added}

@@ -1,4 +1,4 @@
-"""A comparison's figures. An arm has one colour in all of them."""
+"""A comparison's figures. An arm has the same colour in all of them."""
 
 import math
 import textwrap
@@ -6,15 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from mdlm.reports import factors
-from mdlm.reports.comparison import RATE, Arm, Comparison, Row
-from mdlm.reports.intervals import estimate
+from mdlm.reports.comparison import LR, Arm, Comparison, Row, as_number, estimate
 
 _MAX_POINTS = 200
 
@@ -23,169 +19,154 @@ def figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
     yield "final.png", final(comparison)
     if any(_curves(row.arm, comparison.metric) for row in comparison.rows):
         yield "curves.png", curves(comparison)
-    if _rate_lines(comparison):
+    if any(_lr_lines(comparison).values()):
         yield "learning_rate.png", learning_rate(comparison)
 
 
 def final(comparison: Comparison) -> Figure:
-    """Each arm's result and its difference from the baseline. The small dots are seeds."""
-    rows, base = comparison.rows, comparison.baseline.arm
+    """Plot each arm's final value and its difference from the baseline. The small dots are seeds."""
+    rows = comparison.rows
     labels = [_label(comparison, row) for row in rows]
-    height = 1.3 + len(rows) * (0.2 + 0.16 * max(label.count("\n") + 1 for label in labels))
-    figure = Figure(figsize=(11, height), layout="constrained")
+    row_height = 0.36 + 0.16 * max(label.count("\n") for label in labels)
+    figure = Figure(figsize=(11, 1.3 + len(rows) * row_height), layout="constrained")
     results, differences = figure.subplots(1, 2, sharey=True)
     for index, row in enumerate(rows):
-        arm, colour = row.arm, _style(index)["color"]
-        gaps = [arm.finals[seed] - base.finals[seed] for seed in arm.finals if seed in base.finals and index]
-        for axes, values in ((results, list(arm.finals.values())), (differences, gaps)):
+        gaps = [] if row is comparison.baseline else row.arm.paired_differences(comparison.baseline.arm)
+        for axes, values in ((results, list(row.arm.finals.values())), (differences, gaps)):
             if value := estimate(values):
-                axes.plot(values, [index + 0.22] * len(values), ".", color=colour, alpha=0.5, markersize=5)
-                face = "white" if arm.missing else colour
-                axes.errorbar(
-                    value.mean, index, xerr=value.margin, fmt="o", color=colour, mfc=face, capsize=3
-                )
-    differences.axvline(0, color="0.3", linewidth=0.8)
+                axes.plot(values, [index + 0.22] * len(values), ".", color=f"C{index}", alpha=0.5)
+                axes.errorbar(value.mean, index, xerr=value.margin, **_marker(row.arm, index))
+            axes.xaxis.set_major_locator(MaxNLocator(5))
+            axes.ticklabel_format(axis="x", useOffset=False)
     results.set_yticks(range(len(rows)), labels)
     results.set(ylim=(len(rows) - 0.4, -0.6), xlabel=f"final {_plain(comparison.metric)}, with 95% interval")
+    differences.axvline(0, color="0.3", linewidth=0.8)
     differences.set_xlabel("difference from the baseline, paired by seed")
     verdicts = differences.secondary_yaxis("right")
     verdicts.set_yticks(range(len(rows)), [comparison.verdict(row.arm) for row in rows])
-    verdicts.tick_params(length=0)
-    verdicts.spines[:].set_visible(False)
-    for axes in (results, differences):
-        axes.xaxis.set_major_locator(MaxNLocator(5))
-        axes.ticklabel_format(axis="x", useOffset=False)
-        axes.tick_params(axis="y", length=0)
-    return _tidied(figure)
+    return _finish(figure)
 
 
 def curves(comparison: Comparison) -> Figure:
-    """Against tokens, against time, and as the paired difference, which shows what the first two hide."""
-    figure, metric = Figure(figsize=(13, 4.2), layout="constrained"), comparison.metric
+    """Plot the metric against tokens and against time, and its paired difference, which shows what those hide."""
+    figure = Figure(figsize=(15, 4.2), layout="constrained")
     by_tokens, by_time, paired = figure.subplots(1, 3)
     by_time.sharey(by_tokens)
-    base, shown = _curves(comparison.baseline.arm, metric), {}
+    baseline = _curves(comparison.baseline.arm, comparison.metric)
     for index, row in enumerate(comparison.rows):
-        if not (seeds := _curves(row.arm, metric)):
+        if not (seeds := _curves(row.arm, comparison.metric)):
             continue
-        style = shown[_label(comparison, row)] = _style(index)
         tokens = _shared_tokens(list(seeds.values()))
-        seconds, values = ([np.interp(tokens, c[0], c[column]) for c in seeds.values()] for column in (1, 2))
-        _band(by_tokens, tokens, values, style)
-        _band(by_time, np.mean(seconds, axis=0), values, style)
-        if index and (pairs := [(seeds[seed], base[seed]) for seed in seeds if seed in base]):
+        seconds = [np.interp(tokens, curve[0], curve[1]) for curve in seeds.values()]
+        values = [_values_at(tokens, curve) for curve in seeds.values()]
+        _plot_band(by_tokens, tokens, values, index, _label(comparison, row))
+        _plot_band(by_time, np.mean(seconds, axis=0), values, index)
+        pairs = [(seeds[seed], baseline[seed]) for seed in seeds if seed in baseline]
+        if pairs and row is not comparison.baseline:
             tokens = _shared_tokens([curve for pair in pairs for curve in pair])
-            gaps = [
-                np.interp(tokens, own[0], own[2]) - np.interp(tokens, its[0], its[2]) for own, its in pairs
-            ]
-            _band(paired, tokens, gaps, style)
-    for axes in (by_tokens, by_time):
-        axes.axhline(comparison.target, color="0.3", linewidth=0.8, linestyle=":")
-    shown["target"] = {"color": "0.3", "linewidth": 0.8, "linestyle": ":"}
-    paired.axhline(0, **_style(0))
-    by_tokens.set(xlabel="tokens", ylabel=f"{_plain(metric)}, with 95% interval")
+            gaps = [_values_at(tokens, own) - _values_at(tokens, base) for own, base in pairs]
+            _plot_band(paired, tokens, gaps, index)
+    by_tokens.axhline(comparison.target, color="0.3", linewidth=0.8, linestyle=":", label="target")
+    by_time.axhline(comparison.target, color="0.3", linewidth=0.8, linestyle=":")
+    paired.axhline(0, **_line(0))
+    by_tokens.set(xlabel="tokens", ylabel=f"{_plain(comparison.metric)}, with 95% interval")
     by_time.set(xlabel="seconds in training steps")
     paired.set(xlabel="tokens", ylabel="difference from the baseline")
     for axes in (by_tokens, paired):
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.xaxis.set_major_locator(MaxNLocator(5))
-    return _tidied(figure, shown)
+    return _finish(figure)
 
 
 def learning_rate(comparison: Comparison) -> Figure:
-    """A cross at the top is a rate at which a seed diverged."""
-    figure, shown = Figure(figsize=(8, 4.4), layout="constrained"), {}
-    tried: set[float] = set()
+    """Plot the final value against the learning rate. A cross at the top marks one at which a seed diverged."""
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
     axes = figure.subplots()
-    for place, (name, style, arms) in enumerate(_rate_lines(comparison)):
-        shown[_plain(name)] = style
-        rates, results = [float(arm.settings[RATE]) for arm in arms], [arm.result for arm in arms]
-        tried.update(rates)
-        axes.plot(rates, [result.mean if result else math.nan for result in results], **style)
-        for rate, result, arm in zip(rates, results, arms, strict=True):
-            colour = style["color"]
-            if result:
-                face = "white" if arm.missing else colour
-                axes.errorbar(
-                    rate, result.mean, result.margin, fmt="o", color=colour, mfc=face, capsize=3, ms=5
-                )
+    for index, (name, arms) in enumerate(_lr_lines(comparison).items()):
+        if arms:
+            means = [arm.result.mean if arm.result else math.nan for arm in arms.values()]
+            axes.plot(list(arms), means, label=_plain(name), **_line(index))
+        for lr, arm in arms.items():
+            if arm.result:
+                axes.errorbar(lr, arm.result.mean, arm.result.margin, **_marker(arm, index))
             if arm.diverged:
-                shown["diverged"] = {"color": "0.3", "marker": "x", "linestyle": ""}
-                axes.plot(rate, 0.97 - 0.035 * place, "x", color=colour, transform=axes.get_xaxis_transform())
-                axes.update_datalim([(rate, 0)], updatey=False)
+                top = axes.get_xaxis_transform()
+                axes.plot(lr, 0.97 - 0.035 * index, "x", color=f"C{index}", transform=top, label="diverged")
+                axes.update_datalim([(lr, 0)], updatey=False)
     axes.margins(y=0.1)
-    axes.set(xscale="log", xlabel=RATE, ylabel=f"final {_plain(comparison.metric)}, with 95% interval")
-    gaps = np.diff(np.log(sorted(tried)))
-    if gaps.min() > gaps.sum() / 12:  # the rates that were tried, if their labels have room
-        axes.set_xticks(sorted(tried), [f"{rate:.3g}" for rate in sorted(tried)])
-        axes.xaxis.set_minor_formatter(NullFormatter())
-    shown = dict(sorted(shown.items(), key=lambda item: item[0] == "diverged"))
-    return _tidied(figure, shown)
+    axes.set(xscale="log", xlabel=LR, ylabel=f"final {_plain(comparison.metric)}, with 95% interval")
+    return _finish(figure)
 
 
-def _rate_lines(comparison: Comparison) -> list[tuple[str, dict[str, Any], list[Arm]]]:
-    families = [(row.name, row.rates) for row in comparison.rows]
-    if comparison.varied == [RATE]:
-        families = [("all arms", [row.arm for row in comparison.rows])]
-    lines = []
-    for index, (name, arms) in enumerate(families):
-        placed = [arm for arm in arms if (factors.number(arm.settings.get(RATE)) or 0) > 0]  # on a log axis
-        if len(placed) > 1:
-            lines.append((name, _style(index), sorted(placed, key=lambda arm: float(arm.settings[RATE]))))
+def _lr_lines(comparison: Comparison) -> dict[str, dict[float, Arm]]:
+    """Return each row's arms by ascending learning rate, or none for a row that tried only one."""
+    families = {row.name: row.by_lr for row in comparison.rows}
+    if comparison.varied == [LR]:
+        families = {"all arms": [row.arm for row in comparison.rows]}
+    lines = {}
+    for name, arms in families.items():
+        by_lr = {lr: arm for arm in arms if (lr := as_number(arm.settings.get(LR)))}  # a log axis has no 0
+        lines[name] = dict(sorted(by_lr.items())) if len(by_lr) > 1 else {}
     return lines
 
 
 def _curves(arm: Arm, metric: str) -> dict[str, np.ndarray]:
-    """By finished seed: (3, points), of tokens, seconds and values."""
+    """Return each finished seed's curve as (3, points): tokens, seconds and values."""
     return {seed: np.array(curve).T for seed in arm.finals if (curve := arm.runs[seed].curve(metric))}
 
 
+def _values_at(tokens: np.ndarray, curve: np.ndarray) -> np.ndarray:
+    return np.interp(tokens, curve[0], curve[2])
+
+
 def _shared_tokens(curves: list[np.ndarray]) -> np.ndarray:
-    """Where the first was measured, within the range of all."""
+    """Return the token counts of the first curve that lie within the range of all, thinned out from the end."""
     tokens = curves[0][0]
     tokens = tokens[(tokens >= max(c[0, 0] for c in curves)) & (tokens <= min(c[0, -1] for c in curves))]
-    return tokens[:: -math.ceil(len(tokens) / _MAX_POINTS) or -1][::-1]
+    stride = len(tokens) // _MAX_POINTS + 1
+    return tokens[::-stride][::-1]
 
 
-def _band(axes: Axes, x: np.ndarray, seeds: list[np.ndarray], style: dict[str, Any]) -> None:
+def _plot_band(
+    axes: Axes, x: np.ndarray, seeds: list[np.ndarray], index: int, label: str | None = None
+) -> None:
     points = [point for column in np.transpose(seeds) if (point := estimate(column.tolist()))]
-    mean, margin = np.array([p.mean for p in points]), np.array([p.margin or 0 for p in points])
+    mean = np.array([point.mean for point in points])
+    margin = np.array([point.margin or 0 for point in points])
     if len(points) == 1:
-        axes.errorbar(x, mean, margin, fmt="o", color=style["color"], capsize=3)
+        axes.errorbar(x, mean, margin, fmt="o", color=f"C{index}", capsize=3, label=label)
     else:
-        axes.plot(x, mean, **style)
-        axes.fill_between(x, mean - margin, mean + margin, color=style["color"], alpha=0.13, linewidth=0)
+        axes.plot(x, mean, label=label, **_line(index))
+        axes.fill_between(x, mean - margin, mean + margin, color=f"C{index}", alpha=0.13, linewidth=0)
 
 
-def _style(index: int) -> dict[str, Any]:
-    return {"color": colormaps["tab10"](index % 10), "linestyle": ("-", "--", "-.")[index // 10 % 3]}
+def _line(index: int) -> dict[str, Any]:
+    return {"color": f"C{index}", "linestyle": ("-", "--", "-.")[index // 10 % 3]}  # ten colours repeat
+
+
+def _marker(arm: Arm, index: int) -> dict[str, Any]:
+    """Style a mean's marker, which is hollow if the arm lacks a seed."""
+    return {"fmt": "o", "color": f"C{index}", "mfc": "white" if arm.missing else f"C{index}", "capsize": 3}
 
 
 def _label(comparison: Comparison, row: Row) -> str:
-    rate = (
-        f" (lr\N{NO-BREAK SPACE}{row.arm.settings.get(RATE)})"
-        if comparison.is_tuned and row.arm.finals
-        else ""
-    )
-    return _plain(row.name + rate)
+    if comparison.is_tuned and row.arm.finals:
+        return _plain(f"{row.name} (lr\N{NO-BREAK SPACE}{row.arm.settings.get(LR)})")
+    return _plain(row.name)
 
 
 def _plain(text: str) -> str:
-    """Matplotlib reads what lies between two dollar signs as a formula."""
+    """Wrap a label, and escape dollar signs, which matplotlib would read as a formula."""
     return textwrap.fill(text, 44).replace("$", r"\$")
 
 
-def _tidied(figure: Figure, legend: dict[str, dict[str, Any]] | None = None) -> Figure:
+def _finish(figure: Figure) -> Figure:
     for axes in figure.axes:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-    if legend:
-        handles = [Line2D([], [], **style) for style in legend.values()]
-        widest = max(len(line) for label in legend for line in label.splitlines())
-        columns = min(len(legend), int(figure.get_figwidth() / (0.8 + 0.075 * widest)) or 1)
-        figure.legend(
-            handles, list(legend), loc="outside lower center", ncols=columns, frameon=False, fontsize=9
-        )
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    if legend := dict(zip(labels, handles, strict=True)):
+        figure.legend(legend.values(), legend, loc="outside right upper", frameon=False, fontsize=9)
         lines = sum(label.count("\n") + 1 for label in legend)
-        figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(lines / columns))
+        figure.set_figheight(max(figure.get_figheight(), 0.21 * lines))
     return figure

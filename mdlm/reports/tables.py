@@ -1,153 +1,287 @@
-"""A comparison as CSV and as Markdown. Values come from users' configs, and stay text in both."""
+"""Writes a comparison as Markdown and CSV, with its caveats. Values from users' configs stay plain text in both."""
 
 import csv
 import io
 import math
 import re
-from collections.abc import Iterable, Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-from mdlm.reports import factors
-from mdlm.reports.caveats import caveats
-from mdlm.reports.comparison import RATE, Arm, Comparison
-from mdlm.reports.intervals import Estimate
+from mdlm.core import outputs
+from mdlm.errors import UserError
+from mdlm.reports.comparison import (
+    LR,
+    Arm,
+    Comparison,
+    Estimate,
+    as_number,
+    best_of,
+    describe,
+    sort_key,
+    usual_values,
+    without,
+)
+from mdlm.sweeps.settings import is_under
+
+_FILES = ("report.md", "results.csv", "runs.csv", "final.png", "curves.png", "learning_rate.png")
+_HEADER = "<!-- Written by mdlm report. -->"
+_VALIDATION_KEYS = ("data", "trainer.seq_len", "trainer.eval_tokens", "trainer.eval_draws")
+
+
+def write_report(comparison: Comparison, output: str | Path) -> list[Path]:
+    """Write the tables and plots into the folder `output`, where they replace only an earlier report's."""
+    from mdlm.reports import plots
+
+    folder = outputs.writable_folder(output, "output")
+    page = folder / "report.md"
+    existing = [folder / name for name in _FILES if (folder / name).exists()]
+    if existing and not (page.is_file() and page.read_bytes().startswith(_HEADER.encode())):
+        raise UserError(f"{existing[0]} is not an earlier result of this command. Name another output.")
+    figures = dict(plots.figures(comparison))
+    texts = {
+        "report.md": markdown(comparison, figures),
+        "results.csv": results_csv(comparison),
+        "runs.csv": runs_csv(comparison),
+    }
+    with outputs.writing(folder, "output"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in existing:  # an earlier plot would pass for this report's
+            file.unlink()
+        for name, text in texts.items():
+            (folder / name).write_bytes(text.encode(errors="replace"))
+        for name, figure in figures.items():
+            figure.savefig(folder / name, dpi=130)
+    return [folder / name for name in (*texts, *figures)]
 
 
 def results_csv(comparison: Comparison) -> str:
-    """A line for each arm at each learning rate."""
+    """Return a line for each arm at each learning rate."""
     lines = []
     for row in comparison.rows:
-        for arm in row.rates:
-            line = _line(comparison, row.name, arm) | {"compared": arm is row.arm}
-            line |= {"metric": comparison.metric, "seeds": len(arm.finals), "seeds_missing": len(arm.missing)}
-            line |= _columns("mean", arm.result) | _columns(
-                "difference", difference := comparison.difference(arm)
-            )
-            line |= {"pairs": difference and difference.count, "verdict": comparison.verdict(arm)}
-            line |= {"target": comparison.target, "seeds_at_target": len(comparison.reached(arm))}
-            lines.append(line | _columns("tokens_to_target", comparison.tokens_to_target(arm)))
+        for arm in row.by_lr:
+            difference = comparison.difference(arm)
+            line = {
+                "arm": row.name,
+                **{key: arm.settings.get(key) for key in comparison.varied},
+                "compared": arm is row.arm,
+                "metric": comparison.metric,
+                "seeds": len(arm.finals),
+                "seeds_missing": len(arm.missing),
+                **_interval_columns("mean", arm.result),
+                **_interval_columns("difference", difference),
+                "pairs": difference.count if difference else None,
+                "verdict": comparison.verdict(arm),
+                "target": comparison.target,
+                "seeds_at_target": len(comparison.tokens_by_seed(arm)),
+                **_interval_columns("tokens_to_target", comparison.tokens_to_target(arm)),
+            }
+            lines.append(line)
     return _csv(lines)
 
 
 def runs_csv(comparison: Comparison) -> str:
-    return _csv(
-        [
-            _line(comparison, row.name, arm)
-            | {"seed": seed, "status": run.status, "metric": comparison.metric, "final": arm.finals.get(seed)}
-            | {"tokens": run.records[-1].get("tokens") if run.records else None, "folder": str(run.folder)}
-            for row in comparison.rows
-            for arm in row.rates
-            for seed, run in sorted(arm.runs.items(), key=lambda item: factors.order(item[0]))
-        ]
-    )
+    lines = [
+        {
+            "arm": row.name,
+            **{key: arm.settings.get(key) for key in comparison.varied},
+            "seed": run.seed,
+            "status": run.status,
+            "metric": comparison.metric,
+            "final": arm.finals.get(run.seed),
+            "tokens": run.records[-1].get("tokens") if run.records else None,
+            "folder": str(run.folder),
+        }
+        for row in comparison.rows
+        for arm in row.by_lr
+        for run in sorted(arm.runs.values(), key=lambda run: sort_key(run.seed))
+    ]
+    return _csv(lines)
 
 
-def headline(comparison: Comparison) -> list[list[str]]:
-    """The main table, header first."""
-    tuned, digits = comparison.is_tuned, _digits(comparison)
-    header = ["arm", *["lr"] * tuned, "seeds", comparison.metric, "difference", "verdict"]
-    table = [[*header, f"tokens to {comparison.target:,.{digits}f}"]]
+def main_table(comparison: Comparison) -> list[list[str]]:
+    """Return the cells of the table of arms, header first."""
+    digits = _decimals(comparison)
+    target = f"tokens to {comparison.target:,.{digits}f}"
+    table = [["arm", "lr", "seeds", comparison.metric, "difference", "verdict", target]]
     for row in comparison.rows:
         arm = row.arm
+        lr = arm.settings.get(LR, "") if arm.finals else ""
         seeds = f"{len(arm.finals)} of {len(arm.runs)}" if arm.missing else str(len(arm.finals))
-        rate = arm.settings.get(RATE, "") if arm.finals else ""
-        figures = [_spelled(arm.result, digits), _spelled(comparison.difference(arm), digits, "+")]
-        table.append(
-            [row.name, *[rate] * tuned, seeds, *figures, comparison.verdict(arm), _tokens(comparison, arm)]
-        )
-    return table
+        result = _format(arm.result, digits)
+        difference = _format(comparison.difference(arm), digits, sign="+")
+        verdict = comparison.verdict(arm)
+        table.append([row.name, lr, seeds, result, difference, verdict, _tokens(comparison, arm)])
+    return table if comparison.is_tuned else [[name, *rest] for name, _, *rest in table]
 
 
 def markdown(comparison: Comparison, plots: Iterable[str]) -> str:
-    rows, sense = comparison.rows, "Higher" if comparison.maximize else "Lower"
-    about = [f"Varied: {', '.join(comparison.varied) or 'only the seed'}."]
-    centre = factors.usual([row.arm.settings for row in rows])
-    if centre := {key: centre[key] for key in centre if key != RATE or not comparison.is_tuned}:
-        about.append(f"Where a name does not say otherwise: {factors.spelled(centre)}.")
-    about.append(
-        f"{sense} is better. Each figure is a mean over seeds ± its 95% interval (Student's t). "
-        f"A difference is from {comparison.baseline.name}, seed by seed, and is within noise if its interval holds 0. "
-        "The intervals are not widened for the number of comparisons."
-    )
+    about = f"Varied: {', '.join(comparison.varied) or 'only the seed'}. "
+    usual = usual_values([row.arm.settings for row in comparison.rows])
     if comparison.is_tuned:
-        about.append("Each arm is at the best learning rate that it tried, chosen on these same runs.")
+        usual.pop(LR, None)
+        about += "Each arm is at the best learning rate that it tried, chosen on these same runs. "
+    if usual:
+        about += f"Where a name does not say otherwise: {describe(usual)}. "
+    about += (
+        f"{'Higher' if comparison.maximize else 'Lower'} is better. Each figure is a mean over seeds ± its 95% "
+        f"interval (Student's t). A difference is from {comparison.baseline.name}, seed by seed, and is within "
+        "noise if its interval holds 0. The intervals are not widened for the number of comparisons."
+    )
     parts = [
-        f"# {_escaped(comparison.metric)} by arm",
-        _escaped(" ".join(about)),
-        _table(headline(comparison)),
+        _HEADER,
+        f"# {_escape(comparison.metric)} by arm",
+        _escape(about),
+        _table(main_table(comparison)),
     ]
     if notes := caveats(comparison):
-        parts.append("\n".join(f"- {_escaped(note)}" for note in notes))
+        parts.append("\n".join(f"- {_escape(note)}" for note in notes))
     if comparison.is_tuned:
-        parts += ["## By learning rate", _table(_by_rate(comparison))]
+        parts += ["## By learning rate", _table(_lr_table(comparison))]
     parts += ["## Plots", *(f"![{name.removesuffix('.png')}]({name})" for name in plots)]
     return "\n\n".join(parts) + "\n"
 
 
-def _by_rate(comparison: Comparison) -> list[list[str]]:
-    rows, digits = [row for row in comparison.rows if len(row.rates) > 1], _digits(comparison)
-    table = [[RATE, *(row.name for row in rows)]]
-    for rate in sorted({arm.settings[RATE] for row in rows for arm in row.rates}, key=factors.order):
-        table.append([rate])
-        for row in rows:
-            arm = next((arm for arm in row.rates if arm.settings[RATE] == rate), Arm({}))
-            lost = f"({len(arm.missing)} of {len(arm.runs)} {'diverged' if arm.diverged else 'missing'})"
-            table[-1].append(f"{_spelled(arm.result, digits)} {lost * bool(arm.missing)}".strip())
-    return table
+def caveats(comparison: Comparison) -> list[str]:
+    return [*_grid_edges(comparison), *_missing_runs(comparison), *_weaknesses(comparison)]
 
 
-def _digits(comparison: Comparison) -> int:
-    """Decimals for five figures of the baseline's value."""
+def _grid_edges(comparison: Comparison) -> Iterator[str]:
+    for row in comparison.rows:
+        if edge := _edge(row.by_lr, LR, comparison.maximize):
+            yield f"For {row.name}, the best {edge}"
+    usual = usual_values([row.arm.settings for row in comparison.rows])
+    for key in comparison.varied:
+        searches = defaultdict(list)
+        for row in comparison.rows:
+            searches[without(row.arm.settings, key, LR)].append(row.arm)
+        fewest = 2 if key == LR else 3  # two values of any other key are a choice, not a search
+        for others, arms in searches.items():
+            if len(arms) >= fewest and (edge := _edge(arms, key, comparison.maximize)):
+                where = describe({name: value for name, value in others if usual.get(name) != value})
+                yield f"For {where}, the best {edge}" if where else f"The best {edge}"
+
+
+def _edge(arms: list[Arm], key: str, maximize: bool) -> str | None:
+    tried = [arm for arm in arms if arm.finals or arm.diverged]
+    values = {value for arm in tried if (value := as_number(arm.settings.get(key))) is not None}
+    if len(values) < 2 or not any(arm.finals for arm in tried):
+        return None
+    best = best_of(tried, maximize).settings.get(key)
+    value = as_number(best)
+    if not value or min(values) < value < max(values):  # nothing lies below zero
+        return None
+    side = "lower" if value == min(values) else "higher"
+    return f"{key}, {best}, lies at the edge of the grid. A {side} one may be better."
+
+
+def _missing_runs(comparison: Comparison) -> Iterator[str]:
+    for row in comparison.rows:
+        for arm in row.by_lr:
+            if arm.missing:
+                name = f"{row.name} at {LR}={arm.settings[LR]}" if len(row.by_lr) > 1 else row.name
+                seeds = ", ".join(
+                    f"seed {run.seed} ({'no value' if run.status == 'finished' else run.status})"
+                    for run in arm.missing
+                )
+                effect = " The mean is of the rest, and may flatter it." if arm.finals else ""
+                yield f"{name} lacks {seeds}.{effect}"
+    for run in comparison.left_out:
+        why = "repeats another run's settings and seed" if run.records else f"logged nothing ({run.status})"
+        yield f"{run.folder} {why}, and is left out."
+
+
+def _weaknesses(comparison: Comparison) -> Iterator[str]:
+    rows = [row for row in comparison.rows if row.arm.finals]
+    if single := [row.name for row in rows if len(row.arm.finals) == 1]:
+        which = "" if len(single) == len(rows) else f" ({'; '.join(single)})"
+        yield f"One seed gives no interval{which}. Add more, as in seed=0,1,2."
+    if comparison.is_tuned and (untuned := [row.name for row in comparison.rows if len(row.by_lr) == 1]):
+        yield f"Only one learning rate was tried for {'; '.join(untuned)}."
+    if len({frozenset(row.arm.finals) for row in rows}) > 1:
+        yield "The arms have different seeds. Trust the differences, which use only shared ones, over the means."
+    if changed := [key for key in comparison.varied if is_under(key, _VALIDATION_KEYS)]:
+        yield f"The arms differ in {', '.join(changed)}, so they may not be validated on the same tokens."
+    for run in (run for row in rows for run in row.arm.runs.values()):
+        curve = run.curve(comparison.metric)
+        if (
+            curve
+            and run.tokens_to(comparison.metric, comparison.target, comparison.maximize) == curve[0].tokens
+        ):
+            yield (
+                "Some runs were at the target when first measured, so their tokens to it are an upper bound. "
+                "Set another target, or lower trainer.eval_every."
+            )
+            return
+
+
+def _lr_table(comparison: Comparison) -> list[list[str]]:
+    rows = [row for row in comparison.rows if len(row.by_lr) > 1]
+    cells: dict[str, list[str]] = defaultdict(lambda: [""] * len(rows))  # by learning rate
+    for column, row in enumerate(rows):
+        for arm in row.by_lr:
+            cell = _format(arm.result, _decimals(comparison))
+            if arm.missing:
+                why = "diverged" if arm.diverged else "missing"
+                cell += f" ({len(arm.missing)} of {len(arm.runs)} {why})"
+            cells[arm.settings[LR]][column] = cell.strip()
+    return [[LR, *(row.name for row in rows)], *([lr, *cells[lr]] for lr in sorted(cells, key=sort_key))]
+
+
+def _decimals(comparison: Comparison) -> int:
+    """Return the decimals that give the baseline's value five significant figures."""
     size = max(map(abs, comparison.baseline.arm.finals.values()))
     return max(0, 4 - math.floor(math.log10(size or 1)))
 
 
-def _spelled(value: Estimate | None, digits: int, sign: str = "") -> str:
+def _format(value: Estimate | None, digits: int, sign: str = "") -> str:
     if value is None:
         return ""
-    return f"{value.mean:{sign},.{digits}f}" + (
-        "" if value.margin is None else f" ± {value.margin:,.{digits}f}"
-    )
+    mean = f"{value.mean:{sign},.{digits}f}"
+    return mean if value.margin is None else f"{mean} ± {value.margin:,.{digits}f}"
 
 
 def _tokens(comparison: Comparison, arm: Arm) -> str:
-    tokens, reached = comparison.tokens_to_target(arm), len(comparison.reached(arm))
-    if tokens is None:
-        return f"{reached} of {len(arm.finals)} seeds" if reached else "not reached" * bool(arm.finals)
-    power = min(4, int(math.log10(max(tokens.mean, 1)) // 3))
-    numbers = [
-        f"{each / 1000**power:.{2 if power else 0}f}{' kMBT'[power]}".strip()
-        for each in (tokens.mean, tokens.margin or 0)
-    ]
-    return numbers[0] if tokens.margin is None else " ± ".join(numbers)
+    if tokens := comparison.tokens_to_target(arm):
+        power = min(4, int(math.log10(max(tokens.mean, 1)) // 3))
+        suffix = ("", "k", "M", "B", "T")[power]
+        counts = [tokens.mean] if tokens.margin is None else [tokens.mean, tokens.margin]
+        return " ± ".join(f"{count / 1000**power:.{2 if power else 0}f}{suffix}" for count in counts)
+    if reached := comparison.tokens_by_seed(arm):
+        return f"{len(reached)} of {len(arm.finals)} seeds"
+    return "not reached" if arm.finals else ""
 
 
-def _line(comparison: Comparison, name: str, arm: Arm) -> dict[str, Any]:
-    return {"arm": name} | {key: arm.settings.get(key) for key in comparison.varied}
+def _interval_columns(name: str, value: Estimate | None) -> dict[str, float | None]:
+    if value is None or value.margin is None:
+        return {name: value.mean if value else None, f"{name}_low": None, f"{name}_high": None}
+    return {
+        name: value.mean,
+        f"{name}_low": value.mean - value.margin,
+        f"{name}_high": value.mean + value.margin,
+    }
 
 
-def _columns(name: str, value: Estimate | None) -> dict[str, float | None]:
-    columns = {name: value.mean if value else None, f"{name}_low": None, f"{name}_high": None}
-    if value and value.margin is not None:
-        columns |= {f"{name}_low": value.mean - value.margin, f"{name}_high": value.mean + value.margin}
-    return columns
-
-
-def _csv(lines: Sequence[dict[str, Any]]) -> str:
-    def inert(cell: Any) -> Any:  # a spreadsheet would run it as a formula
-        is_formula = isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell) and factors.number(cell) is None
+def _csv(lines: list[dict[str, Any]]) -> str:
+    def quote_formula(cell: Any) -> Any:  # which a spreadsheet would run
+        is_formula = isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell) and as_number(cell) is None
         return f"'{cell}" if is_formula else cell
 
     text = io.StringIO()
-    csv.writer(text).writerows(map(inert, cells) for cells in (lines[0], *(line.values() for line in lines)))
+    writer = csv.writer(text)
+    writer.writerow(map(quote_formula, lines[0]))
+    writer.writerows(map(quote_formula, line.values()) for line in lines)
     return text.getvalue()
 
 
 def _table(cells: list[list[str]]) -> str:
-    header, *body = ("| " + " | ".join(map(_escaped, line)) + " |" for line in cells)
+    header, *body = ("| " + " | ".join(map(_escape, line)) + " |" for line in cells)
     return "\n".join([header, "|" + "---|" * len(cells[0]), *body])
 
 
-def _escaped(text: str) -> str:
-    """An underscore between two letters or digits is no markup, and is left readable."""
+def _escape(text: str) -> str:
+    """Escape Markdown. An underscore between two letters or digits is no markup, and is left readable."""
     return re.sub(r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", re.sub(r"[\r\n]+", " ", text))

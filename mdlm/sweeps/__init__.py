@@ -1,1 +1,1 @@
-"""Runs the arms of a multirun: each in a folder that follows from its settings, and none of them twice."""
+"""Trains the arms of a multirun, each once, in a folder that follows from its settings."""

@@ -1,4 +1,4 @@
-"""One job of a sweep: its name, its folder, and arm.json, which says how it ended."""
+"""One run of a sweep: its name, its folder, and arm.json, which records how it ended."""
 
 import re
 from collections.abc import Mapping
@@ -9,22 +9,21 @@ from typing import Any, Literal
 
 import pydantic
 
-from mdlm.config.environment import FROM_ENV
+from mdlm.config.migrate import migrate, migrate_choices
 from mdlm.config.overrides import AUTO, typed_values
 from mdlm.core.outputs import read_versioned, write_versioned, writing
 from mdlm.errors import UserError
 from mdlm.sweeps import settings
 
 RECORD, _FORMAT, _VERSION = "arm.json", "mdlm-arm", 1
-_NAME_LENGTH = 150  # a file's name holds 255
-
-Status = Literal["running", "finished", "stopped", "diverged", "failed", "crashed"]
+FAILURES = ("diverged", "failed", "crashed")
+_NAME_LENGTH = 150  # a file name may have 255 bytes
 
 
 @dataclass(frozen=True)
 class Ending:
-    status: Status
-    nelbo: float | None = None  # the final one
+    status: Literal["running", "finished", "stopped", "diverged", "failed", "crashed"]
+    nelbo: float | None = None  # the final val/nelbo
     reason: str | None = None
 
 
@@ -33,10 +32,10 @@ class Arm:
     name: str
     fingerprint: str
     overrides: list[str]
-    choices: dict[str, str]
+    choices: dict[str, str]  # the option of each group
     config: dict[str, Any]
     ending: Ending
-    release: str = "0.1.0"  # of mdlm; that one did not record it
+    release: str = "0.1.0"  # the one version of mdlm that did not record itself
 
     def write(self, folder: Path) -> None:
         with writing(folder, "run_dir"):
@@ -49,51 +48,46 @@ class Arm:
         if not path.exists():
             return None
         try:
-            return _ADAPTER.validate_python(read_versioned(path, _FORMAT, _VERSION))
+            arm = _ADAPTER.validate_python(read_versioned(path, _FORMAT, _VERSION))
         except pydantic.ValidationError:
             raise UserError(f"{path} is damaged. Delete it; the sweep will write it again.") from None
+        return replace(arm, config=migrate(arm.config), choices=migrate_choices(arm.choices))
 
 
 _ADAPTER = pydantic.TypeAdapter(Arm)
 
 
-def from_earlier_release(arm: Arm, folder: Path) -> Arm:
-    """Return `arm` as an earlier release recorded it in or beside `folder`, if one did.
-
-    Defaults change between releases, and fingerprints with them, so such an arm is known by what was typed.
-    """
+def with_stored_identity(arm: Arm, folder: Path, swept: list[str]) -> Arm:
+    """Return `arm` with the fingerprint that it had before an upgrade, if it is stored in or beside `folder`."""
     records = [folder / RECORD] if (folder / RECORD).exists() else sorted(folder.parent.glob(f"*/{RECORD}"))
     for record in records:
         with suppress(UserError):  # a damaged record is reported in its own arm's turn
-            earlier = Arm.read(record.parent)
-            if earlier and earlier.release != arm.release and _agree_as_typed(arm, earlier):
-                return replace(earlier, overrides=arm.overrides, ending=arm.ending)
+            stored = Arm.read(record.parent)
+            assert stored
+            if settings.fingerprint(stored.config, swept) == arm.fingerprint:
+                return replace(arm, fingerprint=stored.fingerprint)
+            # Another release had other defaults, so only the overrides can be compared.
+            if stored.release != arm.release and _typed(stored, swept) == _typed(arm, swept):
+                return replace(stored, ending=arm.ending)
     return arm
 
 
-def _agree_as_typed(arm: Arm, earlier: Arm) -> bool:
-    now = settings.flat(arm.config) | arm.choices
-    then = settings.flat(earlier.config) | earlier.choices
-    typed = typed_values([*earlier.overrides, *arm.overrides])
-    if typed.get("recipe") == AUTO:
-        del typed["recipe"]
-    # An option is compared by its name, and anything else by all the keys under it.
-    keys = typed.keys() & arm.choices.keys()
-    keys |= {key for key in now | then if settings.is_under(key, typed.keys() - keys)}
-    keys -= set(arm.config.get(FROM_ENV, []))  # only the earlier release stored their values
-    counted = [key for key in keys if settings.shapes_result(key) or f"{key}=" in arm.name]
-    return all(settings.text(now.get(key)) == settings.text(then.get(key)) for key in counted)
+def _typed(arm: Arm, swept: list[str]) -> dict[str, str]:
+    typed = typed_values(arm.overrides)
+    if typed.get("recipe", AUTO) == AUTO:
+        typed["recipe"] = "shakespeare"  # the default of release 0.1.0
+    return {key: value for key, value in typed.items() if settings.identifies_arm(key, swept)}
 
 
-def name_of(config: Mapping[str, Any], choices: Mapping[str, str], swept: list[str]) -> str:
-    """Such as `optimizer=adamw,seed=1`."""
+def arm_name(config: Mapping[str, Any], choices: Mapping[str, str], swept: list[str]) -> str:
+    """Name an arm by its swept values, as in `optimizer=adamw,seed=1`."""
     values = settings.flat(config) | dict(choices)
     named = [key for key in swept if key in values and not settings.is_under(key, settings.LABELS)]
     return ",".join(f"{key}={settings.text(values[key])}" for key in named) or "run"
 
 
-def folder_of(parent: Path, name: str, fingerprint: str) -> Path:
-    """The fingerprint alone finds it again, so another sweep, which varies other keys, shares the arm."""
-    # No `=` or comma, so that the path can stand in another sweep's overrides.
+def arm_folder(parent: Path, name: str, fingerprint: str) -> Path:
+    """Find an arm's folder by its fingerprint alone, so that sweeps over different keys share it, or name a new one."""
+    # Without `=` and commas, the path can stand in another sweep's overrides.
     readable = re.sub(r"[^\w.+-]+", "_", name.replace("=", "-"), flags=re.ASCII)[:_NAME_LENGTH]
     return min(parent.glob(f"*_{fingerprint}"), default=parent / f"{readable}_{fingerprint}")

@@ -1,4 +1,4 @@
-"""Trains an arm in a process of its own, so that a crash, a CUDA error or a memory peak stays with that arm."""
+"""Trains an arm in a child process, so that a crash, a CUDA error or a memory peak stays with that arm."""
 
 import importlib
 import multiprocessing
@@ -9,39 +9,23 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 from mdlm.core import console
 from mdlm.core.secrets import scrub
-from mdlm.errors import UNFINISHED, Diverged, RankFailed, UserError
+from mdlm.errors import Diverged, RankFailed, UserError
 from mdlm.parallel import signals, worker
 from mdlm.sweeps.arm import Ending
-from mdlm.sweeps.locks import visible_gpus
 
-# Imported before the fork, which saves each arm several seconds.
-_SLOW_IMPORTS = ("mdlm.training.fit", "torch._dynamo", "matplotlib.figure")
 INTERRUPTED = Ending("stopped", reason="a signal")
 
 
-def train_here(config: dict[str, Any], overrides: list[str]) -> Ending:
-    from mdlm.training import fit
-    from mdlm.training.stopping import SIGNAL
+def visible_gpus() -> list[str]:
+    """Return the GPUs as CUDA_VISIBLE_DEVICES would name them."""
+    import torch
 
-    try:
-        outcome = fit.train(config, overrides)
-    except SystemExit as asked:  # the ranks were stopped before they had anything to save
-        if asked.code != UNFINISHED:
-            raise
-        return INTERRUPTED
-    if not outcome["finished"]:
-        return (
-            INTERRUPTED
-            if outcome["stopped_by"] == SIGNAL
-            else Ending("stopped", reason=outcome["stopped_by"])
-        )
-    if outcome["stopped_by"]:  # another rank may have been the one to get the signal
-        signals.received.add(signal.SIGTERM)
-    return Ending("finished", outcome["nelbo"])
+    count = torch.cuda.device_count()  # asks NVML, and so does not initialise CUDA
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
 
 
 def ending_of(error: Exception) -> Ending:
@@ -51,38 +35,35 @@ def ending_of(error: Exception) -> Ending:
     return Ending("crashed", reason=scrub(text.strip()))
 
 
-def train_apart(
-    config: dict[str, Any],
-    overrides: list[str],
-    gpus: list[str],
-    log: Path | None,
-    stopping: Callable[[], bool],
+def run_in_child(
+    train: Callable[[], Ending], gpus: list[str], log: Path | None, should_stop: Callable[[], bool]
 ) -> Ending:
-    forks = sys.platform == "linux" and not visible_gpus()  # neither CUDA nor Metal survives a fork
-    multiprocessing.set_start_method("fork" if forks else "spawn", force=True)  # over joblib's own
-    for module in _SLOW_IMPORTS if forks else ():
-        importlib.import_module(module)
-    if stopping():
+    """Call `train` in a child process, which gets SIGUSR1 once `should_stop` is true."""
+    can_fork = sys.platform == "linux" and not (gpus or visible_gpus())  # neither CUDA nor Metal survives it
+    multiprocessing.set_start_method("fork" if can_fork else "spawn", force=True)  # joblib sets its own
+    if can_fork:  # every arm then inherits these imports, which take seconds
+        for module in ("mdlm.training.fit", "torch._dynamo", "matplotlib.figure"):
+            importlib.import_module(module)
+    if should_stop():
         return INTERRUPTED
-    answer, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.Process(target=_child, args=(config, overrides, gpus, log, sender))
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.Process(target=_child, args=(train, gpus, log, sender))
     child.start()
-    assert child.pid is not None
-    asked = False
+    assert child.pid
     try:
-        while not answer.poll(0.1) and child.is_alive():
-            if not asked and (asked := stopping()):
+        is_stopping = False
+        while not receiver.poll(0.1) and child.is_alive():
+            if not is_stopping and should_stop():
+                is_stopping = True
                 os.kill(child.pid, signal.SIGUSR1)
-        ending = answer.recv() if answer.poll() else None
+        ending = receiver.recv() if receiver.poll() else None
         child.join()
     finally:
         child.kill()
-    return ending or _death(child.exitcode or 0)
+    return ending or _ending_of_exit_code(child.exitcode or 0)
 
 
-def _child(
-    config: dict[str, Any], overrides: list[str], gpus: list[str], log: Path | None, sender: Connection
-) -> None:
+def _child(train: Callable[[], Ending], gpus: list[str], log: Path | None, sender: Connection) -> None:
     worker.die_with_parent()
     for number in signals.stop_signals():  # until training begins there is nothing to save
         signal.signal(number, signal.SIG_DFL)
@@ -90,20 +71,21 @@ def _child(
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     if log:
         with log.open("a") as file:
-            for stream in (sys.stdout, sys.stderr):
-                os.dup2(file.fileno(), stream.fileno())
+            os.dup2(file.fileno(), sys.stdout.fileno())
+            os.dup2(file.fileno(), sys.stderr.fileno())
     console.start_logging()
     try:
-        sender.send(train_here(config, overrides))
+        sender.send(train())
     except KeyboardInterrupt:
         sender.send(INTERRUPTED)
     except Exception as error:
         sender.send(ending_of(error))
 
 
-def _death(code: int) -> Ending:
+def _ending_of_exit_code(code: int) -> Ending:
     if -code in signals.STOP_SIGNALS:
         return INTERRUPTED
-    how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-    hint = " Most often the machine ran out of memory: lower hardware.micro_batch_size."
-    return Ending("crashed", reason=f"The process died ({how}).{hint if code == -signal.SIGKILL else ''}")
+    reason = f"The process died ({signal.strsignal(-code) if code < 0 else f'exit status {code}'})."
+    if code == -signal.SIGKILL:
+        reason += " Most often the machine ran out of memory: lower hardware.micro_batch_size."
+    return Ending("crashed", reason=reason)

@@ -1,22 +1,19 @@
-"""A config as flat settings, and which of them tell one arm from another."""
+"""A config as flat settings, and the hash of those that tell one arm from another."""
 
-import functools
 import hashlib
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mdlm.config import command
 from mdlm.config.environment import FROM_ENV
-from mdlm.config.files import CONF
 
-# Names and places. They are never a difference between two runs.
+# Names and places, which never tell two arms apart.
 LABELS = ("run_dir", "save.dir", "hub", "name", "group", "tags", "grid", "dry_run", "allow_changes", FROM_ENV)
-# How a run is carried out and watched. They are a difference only where nothing else is.
-_CONDUCT = (
+# How a run is executed and monitored, which tells two arms apart only if it is swept.
+_EXECUTION = (
     *("hardware", "save", "tracker", "diagnostics", "sampler", "planned_mfu", "data.stage_dir"),
-    *(f"trainer.{key}" for key in ("max_hours", "log_every", "eval_every")),
-    *(f"trainer.{key}" for key in ("sample_every", "sample_length", "prompts", "samples_per_class")),
+    *("trainer.max_hours", "trainer.log_every", "trainer.eval_every", "trainer.sample_every"),
+    *("trainer.sample_length", "trainer.prompts", "trainer.samples_per_class"),
 )
 
 
@@ -30,29 +27,18 @@ def flat(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return settings
 
 
-def shipped(choices: Mapping[str, str]) -> dict[str, str]:
-    """What this release's own files set under these options. A run that lacks one of the keys is older than it."""
-    ours = (
-        group for group in choices if group != "grid" and (CONF / group / f"{choices[group]}.yaml").exists()
-    )
-    return _composed(*(f"{group}={choices[group]}" for group in ours))
-
-
-@functools.cache
-def _composed(*overrides: str) -> dict[str, str]:
-    return {key: text(value) for key, value in flat(command.compose("train", overrides)).items()}
-
-
 def is_under(key: str, parents: Collection[str]) -> bool:
     return any(f"{key}.".replace("/", ".").startswith(f"{parent}.") for parent in parents)
 
 
-def shapes_result(key: str) -> bool:
-    return key == "hardware.precision" or not is_under(key, (*LABELS, *_CONDUCT))
+def identifies_arm(key: str, swept: Collection[str] = ()) -> bool:
+    if is_under(key, LABELS):
+        return False
+    return key == "hardware.precision" or is_under(key, swept) or not is_under(key, _EXECUTION)
 
 
 def text(value: Any) -> str:
-    """As it would be typed. Equal numbers give equal text."""
+    """Format a value as it would be typed in an override. Equal numbers give equal text."""
     if isinstance(value, list):
         return f"[{','.join(map(text, value))}]"
     if isinstance(value, Mapping):
@@ -63,9 +49,5 @@ def text(value: Any) -> str:
 
 
 def fingerprint(config: Mapping[str, Any], swept: Collection[str]) -> str:
-    counted = {
-        key: text(value)
-        for key, value in flat(config).items()
-        if shapes_result(key) or (is_under(key, swept) and not is_under(key, LABELS))
-    }
-    return hashlib.sha256(json.dumps(counted, sort_keys=True).encode()).hexdigest()[:10]
+    identity = {key: text(value) for key, value in flat(config).items() if identifies_arm(key, swept)}
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]

@@ -1,14 +1,16 @@
-"""A sweep from its first job to its summary. Hydra's launcher decides where each job's `Sweep.__call__` runs."""
+"""A sweep from its checks to its summary. Hydra's launcher decides where each `Sweep.__call__` runs."""
 
 import atexit
 import logging
 import math
 import os
+import shlex
 import shutil
 import signal
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,44 +18,53 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from pydantic import TypeAdapter
 
 from mdlm.config import command
+from mdlm.config.instantiate import check_component, instantiate
 from mdlm.config.multirun import Multirun
 from mdlm.core import console, outputs
+from mdlm.core.hub_client import on_disk
+from mdlm.core.secrets import is_secret
 from mdlm.errors import UNFINISHED, UserError
 from mdlm.parallel import cluster, signals
-from mdlm.sweeps import checks, locks, process, summary
-from mdlm.sweeps.arm import Ending
-from mdlm.sweeps.job import Job
+from mdlm.sweeps import settings
+from mdlm.sweeps.arm import FAILURES
+from mdlm.sweeps.process import INTERRUPTED, visible_gpus
+from mdlm.sweeps.trial import Result, Trial
 
 log = logging.getLogger(__name__)
 
-_REQUEUE_NOTICE = 60  # seconds that a job waits for SIGUSR2 after SIGTERM
+_REQUEUE_SECONDS = 60  # how long a job waits for SIGUSR2 after SIGTERM
 
 
 @contextmanager
 def sweeping(plan: Multirun) -> Iterator[tuple["Sweep", dict[str, Any]]]:
-    if cluster.place(plan.nodes):
-        plan = replace(plan, folder=_agreed(plan.folder))
-    checks.check(plan)
+    """Span Hydra's multirun. Yield the function that each job calls, and Hydra's own settings."""
+    if cluster.place(plan.nodes):  # each rank would name the sweep by its own clock
+        from mdlm.parallel import launch, world
+
+        with launch.under_launcher(nodes=1):
+            plan = replace(plan, folder=Path(world.broadcast(str(plan.folder))))
+    _check(plan)
     hydra: dict[str, Any] = {"hydra.sweep.dir": plan.folder}
     gpus = []
     if "joblib" in plan.launcher:
-        gpus = [] if plan.device == "cpu" else locks.visible_gpus()
-        jobs = plan.n_jobs if plan.n_jobs > 0 else len(gpus) or _cores()
+        import joblib
+
+        gpus = [] if plan.device == "cpu" else visible_gpus()
+        workers = plan.n_jobs if plan.n_jobs > 0 else len(gpus) or joblib.cpu_count()
         # joblib would hand several arms to one worker after seeing how fast finished ones go by.
-        hydra |= {"hydra.launcher.n_jobs": min(jobs, plan.batch), "hydra.launcher.batch_size": 1}
+        hydra |= {"hydra.launcher.n_jobs": min(workers, plan.batch), "hydra.launcher.batch_size": 1}
+    if "submitit" in plan.launcher:
+        log.info(f"Each arm is a job, with its output under {plan.folder / '.submitit'}. Waiting for them.")
     with outputs.writing(plan.folder, "run_dir"):
         plan.folder.mkdir(parents=True, exist_ok=True)
         mailbox = Path(tempfile.mkdtemp(prefix=".sweep-", dir=plan.folder)).absolute()
-    if "submitit" in plan.launcher:
-        log.info(
-            f"Each arm is a job, and writes its output under {plan.folder / '.submitit'}. Waiting for them."
-        )
-    signals.received.clear()
     sweep = Sweep(plan, mailbox, gpus, os.getpid())
+    signals.received.clear()
     try:
-        with signals.on_stop_signal(sweep.stop.touch):
+        with signals.on_stop_signal(sweep.stop_file.touch):
             yield sweep, hydra
     except _Stopped:
         pass
@@ -62,17 +73,10 @@ def sweeping(plan: Multirun) -> Iterator[tuple["Sweep", dict[str, Any]]]:
             raise UserError(
                 f"The launcher lost a job. Run again with run_dir={plan.folder}.\n{error}"
             ) from None
-        if not sweep.stop.exists():  # Optuna objects to a search that was stopped before any result
+        if not sweep.stop_file.exists():  # Optuna objects to a search that was stopped before any result
             shutil.rmtree(mailbox)
             raise
-    lines, interrupted = summary.read(mailbox), sweep.stop.exists()
-    shutil.rmtree(mailbox)
-    if lines and cluster.is_first_task():
-        summary.show(lines, plan, interrupted)
-    if any(line.is_bad for line in lines):
-        raise SystemExit(1)
-    if interrupted or any(line.ending.status == "stopped" for line in lines):
-        raise SystemExit(UNFINISHED)
+    sweep.finish()
 
 
 class _Stopped(BaseException):
@@ -82,60 +86,89 @@ class _Stopped(BaseException):
 @dataclass(frozen=True)
 class Sweep:
     plan: Multirun
-    mailbox: Path  # where this command's jobs, on whichever machine, leave their lines and look for `stop`
-    gpus: list[str]  # that joblib's workers share
+    mailbox: Path  # where the jobs, on whichever machine, leave their results and look for `stop_file`
+    gpus: list[str]  # shared by joblib's workers
     pid: int
 
     @property
-    def stop(self) -> Path:
+    def stop_file(self) -> Path:
         return self.mailbox / "stop"
 
     def __call__(self, config: command.Config) -> float:
-        """The final val/nelbo. For Optuna, an arm without one is infinitely bad, and a stopped sweep's is NaN."""
+        """Run one arm and return its val/nelbo. Optuna gets infinity for a failure, and NaN for a stopped sweep."""
         console.start_logging(quiet=not cluster.is_first_task())
-        queued = "submitit" in self.plan.launcher
-        in_worker = not queued and os.getpid() != self.pid
+        in_queue = "submitit" in self.plan.launcher
+        in_worker = not in_queue and os.getpid() != self.pid
         if in_worker:  # a Ctrl-C that found it idle would make joblib kill the others as they save
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-        def stopping() -> bool:
-            orphaned = in_worker and not psutil.pid_exists(self.pid)
-            return bool(signals.received) or orphaned or self.stop.exists()
+        def should_stop() -> bool:
+            is_orphan = in_worker and not psutil.pid_exists(self.pid)
+            return bool(signals.received) or is_orphan or self.stop_file.exists()
 
-        ending = process.INTERRUPTED
+        ending = INTERRUPTED
         with signals.on_stop_signal(lambda: None):
-            if not stopping():
-                line = Job(self.plan, config, self.mailbox, self.gpus, in_worker, stopping).run()
-                line.post(self.mailbox)
-                ending = line.ending
-            if queued and ending == process.INTERRUPTED:
-                self._await_requeue()
-        if queued:
-            return self._end_queued_job(ending)
-        if ending != process.INTERRUPTED and not stopping():
-            return math.inf if ending.nelbo is None else ending.nelbo
-        self.stop.touch()
-        if in_worker:
-            return math.nan
-        raise _Stopped
-
-    def _await_requeue(self) -> None:
-        """Slurm pre-empts with SIGTERM and then SIGUSR2. It cancels with SIGTERM alone, which must requeue nothing."""
-        deadline = time.monotonic() + _REQUEUE_NOTICE
-        while (
-            signal.SIGUSR2 not in signals.received and not self.stop.exists() and time.monotonic() < deadline
-        ):
-            time.sleep(0.1)
-
-    def _end_queued_job(self, ending: Ending) -> float:
-        if ending == process.INTERRUPTED and signal.SIGUSR2 in signals.received and not self.stop.exists():
+            if not should_stop():
+                result = Trial(self.plan, config, self.gpus, self.mailbox, in_worker, should_stop).run()
+                self._post(result)
+                ending = result.ending
+            requeue = in_queue and ending == INTERRUPTED and self._is_preempted()
+        if requeue:
             signal.raise_signal(signal.SIGUSR2)  # the arm is saved, so submitit's handler may requeue it
-        if ending.status != "finished":
-            # Only at exit: without its result, the launcher would give up on all the other jobs.
-            atexit.register(_exit_with, UNFINISHED if ending.status == "stopped" else 1)
-        if ending == process.INTERRUPTED:
+        if in_queue:
+            if ending.status != "finished":
+                # Only at exit: without this job's result, the launcher would give up on all the others.
+                atexit.register(_exit_with, UNFINISHED if ending.status == "stopped" else 1)
+        elif ending == INTERRUPTED or should_stop():
+            self.stop_file.touch()
+            if not in_worker:
+                raise _Stopped
+        if ending == INTERRUPTED:
             return math.nan
         return math.inf if ending.nelbo is None else ending.nelbo
+
+    def finish(self) -> None:
+        """Print the summary, and exit with the status of the worst arm."""
+        results: list[Result] = []
+        for file in sorted(self.mailbox.glob("*.json")):
+            result = TypeAdapter(Result).validate_json(file.read_bytes())
+            requeued = (result.name, "stopped")
+            results = [each for each in results if (each.name, each.ending.status) != requeued]
+            results.append(result)
+        statuses = {result.ending.status for result in results}
+        if self.stop_file.exists():
+            statuses.add("stopped")
+        shutil.rmtree(self.mailbox)
+        if results and cluster.is_first_task():
+            _show_summary(results)
+            if statuses & {"stopped", "failed", "crashed"}:
+                is_clocked = self.plan.is_fresh and "run_dir" not in self.plan.per_job
+                how = f"with run_dir={self.plan.folder}" if is_clocked else "again."
+                log.info(f"To continue the sweep, run the same command {how}")
+        if statuses.intersection(FAILURES):
+            raise SystemExit(1)
+        if "stopped" in statuses:
+            raise SystemExit(UNFINISHED)
+
+    def _post(self, result: Result) -> None:
+        ending = result.ending
+        if ending.status in FAILURES and not result.skipped:
+            console.error(f"{result.name}: {ending.reason}")
+        else:
+            nelbo = "" if ending.nelbo is None else f", val/nelbo {ending.nelbo:.4f}"
+            log.info(f"=== {result.name}: {result.label}{nelbo}")
+        if self.mailbox.exists():  # a queued job may outlive the command
+            file = self.mailbox / f"{time.time_ns()}-{os.getpid()}.json"
+            outputs.write_whole(file, TypeAdapter(Result).dump_json(result))
+
+    def _is_preempted(self) -> bool:
+        """Wait for the SIGUSR2 that follows SIGTERM when Slurm pre-empts a job. A cancelled job gets none."""
+        deadline = time.monotonic() + _REQUEUE_SECONDS
+        while not self.stop_file.exists() and time.monotonic() < deadline:
+            if signal.SIGUSR2 in signals.received:
+                return True
+            time.sleep(0.1)
+        return False
 
 
 def _exit_with(status: int) -> None:
@@ -143,15 +176,58 @@ def _exit_with(status: int) -> None:
     os._exit(status)
 
 
-def _cores() -> int:
-    import joblib
+def _show_summary(results: list[Result]) -> None:
+    counts = Counter(result.label for result in results)
+    log.info(f"\nArms: {', '.join(f'{count} {label}' for label, count in counts.items())}")
+    for result in results:
+        if (status := result.ending.status) in FAILURES:
+            lines = (result.ending.reason or "").split("\n")
+            cause = lines[-1] if status == "crashed" else lines[0]  # a traceback ends with its cause
+            log.info(f"  {status:9}{result.name}: {cause.split('. ')[0]}")
+    nelbos = [(result.ending.nelbo, result.name) for result in results if result.ending.nelbo is not None]
+    parents = {result.parent for result in results if result.parent}
+    if nelbos:
+        log.info("Lowest val/nelbo: {:.4f}, of {}".format(*min(nelbos)))
+    if nelbos and len(parents) == 1:
+        log.info(f"Compare them with: mdlm report {shlex.quote(f'sweep={parents.pop()}')}")
 
-    return joblib.cpu_count()
+
+def _check(plan: Multirun) -> None:
+    """Refuse a mistake once for the whole sweep, before anything is launched or written."""
+    if (outputs.writable_folder(plan.folder, "run_dir") / "metrics.jsonl").exists():
+        raise UserError(
+            f"{plan.folder} is one run's folder, and a sweep needs one for all its runs. "
+            f"If that run is one of them, use run_dir={plan.folder.parent}"
+        )
+    for key, value in settings.flat(plan.first).items():
+        is_literal = key in plan.swept or (value and not str(value).startswith("${oc.env:"))
+        if "submitit" in plan.launcher and is_secret(key) and is_literal:
+            raise UserError(
+                f"{key} looks like a secret, and submitit stores each job's config and command line. "
+                f"Put it in a variable, and give the key the one value '${{oc.env:NAME}}'."
+            )
+    if plan.launcher.endswith("SlurmLauncher"):  # its nodes may have files and packages that are not here
+        if not shutil.which("srun"):
+            raise UserError(
+                "This machine has no Slurm. Use a login node, or rehearse with hydra/launcher=submitit_local."
+            )
+    elif cluster.is_only_task() and (config := plan.resolve_first()):
+        _check_first_arm(plan, config)
 
 
-def _agreed(folder: Path) -> Path:
-    """Under torchrun or srun each rank would name the sweep by its own clock."""
-    from mdlm.parallel import launch, world
+def _check_first_arm(plan: Multirun, config: command.Config) -> None:
+    for group in ("data", "model", "optimizer", "lr_schedule"):
+        check_component(config.get(group), group)
+    data = instantiate(config["data"], "data")
+    if hasattr(data, "check_paths"):  # a user's own class may lack it
+        data.check_paths()
+        if data.path is None and not config["dry_run"]:
+            data.required_path()
+    for key in ("init_from", "resume_from"):
+        if config[key] and not plan.folder.exists():  # arms that have saved no longer need that model
+            on_disk(str(config[key]), key)
+    if plan.sweeper.endswith("BasicSweeper"):  # a search has not drawn its first values yet
+        from mdlm.training.components import instantiate_components
+        from mdlm.training.derive import with_placeholders
 
-    with launch.under_launcher(nodes=1):
-        return Path(world.broadcast(str(folder)))
+        instantiate_components(with_placeholders(config))

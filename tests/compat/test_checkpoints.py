@@ -56,6 +56,7 @@ def test_all_three_sets_of_logits(reference):
         assert_close(hidden[:, :12] @ lm.model.head().T, expected["canvas_logits"])
 
 
+@pytest.mark.slow
 def test_it_trains_on_from_its_step_and_never_opens_the_pickle(reference, tmp_path, caplog):
     folder = tmp_path / "checkpoints"
     folder.mkdir()
@@ -82,6 +83,7 @@ def test_it_trains_on_from_its_step_and_never_opens_the_pickle(reference, tmp_pa
         mdlm.load(folder)
 
 
+@pytest.mark.slow
 def test_sampling_and_evaluation(copy, tmp_path):
     output, flags = tmp_path / "samples.jsonl", ["--checkpoint", str(copy / WEIGHTS), "--prompt", "1 2 3 4"]
     command = translate([*flags, "--max_new_tokens", "8", "--steps_per_canvas", "2", f"output={output}"])
@@ -96,6 +98,7 @@ def test_sampling_and_evaluation(copy, tmp_path):
     assert result["nelbo"] == pytest.approx(float(mdlm.load(copy).nelbo(ids, 30).mean()), rel=0.03)
 
 
+@pytest.mark.slow
 def test_files_as_they_are_really_left_load_alike(copy, tmp_path):
     ids, t = torch.arange(12)[None].expand(3, -1), [0.9, 0.5, 0.1]
     expected, tensors = mdlm.load(copy).logits(ids, t), load_file(copy / WEIGHTS)
@@ -146,6 +149,7 @@ def test_a_torn_file_is_not_passed_over(copy):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.slow
 def test_each_merged_band_computes_what_it_did_in_its_own_file(copy, tmp_path, frozen):
     tensors, files = (
         load_file(copy / WEIGHTS),

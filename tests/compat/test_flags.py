@@ -10,7 +10,6 @@ import yaml
 
 import mdlm
 from mdlm.compat import corpus, merge
-from mdlm.compat.flags import DEFAULT_SIZES
 from mdlm.compat.train import make_parser, translate
 from mdlm.config.command import CONF
 from mdlm.config.instantiate import instantiate
@@ -54,7 +53,8 @@ def test_the_defaults(caplog):
         spec = spec_of()
     assert re.findall(r"shards(?: found)?: (\d)", caplog.text) == ["8", "6", "1", "1"]
     stream, model = spec.stream, spec.meta_model
-    assert DEFAULT_SIZES.items() <= spec.config["model"].items()
+    sizes = {"dim": 512, "heads": 8, "head_dim": 64, "ff_dim": 1408, "bands": 3, "layers": 6}
+    assert sizes.items() <= spec.config["model"].items()
     assert (stream.steps, spec.run.seed, spec.objective.factorization.block_size) == (85_000, 42, 20)
     assert (model.vocabulary.size, model.vocabulary.mask_id, spec.trainer.grad_clip) == (49_152, 49_151, 1)
     assert (stream.shape(75_000), stream.shape(75_001)) == ((512, 2048), (256, 4096))
@@ -68,7 +68,8 @@ def test_the_defaults(caplog):
 @pytest.mark.parametrize(
     ("flags", "hidden", "rest"), [("", 1, 0.5), ("--optimizer adamw", 1, 1), ("--train_block 0", 1, 1)]
 )
-def test_the_rate_and_decay_of_each_kind_of_parameter(flags, hidden, rest):
+@pytest.mark.slow
+def test_the_learning_rate_and_decay_of_each_kind_of_parameter(flags, hidden, rest):
     spec = spec_of(f"--lr 1 --weight_decay 0.25 {flags}")
     groups = spec.make_optimizer(parameter_groups(spec.meta_model, WholeMatrices())).param_groups
     assert {group["role"]: (group["lr"], group["weight_decay"]) for group in groups} == {
@@ -96,13 +97,15 @@ def test_other_schedules(flags, step, share):
 
 
 @pytest.mark.parametrize("switch", [100, 45_000])
-def test_only_the_switch_to_long_rows_moves(switch):
+@pytest.mark.slow
+def test_only_the_switch_to_long_sequences_moves(switch):
     stream = spec_of(f"--context_ext_step {switch} --total_steps 80000 --seq_len 512 --batch 2000").stream
     assert (stream.shape(switch), stream.shape(switch + 1)) == ((2000, 512), (1000, 4096))
     shares = [stream.weights(step)["sft"] for step in (25_000, 35_000, 55_000, 66_000)]
     assert shares == pytest.approx([0, 0.02, 0.06, 0.08], abs=0.0011)
 
 
+@pytest.mark.slow
 def test_flags_for_speed_and_sizes():
     flags = "--grad_accum_steps 3 --micro_batch_size 9 --gradient_checkpointing --no_compile --attn_impl auto"
     config = config_of(f"--data_dir sftdata {flags} --frozen_emb --head_dim=32 hardware.processes=1")
@@ -124,6 +127,7 @@ def test_a_flag_that_cannot_apply_says_why(caplog):
     assert len(re.findall(r"--\w+ has no effect: \w", caplog.text)) == 5
 
 
+@pytest.mark.slow
 def test_the_search_for_the_data(tmp_path, monkeypatch):
     def found(flags=""):
         command = translate(f"--local_ssd_dir ssd {flags}".split())
@@ -173,11 +177,13 @@ def test_a_mistake_is_named_by_its_flag(tmp_path, flags, message):
 
 
 @pytest.mark.parametrize(("name", "source"), [("x_val_0.bin", "general"), ("smoltalk_0.bin", "sft")])
+@pytest.mark.slow
 def test_a_corpus_without_pretraining_shards_is_still_trained_on(tmp_path, name, source):
     write_shards(tmp_path / "only", name)
     assert spec_of(f"--data_dir only {TINY} --total_steps 9").stream.weights(1) == {source: 1}
 
 
+@pytest.mark.slow
 def test_training_on_by_torchdiffs_file_names(tmp_path):
     flags = f"--data_dir sftdata {TINY} --checkpoint_interval 1"
     run(f"{flags} --total_steps 3")
@@ -195,6 +201,7 @@ def test_training_on_by_torchdiffs_file_names(tmp_path):
     assert steps == [[1, 2, 3, 4], [7]]
 
 
+@pytest.mark.slow
 def test_bands_that_are_trained_apart_merge_and_train_on(tmp_path):
     flags, ids = f"--data_dir sftdata {TINY} --diff_blocks_num 2 --total_steps 2", torch.arange(8)[None]
     for band in range(2):
@@ -207,6 +214,7 @@ def test_bands_that_are_trained_apart_merge_and_train_on(tmp_path):
     assert [each["step"] for each in read_metrics(tmp_path / "checkpoints")] == [1, 2]
 
 
+@pytest.mark.slow
 def test_the_benchmark_needs_no_corpus():
     config = config_of(f"--mode bench --synthetic_bench --no_compile --bench_steps 2 --bench_warmup 1 {TINY}")
     job = {key: config.pop(key) for key in ("warmup", "timed", "output")}
@@ -214,6 +222,7 @@ def test_the_benchmark_needs_no_corpus():
     assert benchmark(config, [], job["warmup"], job["timed"], real_data=False)["tokens_per_s"] > 0
 
 
+@pytest.mark.slow
 def test_the_script_prints_its_command_and_runs_it_without_waiting_for_torch():
     line = [
         sys.executable,

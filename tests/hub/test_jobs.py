@@ -19,8 +19,8 @@ import mdlm
 from benchmarks.jobs.rehearse import SCHEDULE
 from mdlm import jobs
 from mdlm.checkpoint.run_record import RunRecord
-from mdlm.cloud import machines, runner
-from mdlm.cloud.modules import own_code
+from mdlm.cloud import runner
+from mdlm.cloud.job_spec import Machine, choose_machine
 from mdlm.config.command import compose
 from mdlm.config.overrides import TRAIN_LITERAL_KEYS
 from mdlm.data.prepare import prepare
@@ -35,9 +35,7 @@ WANDB_KEY = "madeUpKeyForWandb0123456789"
 @pytest.fixture
 def submit(hub, said, monkeypatch):
     """Runs the command in this process. Gives its exit status and all that it printed."""
-    monkeypatch.setattr(
-        "mdlm.training.dry_run.peak_memory", lambda *_: Peak(0, 0)
-    )  # slow, and tested with dry runs
+    monkeypatch.setattr("mdlm.training.dry_run.peak_memory", lambda *_: Peak(0, 0))  # tested with dry runs
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def run(*overrides, flags=()):
@@ -60,9 +58,10 @@ def publish_corpus(hub):
 
 def train_arguments(request):
     words = request["command"]
-    return [word for word in words[words.index(runner.__name__) + 1 :] if not word.startswith("--")]
+    return [word for word in words[words.index("python") + 2 :] if not word.startswith("--")]
 
 
+@pytest.mark.slow
 def test_the_request_holds_what_was_shown_and_the_printed_line_asks_for_the_same(hub, submit, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", WANDB_KEY)
     monkeypatch.setenv("HF_REPO_ID", "me/model")
@@ -96,19 +95,22 @@ def test_the_request_holds_what_was_shown_and_the_printed_line_asks_for_the_same
     # The client would send the bundle's folder by Xet, so the copy that is on the Hub takes its place.
     line = shlex.split(planned.splitlines()[-1])
     local = next(word for word in line if word.endswith(f":{bundle['mountPath']}"))
-    (wheel,) = Path(local.partition(":")[0]).iterdir()
-    assert wheel.read_bytes() == hub.files(bundle["source"], "datasets")[f"{bundle['path']}/{wheel.name}"]
+    (source,) = Path(local.partition(":")[0]).iterdir()
+    assert source.read_bytes() == hub.files(bundle["source"], "datasets")[f"{bundle['path']}/{source.name}"]
     line[line.index(local)] = "hf://datasets/{source}@{revision}/{path}:{mountPath}".format(**bundle)
     client = [sys.executable, "-m", "huggingface_hub.cli.hf", *line[1:4], "--detach", *line[4:]]
     subprocess.run(client, check=True, timeout=240)
     again = hub.jobs[1]["request"]
     assert again.pop("secrets") == {"HF_TOKEN": TOKEN, "WANDB_API_KEY": WANDB_KEY}
     assert again == request
-    with zipfile.ZipFile(wheel) as archive:
-        assert archive.read("mdlm/trainer.py") == (ROOT / "mdlm/trainer.py").read_bytes()
+    installed = {re.match(r"[\w-]*", word)[0] for word in request["command"]}
+    assert {"torch", "hydra-core", "cut-cross-entropy"} <= installed and "pytest" not in installed
+    with zipfile.ZipFile(source) as archive:
+        assert archive.read("mdlm/jobs.py") == (ROOT / "mdlm/jobs.py").read_bytes()
         assert archive.read("mdlm/conf/train.yaml") == (ROOT / "conf/train.yaml").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_exit_status_is_the_jobs_and_a_running_job_is_not_doubled(hub, submit):
     hub.script = [("SCHEDULING", [])] * 3 + [("RUNNING", []), ("ERROR", ["it broke"])]
     assert submit("run_dir=mine", "job.timeout=1d", "job.follow=false", "job.secrets=HF_TOKEN")[0] == 0
@@ -124,6 +126,7 @@ def test_the_exit_status_is_the_jobs_and_a_running_job_is_not_doubled(hub, submi
     assert status == 1 and "Nothing will outlive this job" in printed
 
 
+@pytest.mark.slow
 def test_each_arm_is_a_job_with_places_of_its_own(hub, submit):
     keys = ["hub.repo_id=me/model", "run_dir=study", "hardware=a10g"]
     status, printed = submit(*keys, "trainer.batch_size=2,0", flags=["-m"])
@@ -142,6 +145,7 @@ def test_each_arm_is_a_job_with_places_of_its_own(hub, submit):
     assert not list(Path().glob("[ms]*"))
 
 
+@pytest.mark.slow
 def test_a_finished_or_changed_run_is_not_paid_for(hub, submit):
     train("run", "hub.repo_id=me/model")
     status, printed = submit("hub.repo_id=me/model")
@@ -151,30 +155,42 @@ def test_a_finished_or_changed_run_is_not_paid_for(hub, submit):
         assert status == 1 and "'allow_changes=[optimizer.lr]'" in printed and not hub.jobs
 
 
+@pytest.mark.slow
 def test_local_files_and_code_go_along(hub, submit, tmp_path, monkeypatch):
     Path("book, 1.txt").write_text("To be, or not to be. " * 100)
     Path("other.txt").write_text("That is the question. " * 100)
     prepare("other.txt", "shards", "bytes")
     Path("sine_helper.py").write_text("")
     Path("sine_schedule.py").write_text(f"import sine_helper\n{SCHEDULE}")
+    for stray in (".env", "my_keys.py", "notes.txt"):
+        Path(stray).write_text("KEY = 1")
     Path("myconf/masking").mkdir(parents=True)
     Path("myconf/masking/sine.yaml").write_text("_target_: sine_schedule.Sine")
     train("base", "trainer.steps=1")
     keys = ["data.path=shards/*/*.ds", f"data.val_path={tmp_path}/book, 1.txt", "init_from=base"]
     assert submit(*keys, "masking=sine", flags=["--config-dir", "myconf"])[0] == 0
-    here, weights = spec_of(*keys), weights_of("base")
+    here = spec_of(*keys)
+    weights = weights_of("base")
 
     request = hub.jobs[0]["request"]
-    hub.mounted(request, tmp_path / "mounts")
+    command = hub.mounted(request, tmp_path / "mounts")
     monkeypatch.chdir(*tmp_path.glob("mounts/me/mdlm-jobs/*"))
     there = spec_of(*(word for word in train_arguments(request) if word != "masking=sine"))
     assert not Path(there.config["data"]["val_path"]).is_absolute()
     assert there.corpus.fingerprint == here.corpus.fingerprint
-    assert (there.origin / "model.safetensors").read_bytes() == weights
-    assert sorted(file.name for file in Path().glob("*.py")) == ["sine_helper.py", "sine_schedule.py"]
-    assert "--config-dir=inputs/conf" in request["command"] and Path("inputs/conf/masking/sine.yaml").exists()
+    assert (there.init_checkpoint / "model.safetensors").read_bytes() == weights
+    assert sorted(path.name for path in Path().iterdir()) == ["inputs", "source.zip"]
+    with zipfile.ZipFile("source.zip") as archive:
+        own = [name for name in archive.namelist() if not name.startswith("mdlm/")]
+    assert own == ["__main__.py", "sine_helper.py", "sine_schedule.py"]
+
+    # The job's own command, up to its config. benchmarks/jobs/rehearse.py lets it train.
+    line = [sys.executable, *command[command.index("python") + 1 :], "--cfg=job"]
+    done = subprocess.run(line, env=environment(PYTHONPATH=""), capture_output=True, text=True, timeout=240)
+    assert yaml.safe_load(done.stdout)["masking"] == {"_target_": "sine_schedule.Sine"}, done.stderr
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_torchdiffs_goes_along_with_its_config(hub, submit, shared_data, tmp_path):
     old = shared_data / "torchdiff_checkpoint"
     keys = [*publish_corpus(hub)[:1], "data.vocab_size=96", "data.mask_id=95", "objective=mdlm"]
@@ -187,57 +203,55 @@ def test_a_checkpoint_of_torchdiffs_goes_along_with_its_config(hub, submit, shar
     assert (lm.origin["step"], lm.factorization.block_size) == (2500, 4)
 
 
-def test_the_runner_keeps_the_run_folder_and_completes_only_with_a_model(tmp_path, monkeypatch):
-    """With a few lines in place of train. benchmarks/jobs/rehearse.py runs the real one."""
-    monkeypatch.setattr(runner, "_LOOK_SECONDS", 0.1)
-    (tmp_path / "bundle/mdlm").mkdir(parents=True)
-    (tmp_path / "bundle/mdlm/__init__.py").touch()  # the working folder's package is found first
-    machines_used = itertools.count()
+def run_job(hub, program, seconds=600):
+    """Run a job whose `mdlm train` is `program`, with its bucket mounted at bucket/."""
+    start = "import sys, time, pathlib; run = pathlib.Path('runs/mine'); (run / 'model').mkdir(parents=True)"
+    with zipfile.ZipFile(runner.SOURCE, "w") as archive:
+        archive.writestr("mdlm/__init__.py", "")
+        archive.writestr("mdlm/train.py", f"{start}; log = open(run / 'log', 'a', 1); {program}")
+    hub.bucket_files.setdefault("me/runs", lambda: contents_of(Path("bucket")))
+    places = ["--bundle=.", "--run=mine", f"--bucket={Path('bucket').absolute()}", "--bucket-id=me/runs"]
+    return runner.main([*places, f"--stop-after={seconds}", "seed=1"])
 
-    def job(program, seconds=600):
-        start = (
-            "import sys, time, pathlib; run = pathlib.Path('runs/mine'); (run / 'model').mkdir(parents=True)"
-        )
-        (tmp_path / "bundle/mdlm/train.py").write_text(f"{start}; log = open(run / 'log', 'a', 1); {program}")
-        work = tmp_path / f"machine{next(machines_used)}"
-        return runner.run(tmp_path / "bundle", "mine", tmp_path / "bucket", seconds, ["seed=1"], work)
 
-    assert job("time.sleep(600)", seconds=0) == runner.UNFINISHED
+@pytest.mark.slow
+def test_the_runner_keeps_the_run_folder_and_completes_only_with_a_model(hub, said, tmp_path):
+    assert run_job(hub, "time.sleep(600)", seconds=0) == runner.UNFINISHED
     draft = "(run / '.release').mkdir(); (run / '.release/weights').touch()"
-    assert job(f"print('first', file=log); {draft}; exit(3)") == 3
-    assert job("print(*sys.argv[1:], file=log); (run / 'model/config.json').touch()") == 0
+    assert run_job(hub, f"print('first', file=log); {draft}; exit(3)") == 3
+    assert run_job(hub, "print(*sys.argv[1:], file=log); (run / 'model/config.json').touch()") == 0
     stored = tmp_path / "bucket/mine"
     assert (stored / "log").read_text() == f"first\nseed=1 run_dir=runs/mine save.dir={stored}/checkpoints\n"
     assert (stored / "model/config.json").exists() and not (stored / ".release").exists()
-    assert job("exit(75)") == runner.UNFINISHED  # a longer run, which the earlier model does not finish
+    assert run_job(hub, "pass") == runner.UNFINISHED  # a longer run, which the earlier model does not finish
 
 
 @pytest.mark.parametrize("arrives", [True, False])
-def test_a_job_ends_only_once_the_hub_lists_what_it_wrote_to_its_bucket(hub, tmp_path, arrives):
-    (tmp_path / "bundle/mdlm").mkdir(parents=True)
-    (tmp_path / "bundle/mdlm/__init__.py").touch()
-    (tmp_path / "bundle/mdlm/train.py").write_text(
-        "from pathlib import Path\n"
-        "for name in 'model/config.json', 'wandb/offline-run-1/run.wandb':\n"
-        "    (file := Path('runs/mine', name)).parent.mkdir(parents=True); file.write_text('new')"
-    )
-    (tmp_path / "bucket/mine/model").mkdir(parents=True)
-    (tmp_path / "bucket/mine/model/config.json").write_text("old")
+@pytest.mark.slow
+def test_a_job_ends_only_once_the_hub_lists_what_it_wrote_to_its_bucket(hub, said, arrives):
+    Path("bucket/mine/model").mkdir(parents=True)
+    Path("bucket/mine/model/config.json").write_text("old")
     looks = itertools.count()
 
     def sent():
         late = {} if arrives and next(looks) > 3 else {"mine/model/config.json": b"old"}
-        return contents_of(tmp_path / "bucket") | late
+        return contents_of(Path("bucket")) | late
 
     hub.bucket_files["me/runs"] = sent
-    status = runner.run(
-        tmp_path / "bundle", "mine", tmp_path / "bucket", 600, [], tmp_path / "work", "me/runs"
-    )
-    assert status == (0 if arrives else 1)
+    wandb = "(run / 'wandb').mkdir(); (run / 'wandb/run.wandb').touch(); (run / 'wandb/debug.log').touch()"
+    assert run_job(hub, f"(run / 'model/config.json').write_text('new'); {wandb}") == (0 if arrives else 1)
     assert not arrives or next(looks) == 5
-    assert (tmp_path / "bucket/mine/wandb/offline-run-1/run.wandb").exists()
+    assert [file.name for file in Path("bucket/mine/wandb").iterdir()] == ["run.wandb"]
 
 
+def test_a_dry_run_needs_no_token(hub, submit, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    keys = ["optimizer=adamw", "optimizer._target_=torch.optim.RAdam", "hub.repo_id=me/model"]
+    status, printed = submit(*keys, "dry_run=true")
+    assert status == 0 and re.search("^hf jobs uv run .* hub.repo_id=me/model$", printed, re.MULTILINE)
+
+
+@pytest.mark.slow
 def test_a_public_bucket_and_a_token_that_would_expire_are_refused_before_renting(hub, submit, tmp_path):
     hub.buckets["me/open"] = "public"
     status, printed = submit("job.bucket=me/open")
@@ -249,6 +263,7 @@ def test_a_public_bucket_and_a_token_that_would_expire_are_refused_before_rentin
     assert status == 1 and "token expires in 48.0 hours" in printed and not hub.jobs
 
 
+@pytest.mark.slow
 def test_mistakes_are_refused_before_anything_is_sent(hub, submit, monkeypatch):
     monkeypatch.setenv("RATE", "0.1")
     mistakes = {
@@ -274,6 +289,7 @@ def test_mistakes_are_refused_before_anything_is_sent(hub, submit, monkeypatch):
     assert status == 1 and "HTTP 401" in printed and not hub.jobs
 
 
+@pytest.mark.slow
 def test_a_machine_that_is_not_on_offer_is_refused_without_waiting_for_torch(hub):
     line = [sys.executable, "-X", "importtime", "-m", "mdlm.jobs", "hardware=h100"]
     done = subprocess.run(line, env=environment(), capture_output=True, text=True, timeout=240)
@@ -281,20 +297,21 @@ def test_a_machine_that_is_not_on_offer_is_refused_without_waiting_for_torch(hub
     assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
 
 
-def test_an_import_that_the_job_would_lack_is_refused(tmp_path, monkeypatch):
-    (tmp_path / "needy.py").write_text(f"import hypothesis\n{SCHEDULE}")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(UserError, match="hypothesis==VERSION"):
-        own_code(["needy.Sine"], [], [])
-    assert list(own_code(["needy.Sine"], ["Hypothesis>=6"], [])) == ["needy.py"]
+@pytest.mark.slow
+def test_a_class_of_a_package_that_the_job_would_lack_is_refused(hub, submit):
+    Path("open_schedule.py").write_text(f"{SCHEDULE}\n    def __init__(self, more): pass")
+    keys = ["masking._target_=open_schedule.Sine", "+masking.more._target_=hypothesis.settings"]
+    status, printed = submit(*keys)
+    assert status == 1 and "hypothesis==VERSION" in printed and not hub.jobs
+    assert submit(*keys, "job.packages=[Hypothesis]")[0] == 0
 
 
 def test_presets_find_their_flavours_in_the_clients_list():
-    offers = [machines.Machine(flavor.value) for flavor in JobHardware]
+    offers = [Machine(flavor.value) for flavor in JobHardware]
 
     def flavor(preset, named=None):
         hardware = yaml.safe_load((ROOT / f"conf/hardware/{preset}.yaml").read_text())
-        return machines.choose(hardware, named, offers).flavor
+        return choose_machine(hardware, named, offers).flavor
 
     expected = {"a10g": "a10g-large", "a100": "a100-large", "rtx6000": "rtx-pro-6000", "cpu2": "cpu-upgrade"}
     for preset in [*expected, "a100x4", "a100x8", "h200"]:

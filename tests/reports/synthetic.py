@@ -1,4 +1,4 @@
-"""Run folders whose results are known. The bound falls on a straight line, by 1 over 10,000 tokens."""
+"""Run folders whose results are known. The NELBO falls on a straight line, by 1 over 10,000 tokens."""
 
 import json
 from pathlib import Path
@@ -27,9 +27,11 @@ def write_run(root, final, seed=0, optimizer="muon_adamw", records=None, untyped
     config = {"seed": seed, "run_dir": str(folder), "name": folder.name, "trainer": {"steps": 100}}
     config |= {"optimizer": OPTIMIZERS[optimizer] | keys} | (untyped or {})
     typed = [f"optimizer.{key}={value}" for key, value in keys.items()]
-    typed += ["optimizer=adamw"] * (optimizer == "adamw")
+    if optimizer == "adamw":
+        typed.append("optimizer=adamw")
+    record = {"format": "mdlm-run", "version": 1, "starts": [{"command": ["mdlm", "train", *typed]}]}
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
-    (folder / "run.json").write_text(json.dumps({"starts": [{"command": ["mdlm", "train", *typed]}]}))
+    (folder / "run.json").write_text(json.dumps(record))
     (folder / "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records or records_of(final)))
     return folder
 

@@ -11,7 +11,7 @@ from scipy import stats
 
 from mdlm.errors import UserError
 from mdlm.reports import compare, estimate, find_runs, plots, tables, write_report
-from mdlm.reports.caveats import caveats
+from mdlm.reports.tables import caveats
 from tests.reports.synthetic import DIVERGED, in_memory, records_of, write_run
 from tests.toys import environment
 
@@ -25,6 +25,7 @@ def test_the_interval_is_students():
     assert (estimate([2.0]).margin, estimate([])) == (None, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effect", [0, -0.02])
 def test_intervals_hold_a_known_effect_95_times_in_100(effect):
     """A seed moves both arms by five times the effect, so only a paired difference can find it."""
@@ -46,7 +47,7 @@ def test_intervals_hold_a_known_effect_95_times_in_100(effect):
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
-    """Two optimisers by rate, and then one of Muon's settings at a time."""
+    """Two optimisers by learning rate, and then one of Muon's settings at a time."""
     root = tmp_path_factory.mktemp("study")
     for seed, luck in enumerate([0.0, 0.1, -0.1]):
         noise = 0.001 * (seed - 1)
@@ -59,6 +60,7 @@ def study(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_the_command_reports_a_study_without_torch(study, tmp_path):
     line = [
         sys.executable,
@@ -132,7 +134,7 @@ def test_the_user_chooses_the_baseline_and_the_metric(study):
         compare(runs, metric="val/elbo")
 
 
-def test_a_lucky_seed_does_not_choose_the_rate(tmp_path):
+def test_a_lucky_seed_does_not_choose_the_learning_rate(tmp_path):
     for optimizer in ("adamw", "muon_adamw"):
         write_run(tmp_path, 1.1, 0, optimizer, lr=0.1)
         for seed in range(3):
@@ -151,7 +153,8 @@ def test_an_untyped_change_is_a_factor_and_a_repeat_is_not_a_seed(tmp_path):
     assert sum("repeats another run" in caveat for caveat in caveats(comparison)) == 1
 
 
-def test_users_text_stays_text_and_their_files_stay_theirs(tmp_path):
+@pytest.mark.slow
+def test_users_text_stays_text_and_their_files_stay_theirs(tmp_path, monkeypatch):
     odd = "=1+1 | *a* _b_ <i>[c](d) $\\e$ `f` &amp; 日本"
     for text in (odd, "plain"):
         write_run(tmp_path, 2, scaling=text)
@@ -168,7 +171,9 @@ def test_users_text_stays_text_and_their_files_stay_theirs(tmp_path):
         write_report(comparison, output)
     assert [(file.name, file.read_text()) for file in output.iterdir()] == [("results.csv", "mine")]
     (output / "results.csv").unlink()
-    assert write_report(comparison, output) == write_report(comparison, output)
+    files = write_report(comparison, output)
+    monkeypatch.setattr(plots, "figures", lambda _: [])
+    assert sorted(write_report(comparison, output)) == sorted(output.iterdir()) != sorted(files)
 
 
 def test_a_damaged_or_empty_folder_gets_a_message(tmp_path):

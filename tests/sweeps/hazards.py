@@ -5,9 +5,13 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from unittest import mock
 
 from mdlm import diffusion
 from mdlm.parallel import signals
+
+# As tests/conftest.py does, for the processes that a launcher starts.
+mock.patch("mdlm.tracking.curves.draw_curves").start()
 
 
 class Once(diffusion.Stratified):
@@ -21,9 +25,9 @@ class Once(diffusion.Stratified):
                 raise ArithmeticError("the planted bug")
             if self.what == "killed":
                 os.kill(os.getpid(), signal.SIGKILL)
-            # To whoever runs the sweep's job, or to the command, and then wait for it to be passed on.
+            # Signal the process that runs the sweep's job, and wait for it to be passed on.
             first, *later = self.what.split("_")
-            os.kill(int(os.environ.get("SWEEP_PID", os.getppid())), getattr(signal, first))
+            os.kill(os.getppid(), getattr(signal, first))
             for name in later:  # as Slurm pre-empts: the second signal comes when the arm has long been saved
                 subprocess.Popen(f"sleep 2; kill -s {name.removeprefix('SIG')} {os.getppid()}", shell=True)
             while not signals.received:

@@ -1,21 +1,28 @@
 """Real sweeps. The command runs in this process, which spares each launch the import of torch."""
 
+import functools
 import json
 import logging
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import yaml
 
 import mdlm.train
+from mdlm import __version__
 from mdlm.config import command, multirun
 from mdlm.errors import UserError
 from mdlm.parallel import launch, worker
-from mdlm.sweeps import locks, process, settings
-from mdlm.sweeps.arm import Arm, Ending, folder_of
+from mdlm.reports import compare, find_runs
+from mdlm.sweeps import process, settings
+from mdlm.sweeps.arm import Arm, Ending, arm_folder, with_stored_identity
+from mdlm.sweeps.trial import acquire
 from mdlm.tracking import read_metrics
 from tests.toys import ROOT, arguments, config_of, environment, train, weights_of
 
@@ -58,7 +65,8 @@ def first_steps(run):
     return [start["first_step"] for start in json.loads((run / "run.json").read_text())["starts"]]
 
 
-def test_without_learning_all_optimisers_and_schedules_have_one_bound(sweep, alone, tmp_path):
+@pytest.mark.slow
+def test_without_learning_all_optimisers_and_schedules_have_one_nelbo(sweep, alone, tmp_path):
     """The arms come from a user's grid, and run side by side."""
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     (tmp_path / "conf/grid").mkdir(parents=True)
@@ -67,18 +75,20 @@ def test_without_learning_all_optimisers_and_schedules_have_one_bound(sweep, alo
     )
     joblib = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     still = [f"init_from={alone}", "optimizer.lr=0", "trainer.steps=2", "masking=cosine,clipped"]
-    code, output = sweep("--config-dir=conf", "grid=mine", *joblib, *still)
+    code, output = sweep(
+        "--config-dir=conf", "grid=mine", *joblib, *still, HAZARD, "+time_sampling.what=none"
+    )
     runs = [path.parent for path in tmp_path.glob("multirun/mine/*/log.txt")]
     assert (code, len(runs)) == (0, 4), output
     lasts = [read_metrics(run)[-1] for run in runs]
     assert {last["val/nelbo"] for last in lasts} == {read_metrics(alone)[-1]["val/nelbo"]}
-    assert (
-        len({last["train/loss"] for last in lasts}) == 2
-    )  # the schedules differ; the optimisers see one batch
+    # The schedules differ, and the optimisers see the same batch.
+    assert len({last["train/loss"] for last in lasts}) == 2
     assert "step 2/2" in (runs[0] / "log.txt").read_text()
     assert "step 2/2" not in output
 
 
+@pytest.mark.slow
 def test_failures_stay_with_their_arms_and_a_second_run_does_only_what_is_left(sweep, alone, tmp_path):
     keys = ["-m", HAZARD, "run_dir=a [sweep]", "save.every=1", "save.background=false"]
     code, output = sweep(*keys, "+time_sampling.what=bug,killed,none,SIGTERM,never_reached")
@@ -105,35 +115,43 @@ def test_failures_stay_with_their_arms_and_a_second_run_does_only_what_is_left(s
     assert not list(tmp_path.glob("*/.sweep-*"))
 
 
-def test_a_sweep_goes_on_after_a_release_that_changes_its_defaults(sweep, tmp_path, monkeypatch):
-    def once(config, overrides, *_):
-        trained.append(config["run_dir"])
-        return Ending("stopped" if len(trained) == 1 else "finished", 1.0)
+def test_an_arm_of_the_first_release_is_known_by_its_overrides():
+    folder = ROOT / "tests/released/v1/sweep/seed-1_5026d9f043"
+    stored = Arm.read(folder)
 
-    def with_earlier_defaults(*given):
-        config = plain(*given)
-        del config["optimizer"]["cautious"]
-        config["optimizer"]["eps"] = 1e-6
-        return config
+    def fingerprint(*overrides):
+        typed = ["recipe=auto", *stored.overrides, *overrides]
+        arm = replace(stored, fingerprint="new", overrides=typed, release=__version__)
+        return with_stored_identity(arm, folder.with_name("new"), ["seed"]).fingerprint
 
-    trained, plain = [], command._plain
-    monkeypatch.setattr(process, "train_apart", once)
-    keys = ["-m", "run_dir=sweep", "seed=0,1"]
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(command, "_plain", with_earlier_defaults)
-        earlier_release.setattr("mdlm.sweeps.job.__version__", "0.0.1")
-        assert sweep(*keys)[0] == 75  # an arm was stopped
-    assert "ended earlier" not in sweep("-m", "run_dir=sweep", "seed=0,1,2")[1]
-    assert "Arms: 2 finished earlier" in sweep(*keys)[1]
-    assert (len(trained), len(set(trained)), trained[2]) == (4, 3, trained[0])
-
-    (tmp_path / "mine/recipe").mkdir(parents=True)
-    demo = (command.CONF / "recipe/shakespeare.yaml").read_text()
-    (tmp_path / "mine/recipe/mine.yaml").write_text(demo + "data: {vary_tail: false}")
-    for change in (["optimizer.cautious=true"], ["tweaks=truncate"], ["--config-dir=mine", "recipe=mine"]):
-        assert "Arms: 1 finished\n" in sweep("-m", "run_dir=sweep", *change)[1]
+    assert fingerprint() == fingerprint("trainer.eval_every=7", "run_dir=moved") == "5026d9f043"
+    assert fingerprint("seed=0") == "8343ecb2a0"
+    for change in ("seed=2", "optimizer.cautious=true", "tweaks=truncate", "recipe=mine"):
+        assert fingerprint(change) == "new"
 
 
+@pytest.mark.slow
+def test_a_finished_arm_outlives_a_new_key_but_not_a_change_of_its_data(sweep, tmp_path):
+    keys = ["-m", "run_dir=sweep", "data.path=book.txt", "trainer.steps=1"]
+    (tmp_path / "book.txt").write_text("To be, or not to be. " * 50)
+    assert sweep(*keys, "seed=0")[0] == 0
+
+    # As it was stored before the group `task` existed.
+    (folder,) = tmp_path.glob("sweep/run_*")
+    arm = Arm.read(folder)
+    config = {key: value for key, value in arm.config.items() if key != "task"}
+    choices = {group: option for group, option in arm.choices.items() if not group.startswith("task")}
+    arm = replace(arm, config=config, choices=choices, fingerprint=settings.fingerprint(config, []))
+    arm.write(shutil.move(folder, arm_folder(folder.parent, arm.name, arm.fingerprint)))
+    assert "Arms: 1 finished earlier, 1 finished\n" in sweep(*keys, "seed=0,1")[1]
+    assert [len(row.arm.finals) for row in compare(find_runs("sweep")).rows] == [2]
+
+    (tmp_path / "book.txt").write_text("That is the question. " * 50)
+    code, output = sweep(*keys, "seed=0")
+    assert code == 1 and "trained on other content" in output
+
+
+@pytest.mark.slow
 def test_a_folder_that_the_user_names_is_not_taken_for_another_arms(sweep, tmp_path):
     code, output = sweep("-m", "optimizer.lr=0.1,0.2", "run_dir='runs/${seed}'", "trainer.steps=1")
     assert code == 1
@@ -144,6 +162,14 @@ def test_a_folder_that_the_user_names_is_not_taken_for_another_arms(sweep, tmp_p
     assert output.endswith("use run_dir=runs\n")
 
 
+@pytest.mark.slow
+def test_an_impossible_value_is_refused_once_before_anything_is_written(sweep, tmp_path):
+    code, output = sweep("-m", "seed=0,1", "optimizer.lr=-1")
+    assert (code, output.count("optimizer.lr=-1 is not allowed")) == (1, 1)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
 def test_optuna_goes_on_after_a_diverged_trial(sweep, tmp_path):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     search = ["grid=search", "optimizer.weight_decay=0", "optimizer.lr=0.01,1e30", "hydra.sweeper.n_trials=3"]
@@ -155,6 +181,7 @@ def test_optuna_goes_on_after_a_diverged_trial(sweep, tmp_path):
     assert best["best_value"] == read_metrics(arms["0.01"][0])[-1]["val/nelbo"]
 
 
+@pytest.mark.slow
 def test_submitit_requeues_a_preempted_arm_after_it_has_saved(sweep, alone, tmp_path, monkeypatch):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     monkeypatch.setenv("MINE", "s3cret")
@@ -166,15 +193,6 @@ def test_submitit_requeues_a_preempted_arm_after_it_has_saved(sweep, alone, tmp_
     assert "Arms: 1 finished\n" in output
     assert first_steps(run)[1] > 1
     assert weights_of(run) == weights_of(alone)
-
-
-def test_a_finished_arm_is_not_passed_off_as_trained_on_edited_data(sweep, tmp_path):
-    keys = ["-m", "seed=0", "run_dir=sweep", "data.path=book.txt", "trainer.steps=1"]
-    (tmp_path / "book.txt").write_text("To be, or not to be. " * 50)
-    assert sweep(*keys)[0] == 0
-    (tmp_path / "book.txt").write_text("That is the question. " * 50)
-    code, output = sweep(*keys)
-    assert code == 1 and "trained on other content" in output
 
 
 def test_an_arm_is_known_by_what_shapes_its_result(tmp_path):
@@ -195,9 +213,9 @@ def test_an_arm_is_known_by_what_shapes_its_result(tmp_path):
         fingerprint(["hardware"], hardware={"processes": 4}),
     ]
     assert len({fingerprint(), *others}) == 7
-    folder = folder_of(tmp_path, f"data.path=../{'é/x' * 200},seed=1", "0a")
+    folder = arm_folder(tmp_path, f"data.path=../{'é/x' * 200},seed=1", "0a")
     folder.mkdir()
-    assert folder_of(tmp_path, "masking=linear", "0a") == folder
+    assert arm_folder(tmp_path, "masking=linear", "0a") == folder
     assert folder.parent == tmp_path
 
 
@@ -215,6 +233,7 @@ def test_a_sweep_over_a_group_takes_a_glob_and_a_key_that_the_default_lacks():
     )
 
 
+@pytest.mark.slow
 def test_divergence_on_a_rank_reaches_the_sweep_whatever_its_words(tmp_path):
     (tmp_path / "probe.py").write_text(
         "from mdlm.errors import Diverged\ndef fail(text): raise Diverged(text)"
@@ -229,33 +248,32 @@ def test_divergence_on_a_rank_reaches_the_sweep_whatever_its_words(tmp_path):
     assert process.ending_of(UserError("Training diverged.txt does not exist")).status == "failed"
 
 
+@pytest.mark.slow
 def test_a_secret_stays_out_of_the_sweeps_folder(sweep, tmp_path):
-    sweep("-m", "+masking.api_key=s3cret,hidden", "masking._target_=mine.Absent", "run_dir=sweep")
+    keys = [HAZARD, "+time_sampling.what=none", "+time_sampling.api_key=s3cret,hidden", "trainer.steps=1"]
+    assert sweep("-m", *keys, "run_dir=sweep")[0] == 0
     assert len(list(tmp_path.glob("sweep/*/arm.json"))) == 2
     files = [path for path in (tmp_path / "sweep").rglob("*") if path.is_file()]
-    assert "s3cret" not in "".join(f"{file}{file.read_text()}" for file in files)
+    assert not [file for file in files if b"s3cret" in bytes(file) + file.read_bytes()]
 
 
-def test_jobs_never_share_a_gpu(tmp_path):
-    def take(count):
-        return locks.taken(tmp_path, ["4", "5", "MIG-GPU-a/1/0"], count, stopping=lambda: True)
+def test_trials_never_share_a_gpu(tmp_path):
+    def take(count, held):
+        return acquire(tmp_path, ["4", "5", "MIG-GPU-a/1/0"], count, held, should_stop=lambda: True)
 
-    with take(2) as first, take(2) as too_many, take(1) as last:
-        assert (first, too_many, last) == (["4", "5"], [], ["MIG-GPU-a/1/0"])
-    with take(3) as freed:
-        assert len(freed) == 3
+    with ExitStack() as held:
+        assert [take(count, held) for count in (2, 2, 1)] == [["4", "5"], None, ["MIG-GPU-a/1/0"]]
+    with ExitStack() as held:
+        assert len(take(3, held)) == 3
 
 
-def test_beside_a_gpu_an_arm_starts_afresh_and_sees_only_its_own(tmp_path, monkeypatch):
-    (tmp_path / "probe.py").write_text(
-        "import os, sys\n"
-        "def Hardware(**_): raise ArithmeticError(os.environ['CUDA_VISIBLE_DEVICES'], 'pytest' in sys.modules)"
+@pytest.mark.slow
+def test_beside_a_gpu_an_arm_starts_afresh_and_sees_only_its_own():
+    probe = (
+        "import os, sys; raise ArithmeticError(os.environ['CUDA_VISIBLE_DEVICES'], 'torch' in sys.modules)"
     )
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(process, "visible_gpus", lambda: ["2", "3", "5"])
-    config = config_of("hardware._target_=probe.Hardware", f"run_dir={tmp_path}")
     try:
-        ending = process.train_apart(config, [], ["3", "5"], None, stopping=lambda: False)
+        ending = process.run_in_child(functools.partial(exec, probe, {}), ["3", "5"], None, lambda: False)
     finally:
         multiprocessing.set_start_method(None, force=True)
     assert ending.reason.endswith("('3,5', False)")
