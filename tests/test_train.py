@@ -74,6 +74,7 @@ def test_a_model_learns_what_only_context_can_tell(tmp_path, objective):
     nelbo = train(
         tmp_path / "run",
         f"data.path={tmp_path / 'text.txt'}",
+        "data.allow_overlap=true",
         f"objective={objective}",
         *keys.split(),
         *block,

@@ -30,7 +30,11 @@ def mixture(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixture")
     (folder / "digits.txt").write_text("0123456789" * 99)
     (folder / "letters.txt").write_text("abcdefg" * 99)
-    return [f"data.path={folder}", "data.sources={digits: digits.txt, letters: letters.txt}"]
+    return [
+        f"data.path={folder}",
+        "data.sources={digits: digits.txt, letters: letters.txt}",
+        "data.allow_overlap=true",
+    ]
 
 
 def watched(trainer, *diagnostics, number=1, logged=True):
@@ -122,7 +126,7 @@ def test_nothing_learned_changes_and_a_resume_repeats_every_figure(tmp_path):
 def test_a_memorised_row_is_reconstructed_and_heavy_masking_costs_more(tmp_path):
     (tmp_path / "text.txt").write_text("abc" * 999)
     keys = "trainer.steps=40 trainer.log_every=40 optimizer.lr=0.03 trainer.eval_draws=16 diagnostics=reconstruction"
-    train(tmp_path / "run", f"data.path={tmp_path / 'text.txt'}", *keys.split())
+    train(tmp_path / "run", f"data.path={tmp_path / 'text.txt'}", "data.allow_overlap=true", *keys.split())
     text = (tmp_path / "run" / "diagnostics" / "step_00000040_reconstruction.txt").read_text()
     lm, last = mdlm.load(tmp_path / "run"), read_metrics(tmp_path / "run")[-1]
     for entry, count in zip(text.split("-" * 40), (3, 8, 14), strict=True):

@@ -49,7 +49,7 @@ def run(tmp_path_factory):
     mdlm.data.load_tokenizer("bytes").save(folder / "words")
     (folder / "words" / "tokenizer_config.json").unlink()  # it is then known by its path
     keys = [f"data.path={folder / 'diary.txt'}", f"data.tokenizer={folder / 'words'}"]
-    train(folder / "run", *keys, "trainer.steps=4", "save.every=2")
+    train(folder / "run", *keys, "trainer.steps=4", "save.every=2", "data.allow_overlap=true")
     return folder / "run"
 
 

@@ -157,7 +157,7 @@ def test_mistakes_with_a_loss_are_named(mine):
 
 
 def test_fit_works_twice_in_one_interpreter_with_a_class_of_its_own(folder):
-    (folder / "book.txt").write_text("Once upon a time. " * 500)
+    (folder / "book.txt").write_text("".join(f"Once upon a time, {n}. " for n in range(400)))
     loss, _, snippet = blocks(PAGE, "python")
     script = f"""{loss}
 {snippet.replace("trainer.steps=100", "trainer.steps=2")}
