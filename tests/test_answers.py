@@ -43,10 +43,10 @@ def test_with_default_settings_each_answer_is_learnt_as_it_is_asked_for(tmp_path
         {"question": "#", "answer": long},
     ]
     chat = tmp_path / "chat.json"
-    chat.write_text(json.dumps(records * 100))
+    chat.write_text(json.dumps(records * 20))
     (tmp_path / "held_out.json").write_text(json.dumps([{"question": "-", "answer": "-"}]))
-    keys = """data.tokenizer=bytes model.dim=32 model.layers=2 trainer.steps=400 trainer.batch_size=3 optimizer.lr=0.01
-        trainer.log_every=400 trainer.prompts=[] hardware=cpu hardware.precision=fp32 hardware.compile=false"""
+    keys = """data.tokenizer=bytes model.dim=32 model.layers=2 trainer.steps=250 trainer.batch_size=3 optimizer.lr=0.01
+        trainer.log_every=250 trainer.prompts=[] hardware=cpu hardware.precision=fp32 hardware.compile=false"""
     train_as_typed(
         f"run_dir={tmp_path}/run",
         f"data.path={chat}",

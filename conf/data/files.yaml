@@ -16,12 +16,12 @@ columns: null  # {key: your column}, such as {prompt: query, completion: reply}
 separator: null  # splits text files into documents, such as \n\n; null: a line that holds only <|endoftext|>
 sources: null  # {name: glob}, in place of the names found in paths; validation and ignore are special
 named_sources: [fineweb-edu, finemath, python-edu, cosmopedia, dclm]  # a path with one of these words belongs to that source
-weights: null  # {name: weight}, each source's part of the rows; null: in proportion to their tokens
-isolate_documents: false  # attention stays within each document of a row
-document_rows: false  # one document a row, with padding; a longer one goes on in further rows
-random_shift: false  # with document_rows, a random part of a training row's padding comes first
-answer_tail: null  # end tokens that are trained after an answer, on average; null: half the answer's length, and 15 after a short one
-vary_tail: true  # each answer has from none to twice as many; false: all have answer_tail, or 16
+weights: null  # {name: weight}, each source's part of the sequences; null: in proportion to their tokens
+isolate_documents: false  # attention stays within each document of a sequence
+document_rows: false  # one document a sequence, with padding; a longer one goes on in the next
+random_shift: false  # with document_rows, a random part of a training sequence's padding comes first
+answer_tail: null  # the EOS padding that is scored after an answer, in tokens on average; null: half the answer's length, and 15 after a short one
+vary_tail: true  # each answer has from none to twice as much; false: all have answer_tail, or 16
 pack_conversations: null  # several whole conversations a sequence, which do not attend to each other; null: true for chat, but false under a named recipe other than sft
 stage_dir: null  # a local folder to which each node copies the shards first
 version: 2  # the rules by which files become tokens; a run that began under 0.1.0 keeps 1

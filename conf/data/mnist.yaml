@@ -5,4 +5,4 @@ val_path: null  # the same for validation; null: the validation or test files un
 val_fraction: 0.1  # the size of that part
 bins: 32  # shades of grey, from 2 to 256
 classes: null  # null: told from the data
-label_dropout: 0.1  # the share of training rows with the null label, which guidance needs
+label_dropout: 0.1  # the fraction of training images with the null label, which guidance needs

@@ -5,14 +5,13 @@ into cached shards (tokenizer, template, tokenise), open the shards (formats, sh
 chat_source) and hold out the validation data (holdout). A `SequenceStream` then draws from that `Corpus`.
 """
 
-from mdlm.data.corpus import Corpus
+from mdlm.data.corpus import Corpus, random_corpus
 from mdlm.data.curriculum import Constant, Curriculum, Phase, Phased
 from mdlm.data.files import Files
 from mdlm.data.formats import open_shard
 from mdlm.data.images import Images
 from mdlm.data.source import Source
 from mdlm.data.stream import SequenceStream
-from mdlm.data.synthetic import random_corpus
 from mdlm.data.token_source import TokenSource
 from mdlm.data.tokenizer import Tokenizer
 from mdlm.data.tokenizer_files import load_tokenizer

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,9 +47,7 @@ def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise UserError(
-            f"the text holds {text[error.start]!a}, which is half a character. Remove it"
-        ) from None
+        raise UserError(f"{text[error.start]!a} in the text is half a character. Remove it") from None
 
 
 def is_chat(keys: Collection[str]) -> bool:
@@ -221,10 +220,8 @@ def _text(content: Any) -> str:
         return ""
     if isinstance(content, str | int | float):  # an answer such as 42 may have passed through a spreadsheet
         return str(content)
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "".join(part["text"] for part in content)
+    with suppress(KeyError, TypeError):
+        return "".join(part["text"] for part in content)  # a list of typed parts
     raise UserError(f"a message holds {content!r:.60}, and only text can be trained on")
 
 

@@ -128,9 +128,8 @@ def lay_out(
             lengths = _doubling(shape[1], new_seq_len, after, until)
             for start, last in itertools.pairwise(sorted({*batch_sizes, *lengths, until})):
                 shape = batch_sizes.get(start, shape[0]), lengths.get(start, shape[1])
-                segments.append(
-                    CurriculumSegment(start, last, *shape, weights + slope * (start - after), slope)
-                )
+                reached = weights + slope * (start - after)
+                segments.append(CurriculumSegment(start, last, *shape, reached, slope))
         done = until
         shape = new_batch_size, new_seq_len
         weights = new_weights

@@ -15,9 +15,7 @@ from mdlm.data.records import holds_records, read_records
 from mdlm.data.template import ChatTemplate, Example
 from mdlm.errors import UserError
 
-DATA_VERSION = (
-    2  # of the rules by which files become tokens. A run or a `prepare` keeps those that it began with.
-)
+DATA_VERSION = 2  # of the rules by which files become tokens. A run keeps those that it began with.
 FOR_IMAGES = "Images are read by recipe=mnist_laptop, or data=mnist."
 
 Kind = Literal["shard", "text", "chat", "ids", "masked ids"]

@@ -16,18 +16,26 @@ from mdlm.core.outputs import writable_folder
 from mdlm.data.bpe import BPE, train_bpe
 from mdlm.data.cache import digest
 from mdlm.data.chat_source import ChatSource, PackedChat, examples_of
-from mdlm.data.corpus import GENERAL, IGNORE, OPTIONAL_SOURCES, SFT, VALIDATION, Corpus
+from mdlm.data.corpus import (
+    GENERAL,
+    IGNORE,
+    OPTIONAL_SOURCES,
+    SFT,
+    SYNTHETIC_TOKENS,
+    VALIDATION,
+    Corpus,
+    synthetic_corpus,
+)
 from mdlm.data.documents import Reader
 from mdlm.data.formats import open_shard
 from mdlm.data.holdout import FileSource, split_off_ends, without_validation
 from mdlm.data.listing import PLACES, list_local
-from mdlm.data.manifest import MANIFEST, PREPARE_AGAIN, TOKENIZER_FOLDER, counted, notes_on
+from mdlm.data.manifest import PREPARE_AGAIN, TOKENIZER_FOLDER, counted, notes_on
 from mdlm.data.remote import check_address, is_remote, list_files, stage
 from mdlm.data.selection import DataFile, Selection, some
 from mdlm.data.shard import ConcatenatedShards, Shard
 from mdlm.data.source import Joined, Source
-from mdlm.data.synthetic import SYNTHETIC_TOKENS, synthetic_corpus
-from mdlm.data.token_source import DocumentSource, TokenSource
+from mdlm.data.token_source import DocumentSource, TokenSource, document_marks
 from mdlm.data.tokenise import cached_shards
 from mdlm.data.tokenizer import ByteTokenizer, Tokenizer
 from mdlm.data.tokenizer_files import load_tokenizer
@@ -97,38 +105,30 @@ class Files:
         files = self._find(notes)
         names = sorted({file.source for file in files} - {VALIDATION})
         self._check_sources(names, notes)
+        if self.pack_conversations and not any(file.holds_chat for file in files):
+            raise UserError(
+                f"data.pack_conversations=true is for chat records, and data.path={self.path} has none. Set it "
+                "to false: data.isolate_documents keeps the documents of plain text apart."
+            )
         tokenizer = self._tokenizer(files, inherited)
         files = self._stage(files) if download else files
-        opened = {
-            name: self._source([f for f in files if f.source == name], tokenizer, notes) for name in names
-        }
+        groups = {name: [file for file in files if file.source == name] for name in names}
+        opened = {name: self._source(groups[name], tokenizer, notes) for name in names}
         contents = {name: opened[name].contents for name in names}
         sources = {name: opened[name].source for name in names}
 
         end_id = tokenizer.eos_id if tokenizer else None
-        may_overlap = self.allow_overlap or self.version == 1
         if given := [file for file in files if file.source == VALIDATION]:
             validation, contents[VALIDATION] = self._validation(given, tokenizer, notes)
             if self.val_path is None:  # a name such as dev-guide.md may not have been meant so
                 notes.append(f"Held out: {some([file.name for file in given])}")
-            if not may_overlap:
+            if not self._may_overlap:
                 sources = without_validation(sources, validation, end_id, notes)
         else:
-            fraction = min(self.val_fraction, _MOST_HELD_OUT / sum(each.tokens for each in sources.values()))
-            validation = [end for each in sources.values() if (end := each.split(fraction)[1]).tokens]
-            if not validation:
-                raise UserError(f"data.path={self.path} is too small to hold any out. Set data.val_path.")
-            if may_overlap:
-                sources = {name: sources[name].split(fraction)[0] for name in names}
-            else:
-                sources, validation = split_off_ends(sources, fraction, end_id, notes)
-            each = " of each source" if len(names) > 1 else ""
-            contents[VALIDATION] = f"the last {100 * fraction:.3g}%{each}" if validation else "no val/nelbo"
+            sources, validation, contents[VALIDATION] = self._split_ends(sources, end_id, notes)
 
         vocabulary = self._vocabulary(tokenizer)
-        weights = {
-            name: float(self.weights[name] if self.weights else sources[name].tokens) for name in names
-        }
+        weights = {name: float((self.weights or {}).get(name, sources[name].tokens)) for name in names}
         identity = [(name, opened[name].identity, sources[name].tokens, weights[name]) for name in names]
         fingerprint = digest(identity, vocabulary)
         corpus = Corpus(vocabulary, tokenizer, dict(sources), weights, _joined(validation), fingerprint)
@@ -175,6 +175,10 @@ class Files:
         return self.path is not None and not is_remote(self.path) and not is_remote(self.val_path)
 
     @property
+    def _may_overlap(self) -> bool:
+        return self.allow_overlap or self.version == 1
+
+    @property
     def _reader(self) -> Reader:
         return Reader(self.text_field, self.separator, self.columns, self.version)
 
@@ -191,9 +195,8 @@ class Files:
         training = [file for file in files if file.source != VALIDATION]
         validation = [file for file in files if file.source == VALIDATION]
         if self.val_path is not None:
-            validation = self._selection("data.val_path").find(
-                self.val_path, "data.val_path", self._reader, notes
-            )
+            selection = self._selection("data.val_path")
+            validation = selection.find(self.val_path, "data.val_path", self._reader, notes)
             if not validation:
                 raise UserError(f"data.val_path={self.val_path} has nothing to read. {' '.join(notes)}")
         held_out = {file.path.resolve() for file in validation}  # they may also be reached through `path`
@@ -212,21 +215,12 @@ class Files:
                 f"Name a single file, or give them a source: data.sources='{{general: \"*\"}}'. {' '.join(notes)}"
             )
         if unknown := sorted(set(self.weights or ()) - {*names, *OPTIONAL_SOURCES, *self.named_sources}):
-            raise UserError(
-                f"data.weights names {unknown[0]}, which has no file. {did_you_mean(unknown[0], names)}"
-            )
+            raise UserError(f"data.weights.{unknown[0]} has no files. {did_you_mean(unknown[0], names)}")
         if self.weights and (unweighted := sorted(set(names) - set(self.weights))):
-            raise UserError(
-                f"The source {unweighted[0]} has no weight. Add it to data.weights, if only as 0."
-            )
+            raise UserError(f"The source {unweighted[0]} has no weight. Add one to data.weights, even 0.")
 
     def _tokenizer(self, files: Sequence[DataFile], inherited: Tokenizer | None) -> Tokenizer | None:
         """Return the named tokenizer, else that of prepared shards, else the inherited one, else bytes for text."""
-        if self.pack_conversations and not any(file.holds_chat for file in files):
-            raise UserError(
-                f"data.pack_conversations=true is for chat records, and data.path={self.path} has none. Set it "
-                "to false: data.isolate_documents keeps the documents of plain text apart."
-            )
         if self.tokenizer == BPE:  # a run that continues has its own already
             return inherited or train_bpe(files, self._reader, self.vocab_size, self.val_fraction)
         tokenizer = load_tokenizer(self.tokenizer, inherited) if self.tokenizer else None
@@ -259,13 +253,9 @@ class Files:
         is_trained = tokenizer and self.tokenizer == BPE  # a small text runs out of pairs to merge
         size = needed if is_trained else self.vocab_size or needed
         if size < needed:
-            raise UserError(
-                f"data.vocab_size={size} is less than the {needed:,} ids of the tokenizer. Drop it."
-            )
+            raise UserError(f"data.vocab_size={size} is less than the {needed:,} ids of the tokenizer.")
         if self.mask_id is not None and self.mask_id > size:
-            raise UserError(
-                f"data.mask_id={self.mask_id} is past the vocabulary of {size:,}. Set it to null."
-            )
+            raise UserError(f"data.mask_id={self.mask_id} is past the vocabulary of {size:,}. Drop it.")
         return Vocabulary(size, size if self.mask_id is None else self.mask_id)
 
     def _stage(self, files: list[DataFile]) -> list[DataFile]:
@@ -274,6 +264,23 @@ class Files:
         folder = writable_folder(self.stage_dir, "data.stage_dir")
         copies = stage([file.path for file in files if file.kind == "shard"], folder)
         return [replace(file, path=copies.get(file.path, file.path)) for file in files]
+
+    def _split_ends(
+        self, sources: dict[str, FileSource], end_id: int | None, notes: list[str]
+    ) -> tuple[dict[str, FileSource], list[FileSource], str]:
+        """Return the sources less their ends, those ends, and what they are made of."""
+        total = sum(source.tokens for source in sources.values())
+        fraction = min(self.val_fraction, _MOST_HELD_OUT / total)
+        ends = [end for source in sources.values() if (end := source.split(fraction)[1]).tokens]
+        if not ends:
+            raise UserError(f"data.path={self.path} is too small to hold any out. Set data.val_path.")
+        if self._may_overlap:
+            sources = {name: source.split(fraction)[0] for name, source in sources.items()}
+        else:
+            sources, ends = split_off_ends(sources, fraction, end_id, notes)
+        percent = 100 * sum(end.tokens for end in ends) / total
+        each = " of each source" if len(sources) > 1 else ""
+        return sources, ends, f"the last {percent:.2g}%{each}" if ends else "so there is no val/nelbo"
 
     def _validation(
         self, files: Sequence[DataFile], tokenizer: Tokenizer | None, notes: list[str]
@@ -297,13 +304,13 @@ class Files:
             if self.pack_conversations is False:
                 return _Opened(ChatSource(shards, end_id, examples), contents, identity)
             return _Opened(PackedChat(shards, end_id, examples), contents, [*identity, "packed"])
+        marks: tuple[int | None, int | None] = None, None
+        if self.document_rows or self.isolate_documents:
+            key = "document_rows" if self.document_rows else "isolate_documents"
+            marks = document_marks(shards.shards, tokenizer.eos_id if tokenizer else None, key)
         if self.document_rows:
-            marks = _document_marks(shards.shards, tokenizer, "data.document_rows")
             documents = DocumentSource(shards, len(shards), 0, True, *marks, random_shift=self.random_shift)
             return _Opened(documents, contents, [hashes, "a document a row", self.random_shift, marks])
-        marks = _document_marks(
-            shards.shards if self.isolate_documents else [], tokenizer, "data.isolate_documents"
-        )
         source = TokenSource(shards, len(shards), 0, self.isolate_documents, *marks)
         return _Opened(source, contents, [hashes, self.isolate_documents, marks])
 
@@ -323,15 +330,12 @@ class Files:
         masks = 0
         for file, shard in zip(files, shards, strict=True):
             if file.entry and not file.entry.describes(shard):
-                raise UserError(
-                    f"{file.path} or a file beside it is not as its {MANIFEST} says. {PREPARE_AGAIN}"
-                )
+                raise UserError(f"{file.path} or a file beside it is not as prepared. {PREPARE_AGAIN}")
             ids = shard.ids.sample(max(8, _SAMPLED_WINDOWS // len(shards)))
             shard.check(ids, vocabulary.size)
             masks += int((ids == vocabulary.mask_id).sum()) if vocabulary.mask_is_token else 0
-            hashes.append(
-                (len(shard), file.entry.digest if file.entry else hashlib.sha256(ids.data).hexdigest())
-            )
+            content = file.entry.digest if file.entry else hashlib.sha256(ids.data).hexdigest()
+            hashes.append((len(shard), content))
 
         name = files[0].source
         notes += notes_on(name, [file.entry for file in files if file.entry])
@@ -366,9 +370,8 @@ class Files:
         names = names or {SFT if self.pack_conversations else GENERAL}
         weights = {name: (self.weights or {}).get(name, 1.0) for name in sorted(names)}
         padding = 64 if self.answer_tail is None else self.answer_tail
-        corpus = synthetic_corpus(
-            self._vocabulary(tokenizer), weights, padding if self.pack_conversations else None
-        )
+        vocabulary = self._vocabulary(tokenizer)
+        corpus = synthetic_corpus(vocabulary, weights, padding if self.pack_conversations else None)
         return replace(corpus, tokenizer=tokenizer, origin=self.path or "no data", notes=(note,))
 
 
@@ -376,16 +379,12 @@ def describe_download(data: object, key: str, address: str) -> str:
     """Say what the `address` in `key` of the data would fetch, and where to."""
     try:
         listing = list_files(address, key)
-        names = (
-            data._selection(key).choose(listing, defaultdict(list))
-            if isinstance(data, Files)
-            else listing.names
-        )
+        selection = data._selection(key) if isinstance(data, Files) else None
+        names = selection.choose(listing, defaultdict(list)) if selection else listing.names
     except UserError:  # which the run itself then reports
         return f"{address}, whose size could not be found"
-    return (
-        f"{address}: {sum(map(listing.size, names)) / 1e9:,.1f} GB in {len(names):,} files, to {listing.root}"
-    )
+    size = sum(map(listing.size, names))
+    return f"{address}: {size / 1e9:,.1f} GB in {len(names):,} files, to {listing.root}"
 
 
 def _check_made_with(shards: Sequence[Shard], tokenizer: Tokenizer, is_named: bool) -> None:
@@ -401,25 +400,6 @@ def _check_made_with(shards: Sequence[Shard], tokenizer: Tokenizer, is_named: bo
                 f"{shard.path} was made with the tokenizer {name}, as its metadata says, and {tokenizer.name} is in "
                 "use. Prepare the text again with that, or name the shards' own in data.tokenizer."
             )
-
-
-def _document_marks(
-    shards: Sequence[Shard], tokenizer: Tokenizer | None, key: str
-) -> tuple[int | None, int | None]:
-    """Return the ids that close and that open a document in the shards that have no index."""
-    if not (unindexed := [shard for shard in shards if not len(shard.ends)]):
-        return None, None
-    end_id = tokenizer.eos_id if tokenizer else None
-    if openers := {shard.opening_id for shard in unindexed} - {None}:
-        for opening_id in (*openers, end_id):  # llm.c's layout is also written with other tokenizers
-            if any(opening_id in shard.ids.sample() for shard in unindexed):
-                return None, opening_id
-    elif end_id is not None:
-        return end_id, None
-    raise UserError(
-        f"{key} needs the ends of documents, and {unindexed[0].path} has none. "
-        "Set data.tokenizer to the one whose end token separates them, or turn the key off."
-    )
 
 
 def _joined(sources: Sequence[Source]) -> Source:

@@ -16,15 +16,7 @@ from mdlm.data.shard import CHECKSUM_BLOCK, FileArray, Shard
 from mdlm.errors import UserError
 
 SHARD_SUFFIXES = (".bin", ".npy", ".ds")
-SIDECAR_SUFFIXES = (
-    ".idx",
-    ".csv.gz",
-    ".ds.index",
-    ".ds.metadata",
-    ".ds.loss",
-    ".ds.answers",
-    ".ds.checksums",
-)
+DATATROVE_SIDECARS = (".ds.index", ".ds.metadata", ".ds.loss", ".ds.answers", ".ds.checksums")
 _U8, _U16, _U32, _I32, _I64 = map(np.dtype, ("u1", "<u2", "<u4", "<i4", "<i8"))
 # By magic number: the version, the type of the ids, and the token that opens a document.
 _LLMC = {20240520: (1, _U16, 50256), 20240801: (7, _U32, 128000)}
@@ -64,7 +56,8 @@ def open_shard(path: str | Path, vocab_size: int | None = None, dtype: str | Non
 
 def sidecars(path: Path) -> list[Path]:
     """Return the files that may belong to a shard."""
-    return [path.with_suffix(each.upper() if path.suffix.isupper() else each) for each in SIDECAR_SUFFIXES]
+    suffixes = (".idx", ".csv.gz", *DATATROVE_SIDECARS)
+    return [path.with_suffix(suffix.upper() if path.suffix.isupper() else suffix) for suffix in suffixes]
 
 
 def _numpy(path: Path) -> Shard:
@@ -136,9 +129,8 @@ def _datatrove(path: Path, beside: dict[str, Path]) -> Shard:
     ends = _document_ends(beside[".ds.index"], beside[".ds.index"]) if ".ds.index" in beside else None
     name = loss_mask = answers = None
     if metadata := beside.get(".ds.metadata"):
-        if not (
-            fields := re.match(r"(?:(.*)\|)?([24])\s+(\d+)", first_bytes(metadata).decode(errors="replace"))
-        ):
+        text = first_bytes(metadata).decode(errors="replace")
+        if not (fields := re.match(r"(?:(.*)\|)?([24])\s+(\d+)", text)):
             raise _damaged(metadata, "it does not give a width of 2 or 4 and a number of tokens")
         name = fields[1]
         _expect_size(path, int(fields[2]) * int(fields[3]), metadata.name)
@@ -214,9 +206,7 @@ def _guess_dtype(path: Path, head: bytes, vocab_size: int | None) -> np.dtype:
         raise UserError(f"{path} holds text, not token ids. Rename it to .txt or .jsonl, or set data.dtype.")
     if not words.any():
         return _U32 if (vocab_size or 0) > 2**16 else _U16
-    if (
-        words.max() >= 2**20
-    ):  # no vocabulary is that large. Two-byte ids stay below it if every second is below 16.
+    if words.max() >= 2**20:  # no vocabulary is that large, so these are pairs of two-byte ids
         return _U16
     if size % 4:
         raise _damaged(path, "its ids look 4 bytes wide (else set data.dtype), and the last is cut")

@@ -63,9 +63,8 @@ def _without(
     chats = [part for part in validation if isinstance(part, ChatSource)]
     texts = [part for part in validation if isinstance(part, TokenSource)]
     # The stretches overlap, so that every short document is whole in one of them.
-    stretches = (
-        text.ids(at, at + _STRETCH + WINDOW + 1) for text in texts for at in range(0, text.tokens, _STRETCH)
-    )
+    size = _STRETCH + WINDOW + 1
+    stretches = (text.ids(at, at + size) for text in texts for at in range(0, text.tokens, _STRETCH))
     hashes = HeldOutText(stretches, end_id)
     cleaned: dict[str, tuple[FileSource, float]] = {}
     for name, source in sources.items():
@@ -88,9 +87,7 @@ def _checked(cleaned: Mapping[str, tuple[FileSource, float]], notes: list[str]) 
                 "the copies, or name other validation data. To measure recall, set data.allow_overlap=true."
             )
         if repeated:
-            notes.append(
-                f"In {name}: about {100 * repeated:.2g}% repeats validation data, and is not learnt."
-            )
+            notes.append(f"In {name}: about {100 * repeated:.2g}% is validation data, and not learnt.")
     return {name: source for name, (source, _) in cleaned.items()}
 
 
@@ -149,9 +146,8 @@ class _Hashes:
         bits = len(tokens).bit_length()
         self._inverse_powers = _powers(_INVERSE, bits)
         self._sums = np.zeros(len(tokens) + 1, np.uint64)
-        np.cumsum(
-            (tokens + 1).astype(np.uint64) * _powers(_BASE, bits)[1 : len(tokens) + 1], out=self._sums[1:]
-        )
+        terms = (tokens + 1).astype(np.uint64) * _powers(_BASE, bits)[1 : len(tokens) + 1]
+        np.cumsum(terms, out=self._sums[1:])
 
     def between(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         return (self._sums[stops] - self._sums[starts]) * self._inverse_powers[starts]

@@ -35,9 +35,8 @@ class Labelled(NamedTuple):
 def find_splits(path: str, key: str) -> dict[str, list[Path]]:
     """Return the image files of each split that is there. One whose name says no other is for training."""
     listing = list_files(path, key)
-    if not (
-        names := [name for name in listing.names if _is_parquet(name) or _IDX.fullmatch(Path(name).name)]
-    ):
+    names = [name for name in listing.names if _is_parquet(name) or _IDX.fullmatch(Path(name).name)]
+    if not names:
         raise UserError(f"{listing.origin} holds no images. Name {_FORMATS}.")
     listing.fetch(names)
     splits: dict[str, list[Path]] = {}
@@ -48,9 +47,7 @@ def find_splits(path: str, key: str) -> dict[str, list[Path]]:
         if file in files:  # reached through its labels, or through a compressed copy
             continue
         if files and not (_is_parquet(file) and _is_parquet(files[0]) and file.parent == files[0].parent):
-            raise UserError(
-                f"{listing.origin} holds more than one set of images: {files[0]}, {file}. Name one."
-            )
+            raise UserError(f"{key} holds more than one set of images: {files[0]}, {file}. Name one.")
         files.append(file)
     return splits
 
@@ -118,10 +115,8 @@ def _read_parquet(path: Path) -> Labelled:
     _check_size(path, (len(images),))
     classes = None
     with open_bytes(path) as file, suppress(KeyError, TypeError, ValueError):  # `datasets` lists them here
-        features = plain_keys(
-            json.loads(parquet.read_schema(file).metadata[b"huggingface"])["info"]["features"]
-        )
-        classes = len((features.get("label") or features["labels"])["names"])
+        features = json.loads(parquet.read_schema(file).metadata[b"huggingface"])["info"]["features"]
+        classes = len((plain_keys(features).get("label") or features["labels"])["names"])
     return Labelled(np.stack(images), np.array(labels), path, path, classes)
 
 
@@ -143,8 +138,6 @@ def _check_size(path: Path, shape: tuple[int, ...]) -> None:
     if not math.prod(shape):
         raise UserError(f"{path} is empty. Name other data.")
     if math.prod(shape[1:]) > MOST_PIXELS:
-        raise UserError(
-            f"{path}: images of {shape[1]} × {shape[2]} are past the limit of {MOST_PIXELS:,} pixels."
-        )
+        raise UserError(f"{path}: images of {shape[1]} × {shape[2]} exceed {MOST_PIXELS:,} pixels.")
     if math.prod(shape) > 2**32:  # they are held in memory
         raise UserError(f"{path} is past the limit of 4 GiB, unpacked. Use a part of it.")

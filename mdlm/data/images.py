@@ -93,17 +93,14 @@ class Images:
             splits = find_splits(self.val_path, "data.val_path")
         parts = list(map(read_images, training))
         height, width = parts[0].images.shape[1:]
-        source = self._source(
-            parts, ImageFormat(height, width, self.bins, self.classes or _classes_of(parts))
-        )
+        format = ImageFormat(height, width, self.bins, self.classes or _classes_of(parts))
+        source = self._source(parts, format)
 
         if held_out := splits.get(VALIDATION) or splits.get(TEST) or splits.get(TRAIN):
             validation = self._source(list(map(read_images, held_out)), source.format)
             known = {image.tobytes() for image in validation.images}
             if np.mean([image.tobytes() in known for image in source.images]) > 0.5:
-                raise UserError(
-                    f"{held_out[0]} holds the training images, or most. Name other validation data."
-                )
+                raise UserError(f"{held_out[0]} holds the training images, or most. Name other files.")
             note = f"Training on {training[0].name}, validating on {held_out[0].name}."
             return self._corpus(source, validation, note)
         # At random, since files are often sorted by class, and alike for every seed.
@@ -133,17 +130,14 @@ class Images:
                     f"range 0 to {format.classes - 1}. Mend the file or, for more classes, set data.classes."
                 )
         images = np.concatenate([part.images for part in parts])
-        return ImageSource(
-            format, images, np.concatenate([part.labels for part in parts]), self.label_dropout
-        )
+        labels = np.concatenate([part.labels for part in parts])
+        return ImageSource(format, images, labels, self.label_dropout)
 
     def _corpus(self, source: ImageSource, validation: ImageSource, note: str) -> Corpus:
         hashes = [hashlib.sha256(array.data).hexdigest() for array in (source.images, source.labels)]
         fingerprint = digest(hashes, source.format, source.label_dropout)
-        contents = {
-            "images": f"{len(source.images):,} images",
-            VALIDATION: f"{len(validation.images):,} images",
-        }
+        counts = {"images": len(source.images), VALIDATION: len(validation.images)}
+        contents = {name: f"{count:,} images" for name, count in counts.items()}
         vocabulary = Vocabulary.of_images(source.format)
         corpus = Corpus(vocabulary, None, {"images": source}, {"images": 1.0}, validation, fingerprint)
         return replace(corpus, origin=self.path, contents=contents, notes=(note,))

@@ -83,9 +83,7 @@ def _json_records(path: Path) -> Records:
             try:
                 record, end = decode(text, at)
             except (ValueError, RecursionError) as error:
-                cause = getattr(error, "msg", "nested too deeply, or a number is too long").removesuffix(
-                    " at"
-                )
+                cause = getattr(error, "msg", "nested too deeply, or a huge number").removesuffix(" at")
                 is_cut = cause.startswith("Unterminated") or getattr(error, "pos", -16) > len(text) - 16
                 if len(text) - at > LONGEST_RECORD:
                     cause = f"longer than {LONGEST_RECORD:,} characters"

@@ -10,7 +10,7 @@ from pathlib import Path
 from mdlm.data.corpus import GENERAL, IGNORE, SFT, VALIDATION
 from mdlm.data.decoding import content_suffix, first_bytes, is_binary
 from mdlm.data.documents import DATA_VERSION, FOR_IMAGES, Kind, Reader
-from mdlm.data.formats import SHARD_SUFFIXES, SIDECAR_SUFFIXES, sidecars
+from mdlm.data.formats import DATATROVE_SIDECARS, SHARD_SUFFIXES, sidecars
 from mdlm.data.listing import ARCHIVE_SUFFIXES, Listing, is_archive, list_archive
 from mdlm.data.manifest import MANIFEST, TOKENIZER_FOLDER, ShardEntry, manifest_entries
 from mdlm.data.records import JSON_SUFFIXES, PARQUET_SUFFIXES, RECORD_SUFFIXES
@@ -28,7 +28,7 @@ _DATA_SUFFIXES = {  # by data.version
 _OTHER_FORMATS = {".xlsx", ".xls", ".ods", ".docx", ".pdf", ".7z", ".lz4", ".png", ".jpg", ".jpeg"}
 _OTHER_FORMATS |= {".pt", ".pth", ".pkl", ".npz", ".safetensors", ".h5", ".hdf5", ".tfrecord", ".mds"}
 _TOOL_FILES = re.compile(
-    r"(?i).*\.(idx|ds\.(index|metadata|loss|answers|checksums))|(.*[-_.])?(vocab\.json|vocab\.txt|merges\.txt)"
+    rf"(?i).*(\.idx|{'|'.join(map(re.escape, DATATROVE_SIDECARS))})|(.*[-_.])?(vocab\.json|vocab\.txt|merges\.txt)"
     r"|(manifest|config|state|dataset_infos?|dataset_dict|tokenizer|tokenizer_config|special_tokens_map)\.json"
 )
 _ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|notice|requirements)(\.md|\.txt|\.rst)?|source\.md")
@@ -126,14 +126,12 @@ class Selection:
         for name in sorted(purposes):
             if source := self._source_of(name, purposes[name], left_out):
                 sources[source].append(name)
-        total = sum(
-            listing.size(name) for source in sources.keys() - {VALIDATION} for name in sources[source]
-        )
+        sizes = {source: sum(map(listing.size, sources[source])) for source in sources.keys() - {VALIDATION}}
         chosen: dict[str, str] = {}
         for source, own in sources.items():
-            if self.max_gb and source != VALIDATION:
+            if self.max_gb and source in sizes:
                 # Without weights, the mixture follows the sizes, so every source is cut alike.
-                size = sum(map(listing.size, own)) if self.weighted else total
+                size = sizes[source] if self.weighted else sum(sizes.values())
                 kept = _spread(own, self.max_gb * 1e9 / max(1, size))
                 left_out[f"beyond data.max_gb={self.max_gb}"] += sorted(set(own) - set(kept))
                 own = kept
@@ -274,7 +272,7 @@ def _kind(path: Path, reader: Reader) -> Kind:
         return reader.kind(path)
     if "ubyte" in path.name:
         raise UserError(f"{path} is an IDX file, not text. {FOR_IMAGES}")
-    if path.name.lower().endswith(SIDECAR_SUFFIXES):
+    if path.name.lower().endswith((".idx", *DATATROVE_SIDECARS)):
         raise UserError(f"{path} only describes a shard. Name the shard, or its folder.")
     if suffix in (*_OTHER_FORMATS, *ARCHIVE_SUFFIXES):
         raise UserError(f"{path} is a {suffix} file, which is not read here. Data is {_FORMATS}.")

@@ -32,9 +32,7 @@ class FileArray:
     length: int
     offset: int = 0
     checksums: "FileArray | None" = None  # the CRC-32 of each block, XORed with the seal
-    seal: int | None = (
-        None  # keeps another shard's checksums from passing. Without one, the file's time is watched.
-    )
+    seal: int | None = None  # of the shard, so that no other passes. Without one, the file's time is watched.
 
     def __post_init__(self) -> None:
         self._status = self.path.stat()
@@ -64,9 +62,8 @@ class FileArray:
         if self.checksums is None or self.seal is None:
             return np.frombuffer(self._read(first, end), self.dtype)
         block, within = divmod(first, CHECKSUM_BLOCK)
-        content = memoryview(
-            self._read(first - within, min(end + -end % CHECKSUM_BLOCK, self._status.st_size))
-        )
+        block_end = min(end + -end % CHECKSUM_BLOCK, self._status.st_size)
+        content = memoryview(self._read(first - within, block_end))
         blocks = (content[at : at + CHECKSUM_BLOCK] for at in range(0, len(content), CHECKSUM_BLOCK))
         found = [zlib.crc32(each) ^ self.seal for each in blocks]
         if found != self.checksums[block : block + len(found)].tolist():
@@ -81,10 +78,8 @@ class FileArray:
             file = _opened(self)
             starts = range(start, stop, 2**30)  # one call gives at most 2 GB
             content = b"".join([os.pread(file.descriptor, min(stop - at, 2**30), at) for at in starts])
-            is_rewritten = (
-                self.seal is None and os.fstat(file.descriptor).st_mtime_ns != self._status.st_mtime_ns
-            )
-            if len(content) < stop - start or is_rewritten:
+            is_rewritten = os.fstat(file.descriptor).st_mtime_ns != self._status.st_mtime_ns
+            if len(content) < stop - start or (is_rewritten and self.seal is None):
                 raise OSError("it has been truncated or overwritten since it was opened")
         except OSError as error:
             raise UserError(f"{self.path} cannot be read: {error}. Leave it as it is during a run.") from None
@@ -180,13 +175,10 @@ class ConcatenatedShards:
 
     def _parts(self, start: int, stop: int) -> Iterator[tuple[Shard, slice, int]]:
         """Yield each shard that [start, stop) touches, its slice, and that slice's offset from `start`."""
-        for number in range(
-            bisect.bisect_right(self.starts, start) - 1, bisect.bisect_left(self.starts, stop)
-        ):
+        position = start
+        while position < stop:
+            number = bisect.bisect_right(self.starts, position) - 1
             origin = self.starts[number]
-            first = max(start, origin)
-            yield (
-                self.shards[number],
-                slice(first - origin, min(stop, self.starts[number + 1]) - origin),
-                first - start,
-            )
+            end = min(stop, self.starts[number + 1])
+            yield self.shards[number], slice(position - origin, end - origin), position - start
+            position = end

@@ -12,6 +12,8 @@ from mdlm.data.decoding import read_text
 from mdlm.data.listing import Listing
 from mdlm.errors import UserError, did_you_mean
 
+Splits = dict[str, list[str]]  # the files of each
+
 TRAIN = "train"
 TEST = "test"
 _CARD = "README.md"
@@ -35,9 +37,7 @@ def split_of(name: str) -> str:
     return TEST if has_phrase(name, TEST) else TRAIN
 
 
-def declared_splits(
-    listing: Listing, names: Sequence[str], config: str | None
-) -> dict[str, list[str]] | None:
+def declared_splits(listing: Listing, names: Sequence[str], config: str | None) -> Splits | None:
     """Return the files of each split, or None if the dataset declares none."""
     configs, default = _configs(listing)
     if not configs and config:
@@ -59,9 +59,8 @@ def declared_splits(
 
 def describing_files(listing: Listing) -> list[str]:
     """Return the files that declare a dataset's splits, which a copy of it needs."""
-    return [
-        name for name in listing.names if name == _SAVED_SPLITS or (name == _CARD and _configs(listing)[0])
-    ]
+    names = [_SAVED_SPLITS, _CARD] if _configs(listing)[0] else [_SAVED_SPLITS]
+    return [name for name in names if name in listing.names]
 
 
 def stale_arrow_files(listing: Listing) -> set[str]:
@@ -102,7 +101,7 @@ def _parse_card(card: str) -> tuple[dict[str, Any], Any]:
     return {str(name): config for name, config in configs.items()}, configs.get_default_config_name()
 
 
-def _splits_of_config(config: dict[str, Any], names: Sequence[str]) -> dict[str, list[str]]:
+def _splits_of_config(config: dict[str, Any], names: Sequence[str]) -> Splits:
     from datasets.data_files import sanitize_patterns
     from fsspec.utils import glob_translate
 
@@ -114,7 +113,7 @@ def _splits_of_config(config: dict[str, Any], names: Sequence[str]) -> dict[str,
 
     if config.get("data_files"):
         return {split: matching(each) for split, each in sanitize_patterns(config["data_files"]).items()}
-    splits: dict[str, list[str]] = {}
+    splits: Splits = {}
     for name in matching(["**"]):
         splits.setdefault(split_of(posixpath.relpath(name, folder)), []).append(name)
     return splits

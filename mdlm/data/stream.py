@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ import numpy as np
 from mdlm.core.rng import generator
 from mdlm.data.corpus import Corpus
 from mdlm.data.curriculum import Curriculum, CurriculumSegment, boundaries_of, check_order, lay_out
-from mdlm.data.mixture import Mixture
 from mdlm.data.source import Shuffled, interleaved
 from mdlm.errors import UserError
 from mdlm.rows import Rows
@@ -21,6 +21,9 @@ from mdlm.rows import Rows
 # Muennighoff et al., "Scaling Data-Constrained Language Models" (2023): repeats are worth little past this.
 _MANY_EPOCHS = 16
 _LONGEST_RUN = 2**40
+# Quotas are whole numbers of this part of a sequence. Its many divisors make weights like 1/3 and 0.465 exact.
+_UNIT = 72_072_000
+_BLOCK = 2048
 
 
 class SequenceStream:
@@ -53,9 +56,8 @@ class SequenceStream:
             return lay_out(phases, boundaries or boundaries_of(phases, steps), batch_size, seq_len, weights)
 
         def steps_to_reach(target: float, measure: Callable[[list[CurriculumSegment], int], float]) -> int:
-            return bisect.bisect_left(
-                range(_LONGEST_RUN), target, 1, key=lambda n: measure(segments_for(n), n)
-            )
+            lengths = range(_LONGEST_RUN)
+            return bisect.bisect_left(lengths, target, 1, key=lambda n: measure(segments_for(n), n))
 
         if tokens is not None:
             steps = steps_to_reach(tokens, _tokens)
@@ -199,9 +201,8 @@ def _tokens(segments: list[CurriculumSegment], steps: int) -> int:
 def _epochs(orders: list[Shuffled], segments: list[CurriculumSegment], steps: int) -> list[float]:
     seen = np.zeros(len(orders))
     for segment in segments:
-        seen += segment.sequences_through(steps) / [
-            order.sequences_per_epoch(segment.seq_len) for order in orders
-        ]
+        per_epoch = [order.sequences_per_epoch(segment.seq_len) for order in orders]
+        seen += segment.sequences_through(steps) / per_epoch
     return seen.tolist()
 
 
@@ -209,3 +210,71 @@ def _mean_epochs(orders: list[Shuffled], segments: list[CurriculumSegment], step
     """Return the epochs of a mixture: the mean over the tokens of the sources that it uses."""
     seen = np.array(_epochs(orders, segments, steps))
     return float(np.average(seen, weights=(seen > 0) * [order.source.tokens for order in orders]))
+
+
+class Mixture:
+    """Keeps each source's running count of sequences within one of its running quota.
+
+    A source gets the whole sequences that it is owed. The step's others go to the sources whose next one falls due
+    soonest, as in Balinski and Young's quota method. Serving the largest fraction instead can fall further behind.
+    The counts are worked out a block of steps at a time, and kept.
+    """
+
+    def __init__(self, segments: Sequence[CurriculumSegment]) -> None:
+        self._segments = segments
+        self._blocks: list[np.ndarray] = []
+        self._quota = np.zeros(len(segments[0].slope), np.int64)  # through the last block
+        self._lock = threading.Lock()
+
+    def counts(self, step: int) -> np.ndarray:
+        """Return the sequences that each source has given through `step`."""
+        if step == 0 or len(self._quota) == 1:
+            sequences = sum(segment.batch_size * segment.steps_through(step) for segment in self._segments)
+            return np.full(len(self._quota), sequences)
+        block, within = divmod(step - 1, _BLOCK)
+        with self._lock:
+            while len(self._blocks) <= block:
+                self._blocks.append(self._next_block())
+        return self._blocks[block][within]
+
+    def _next_block(self) -> np.ndarray:
+        done = len(self._blocks) * _BLOCK
+        rates = self._rates(done, done + 2 * _BLOCK)  # a second block, to see when sequences fall due
+        quotas = self._quota + rates.cumsum(axis=0)
+        self._quota = quotas[_BLOCK - 1]
+        owed, fraction = np.divmod(quotas[:_BLOCK], _UNIT)
+        due = np.where(fraction > 0, _due(quotas, rates[-1], (owed + 1) * _UNIT), np.inf)
+        urgency = np.lexsort((-fraction, due), axis=1)
+        totals = quotas[:_BLOCK].sum(axis=1) // _UNIT
+
+        block = []
+        counts = self._blocks[-1][-1].tolist() if self._blocks else [0] * len(self._quota)
+        for floors, order, total in zip(owed.tolist(), urgency.tolist(), totals.tolist(), strict=True):
+            before = counts
+            counts = list(map(max, counts, floors))
+            spare = total - sum(counts)
+            for source in order:
+                if spare > 0 and counts[source] == floors[source]:
+                    counts[source] += 1
+                    spare -= 1
+            for _ in range(-spare):  # only if weights changed beyond the look-ahead: one comes a step late
+                counts[next(source for source in order if counts[source] > before[source])] -= 1
+            block.append(counts)
+        return np.array(block)
+
+    def _rates(self, after: int, last: int) -> np.ndarray:
+        """Return the quotas of each step in (after, last], which add up to its batch exactly: (steps, sources)."""
+        parts = []
+        for segment in self._segments:
+            if segment.after < last and segment.last > after:
+                steps = np.arange(max(after, segment.after), min(last, segment.last)) + 1
+                edges = segment.weights(steps).cumsum(axis=1)
+                edges = np.rint(edges / edges[:, -1:] * segment.batch_size * _UNIT).astype(np.int64)
+                parts.append(np.diff(edges, axis=1, prepend=0))
+        return np.concatenate(parts)
+
+
+def _due(quotas: np.ndarray, last_rates: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Return the step of `quotas` at which each source reaches each target, going on at its last rate if need be."""
+    within = [np.searchsorted(quota, target) for quota, target in zip(quotas.T, targets.T, strict=True)]
+    return np.stack(within, axis=1) + np.maximum(targets - quotas[-1], 0) / np.maximum(last_rates, 1e-9)

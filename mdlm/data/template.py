@@ -60,10 +60,8 @@ class ChatTemplate:
     ) -> None:
         """Take one template, or several by name. `variables` holds `eos_token` and the like."""
         sources = {"default": source} if isinstance(source, str) else source
-        self._sources = {
-            name: _ASKS_DATE.sub(lambda match: repr(_TODAY.strftime(match[2])), text)
-            for name, text in sources.items()
-        }
+        fix_date = functools.partial(_ASKS_DATE.sub, lambda match: repr(_TODAY.strftime(match[2])))
+        self._sources = {name: fix_date(text) for name, text in sources.items()}
         self._words = set(re.findall(r"\w+", " ".join(sources.values())))
         self._variables = dict(variables)
         quoted = [token for token in special_tokens if not _WRITTEN_BY_MODELS.search(token)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mdlm.core.rng import generator
-from mdlm.data.shard import ConcatenatedShards
+from mdlm.data.shard import ConcatenatedShards, Shard
 from mdlm.data.source import Shuffled, Source, permuted
 from mdlm.errors import UserError
 from mdlm.rows import Rows
@@ -146,9 +146,8 @@ class DocumentSource(TokenSource):
         return len(self.edges(seq_len)) - 1
 
     def ordered(self, indices: np.ndarray, seq_len: int) -> Rows:
-        return self.padded(
-            self.edges(seq_len), np.asarray(indices, np.int64), seq_len, np.zeros(len(indices))
-        )
+        indices = np.asarray(indices, np.int64)
+        return self.padded(self.edges(seq_len), indices, seq_len, np.zeros(len(indices)))
 
     def shuffled(self, name: str, seed: int, lengths: Sequence[int]) -> Shuffled:
         return _ShuffledDocuments(self, name, seed, self.count(max(lengths)), self.edges(max(lengths)))
@@ -189,12 +188,26 @@ class DocumentSource(TokenSource):
 
 @dataclass(eq=False)
 class _ShuffledDocuments(Shuffled):
-    edges: (
-        np.ndarray
-    )  # at the run's longest length. While a curriculum keeps sequences shorter, they are cut.
+    edges: np.ndarray  # at the run's longest length. A curriculum's shorter sequences are cut.
 
     def rows(self, cursor: int, offsets: Sequence[int], seq_len: int) -> Rows:
         shifts = np.zeros(len(offsets))
         if self.source.random_shift:
             shifts = self.uniform(f"shift in {self.name}", cursor, offsets)
         return self.source.padded(self.edges, self.indices(cursor, offsets), seq_len, shifts)
+
+
+def document_marks(shards: Sequence[Shard], end_id: int | None, key: str) -> tuple[int | None, int | None]:
+    """Return the ids that close and that open a document in the shards that have no index."""
+    if not (unindexed := [shard for shard in shards if not len(shard.ends)]):
+        return None, None
+    if openers := {shard.opening_id for shard in unindexed} - {None}:
+        for opening_id in (*openers, end_id):  # llm.c's layout is also written with other tokenizers
+            if any(opening_id in shard.ids.sample() for shard in unindexed):
+                return None, opening_id
+    elif end_id is not None:
+        return end_id, None
+    raise UserError(
+        f"data.{key} needs the ends of documents, and {unindexed[0].path} has none. "
+        "Set data.tokenizer to the one whose end token separates them, or turn the key off."
+    )

@@ -44,21 +44,15 @@ def cached_shards(files: Sequence[DataFile], tokenizer: Tokenizer, reader: Reade
     """Return the shards in the cache that hold these files' tokens, whatever the files are called."""
     inputs = [replace(file, source="shards", name=content_suffix(file.path)) for file in files]
     stamps = [content_digest(file.path) for file in files]
-    key = digest(
-        _CACHE_VERSION, tokenizer.fingerprint, reader.identity, [file.name for file in inputs], stamps
-    )
+    suffixes = [file.name for file in inputs]
+    key = digest(_CACHE_VERSION, tokenizer.fingerprint, reader.identity, suffixes, stamps)
     with writing_to(folder := cache_path("tokens", key)):
         entries = write_shards(inputs, stamps, folder, tokenizer, reader, SHARD_TOKENS).shards
     return [DataFile(folder / entry.path, entry.path, files[0].source, "shard", entry) for entry in entries]
 
 
 def write_shards(
-    files: Sequence[DataFile],
-    stamps: list[str],
-    folder: Path,
-    tokenizer: Tokenizer,
-    reader: Reader,
-    size: int,
+    files: list[DataFile], stamps: list[str], folder: Path, tokenizer: Tokenizer, reader: Reader, size: int
 ) -> Manifest:
     """Write what `folder` lacks, in shards of `size` tokens. A file's stamp changes with its content."""
     names = [(file.source, file.name) for file in files]
@@ -83,9 +77,8 @@ def write_shards(
     groups = [(file.source, file.holds_chat) for file in files]
     for (source, chat), group in itertools.groupby(items, lambda item: groups[item.file]):
         while first := next(group, None):
-            entry = ShardEntry(
-                path=f"{source}/{len(manifest.shards):05}.ds", chat=chat, chat_version=CHAT_VERSION
-            )
+            name = f"{source}/{len(manifest.shards):05}.ds"
+            entry = ShardEntry(path=name, chat=chat, chat_version=CHAT_VERSION)
             with closing(ShardWriter(folder, entry, manifest.dtype)) as writer:
                 for item in itertools.chain([first], group):
                     writer.add(item.content)
@@ -106,9 +99,8 @@ def write_shards(
 
 def _reusable_shards(earlier: Manifest, settings: str, inputs: list[str], folder: Path) -> list[ShardEntry]:
     """Return the first shards that are whole and whose input has not changed, and delete the others."""
-    if earlier.settings != settings or (
-        earlier.complete and any(entry.inputs != inputs[entry.file] for entry in earlier.shards)
-    ):
+    is_stale = (entry.inputs != inputs[entry.file] for entry in earlier.shards)
+    if earlier.settings != settings or (earlier.complete and any(is_stale)):
         raise UserError(
             f"{folder} already holds shards, made from other input or with other settings. "
             "Choose another output, or delete that folder."
@@ -202,14 +194,8 @@ class ShardWriter:
         self._indexed = 0
         self._checked = [".ds", ".ds.index", *([".ds.loss", ".ds.answers"] if entry.chat else [])]
         path.parent.mkdir(exist_ok=True)
-        suffixes = [
-            ".ds.metadata",
-            ".ds.checksums",
-            *reversed(self._checked),
-        ]  # the shard itself appears last
-        self._files = {
-            suffix: path.with_name(f".{path.stem}{suffix}.part").open("w+b") for suffix in suffixes
-        }
+        suffixes = [".ds.metadata", ".ds.checksums", *reversed(self._checked)]  # the shard appears last
+        self._files = {each: path.with_name(f".{path.stem}{each}.part").open("w+b") for each in suffixes}
 
     def add(self, tokens: Tokens | None) -> None:
         for note in tokens.notes if tokens else ():

@@ -22,13 +22,8 @@ from mdlm.errors import UserError
 _JSON = "tokenizer.json"
 _CONFIG = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
-_SETTINGS = (
-    _CONFIG,
-    _TEMPLATE,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "additional_chat_templates/*",
-)
+_TEMPLATES = (_TEMPLATE, "additional_chat_templates/*.jinja")
+_SETTINGS = (_CONFIG, *_TEMPLATES, "special_tokens_map.json", "added_tokens.json")
 VOCABULARY_FILES = (_JSON, "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 TOKENIZER_FILES = (*VOCABULARY_FILES, *_SETTINGS, "merges.txt", "config.json")
 _FAMILIES = {"vocab.json": "gpt2", "vocab.txt": "bert"}  # for a vocabulary whose files name no class

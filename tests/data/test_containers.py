@@ -188,9 +188,9 @@ def test_input_ids_that_cannot_be_honoured_are_refused(write, record, tokenizer,
         Files(str(write("a.jsonl", [record])), tokenizer=tokenizer).open_whole()
 
 
-def test_a_chat_record_of_20_mb_is_refused_before_it_is_tokenised(write):
+def test_a_chat_record_of_3_mb_is_refused_before_it_is_tokenised(write):
     with pytest.raises(UserError, match=r"a\.jsonl, line 1: .*the limit is"):
-        tokens_of(write("a.jsonl", [{"prompt": "Say", "completion": "word " * 4_000_000}]))
+        tokens_of(write("a.jsonl", [{"prompt": "Say", "completion": "word " * 600_000}]))
 
 
 def test_a_saved_dataset_gives_its_splits_and_not_the_caches_beside_them(tmp_path, ids_of):

@@ -71,14 +71,14 @@ def test_records_of_any_length_are_kept_out_of_every_batch(write, stream_of, key
     size = corpus.sources["general"].count(32)
     rows = stream_of(corpus, seq_len=32, batch_size=size).rows(1, range(size))
     assert sorted(text_of(rows.tokens[rows.loss_mask])) == sorted("".join(own))
-    assert "repeats validation data, and is not learnt" in corpus.describe()
+    assert "is validation data, and not learnt" in corpus.describe()
 
 
 def test_conversations_of_the_validation_data_are_left_out(write, ids_of):
     chats = [{"prompt": "Count", "completion": f"<{number}>"} for number in range(10)]
     corpus = Files(str(write("a.jsonl", chats)), str(write("b.json", chats[3:5]))).open()
     assert text_of(ids_of(corpus.sources["sft"], 256)).replace(" ", "") == "<0><1><2><5><6><7><8><9>"
-    assert "about 20% repeats validation data" in corpus.describe()
+    assert "about 20% is validation data" in corpus.describe()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mdlm import diffusion, evaluate
 from mdlm.config.command import compose
 from mdlm.data import Files, Phased
-from mdlm.data.packing import Packing
+from mdlm.data.chat_source import Packing
 from mdlm.errors import UserError
 from mdlm.rows import Rows
 from tests.toys import scorer_of, spec_of, toy_model, train

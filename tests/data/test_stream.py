@@ -26,7 +26,8 @@ def numbered(tmp_path_factory):
         (root / name).mkdir()
         for part, ids in enumerate(np.array_split(np.arange(size) + 10_000 * number, 3)):
             np.save(root / name / f"{part}.npy", ids)
-    return Files(str(root), vocab_size=50_000, weights={"a": 5, "b": 3, "c": 1.5, "d": 0.5}).open()
+    weights = {"a": 5, "b": 3, "c": 1.5, "d": 0.5}
+    return Files(str(root), vocab_size=50_000, weights=weights, allow_overlap=True).open()
 
 
 @pytest.fixture(scope="module")

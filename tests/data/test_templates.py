@@ -1,6 +1,7 @@
 """Every chat template that trl ships, against transformers' own rendering."""
 
 import datetime
+import functools
 import importlib.util
 import re
 from pathlib import Path
@@ -62,15 +63,22 @@ def the_fixed_date():
         yield
 
 
-def both(name):
-    """Ours and transformers', over a small BPE in which the template's markup is special."""
-    source = (FOLDER / name).read_text(encoding="utf-8")
+@functools.cache
+def small_bpe():
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator([*WORDS.split("|"), "\n\n"], trainer)
+    return backend.to_str()
+
+
+@functools.cache
+def both(name):
+    """Ours and transformers', over a small BPE in which the template's markup is special."""
+    source = (FOLDER / name).read_text(encoding="utf-8")
+    backend = tokenizers.Tokenizer.from_str(small_bpe())
     markup = re.findall(r"<[|｜]\w[\w▁]*[|｜]>|<\w+_of_\w+>|<\|turn>|<turn\|>", source)
     backend.add_special_tokens([*NAMED.values(), *sorted(set(markup))])
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=source, **NAMED)

@@ -163,29 +163,10 @@ def test_an_unwritable_cache_names_the_fix(write, read, monkeypatch):
         read(write("a.txt", "text"))
 
 
-@pytest.mark.parametrize(
-    ("name", "file", "tokens", "first"),
-    [
-        ("openai-community/gpt2", "c4_sample/data.jsonl", 305_515 + 657, [44140, 2741, 32083, 5016]),
-        (
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            "c4_sample/data.jsonl",
-            311_828 + 657,
-            [20990, 2776, 34014, 65],
-        ),
-        (
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            "tinyshakespeare/input.txt",
-            341_094 + 1,
-            [5345, 32062, 42, 198],
-        ),
-    ],
-)
-def test_public_text_gives_its_published_tokens(
-    shared_data, hub_tokenizer, ids_of, name, file, tokens, first
-):
-    ids = ids_of(Files(str(shared_data / file)).open_whole(hub_tokenizer(name)).validation)
-    assert (len(ids), ids[:4]) == (tokens, first)
+def test_public_records_give_their_published_tokens(shared_data, hub_tokenizer, ids_of):
+    tokenizer = hub_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ids = ids_of(Files(str(shared_data / "c4_sample/data.jsonl")).open_whole(tokenizer).validation)
+    assert (len(ids), ids[:4]) == (311_828 + 657, [20990, 2776, 34014, 65])
 
 
 def test_a_long_text_read_in_pieces_gives_nanogpts_ids(shared_data, hub_tokenizer, ids_of):

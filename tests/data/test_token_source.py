@@ -33,11 +33,13 @@ def test_each_token_is_in_one_row_with_its_own_document_alone(write, monkeypatch
 def test_a_shift_is_uniform_over_the_padding_and_the_same_on_any_rank(write, stream_of):
     path, other = write("a.jsonl", [{"text": text} for text in DOCUMENTS]), write("b.txt", "held out")
 
-    def stream(shift):
-        corpus = Files(str(path), str(other), document_rows=True, random_shift=shift).open()
-        return stream_of(corpus, batch_size=3000, seq_len=8)
+    def stream(shift, batch_size=3000):
+        corpus = Files(
+            str(path), str(other), document_rows=True, random_shift=shift, allow_overlap=True
+        ).open()
+        return stream_of(corpus, batch_size=batch_size, seq_len=8)
 
-    assert Counter(texts(stream(False).rows(1, range(3000)))) == {row.ljust(8, "."): 600 for row in ROWS}
+    assert Counter(texts(stream(False, 50).rows(1, range(50)))) == {row.ljust(8, "."): 10 for row in ROWS}
     rows = stream(True).rows(1, range(3000))
     counts = Counter(texts(rows))
     assert [counts[("." * n + "dd$").ljust(8, ".")] for n in range(6)] == pytest.approx([100] * 6, abs=35)

@@ -56,13 +56,13 @@ def test_pieces_of_a_long_text_gain_no_spaces(sentencepiece, write, ids_of):
     assert ids_of(corpus.validation) == [*sentencepiece.encode(text), 0]
 
 
-@pytest.mark.parametrize("name", ["bytes", SMOLLM])
-def test_a_saved_tokenizer_is_the_same(hub_tokenizer, tmp_path, name):
+@pytest.mark.parametrize(("name", "file"), [("bytes", "."), ("bytes", "tokenizer.json"), (SMOLLM, ".")])
+def test_a_saved_tokenizer_is_the_same(hub_tokenizer, tmp_path, name, file):
     tokenizer = hub_tokenizer(name)
     tokenizer.save(tmp_path)
-    for loaded in load_tokenizer(tmp_path), load_tokenizer(tmp_path / "tokenizer.json"):
-        assert (loaded.name, loaded.fingerprint) == (name, tokenizer.fingerprint)
-        assert (loaded.encode(TEXT), loaded.stop_ids) == (tokenizer.encode(TEXT), tokenizer.stop_ids)
+    loaded = load_tokenizer(tmp_path / file)
+    assert (loaded.name, loaded.fingerprint) == (name, tokenizer.fingerprint)
+    assert (loaded.encode(TEXT), loaded.stop_ids) == (tokenizer.encode(TEXT), tokenizer.stop_ids)
 
 
 def test_megatrons_vocabulary_and_merges(shared_data):

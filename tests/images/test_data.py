@@ -123,7 +123,7 @@ def with_label(label):
         (0, idx(LABELS), " is not an IDX file of images"),
         (0, b"<html>Not found</html>", " is not an IDX file of images"),
         (0, idx(IMAGES[:0]), " is empty"),
-        (0, struct.pack(">4I", 2051, 1, 200, 200), ": images of 200 × 200 are past the limit"),
+        (0, struct.pack(">4I", 2051, 1, 200, 200), ": images of 200 × 200 exceed 16,384 pixels"),
         (0, struct.pack(">4I", 2051, 2**31, 28, 28), " is past the limit of 4 GiB"),
         (0, idx(IMAGES[:59]), " holds 59 images, and .*labels-idx1-ubyte 60 labels"),
         (1, idx(LABELS)[:-1], " is truncated"),
