@@ -62,7 +62,7 @@ class LanguageModel:
         """
         tokens = self._checked(ids, below=self.model.vocabulary.inputs)
         self.model.check_length(tokens.shape[1])
-        if self.model.bands:
+        if self.model.reads_time:
             return self._logits_at(tokens, t, blocks)
         if blocks is not None:
             raise UserError("blocks is only for a network that reads the noise level. Leave it out.")
@@ -279,10 +279,8 @@ def load(
     checkpoint, trust_code, precision = checked(load, keys).values()
     target, folder = usable_device(device), locate(checkpoint)
     stored = load_model(folder, target, trust_code)
-    if (bands := stored.model.bands) and bands.trained is not None and bands.count > 1:
-        log.warning(
-            f"{checkpoint} trained only noise band {bands.trained}. torchdiff-merge joins it to the others."
-        )
+    if stored.model.load_warning:
+        log.warning(f"{checkpoint} {stored.model.load_warning}")
     words = stored.tokenizer if tokenizer is None else _fitting_tokenizer(tokenizer, stored)
     lm = LanguageModel(
         stored.model, stored.factorization, words, stored.context, _DTYPES[precision], stored.trained_length

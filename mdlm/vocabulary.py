@@ -26,10 +26,10 @@ class Vocabulary:
 
     @property
     def inputs(self) -> int:
-        """Rows of the embedding."""
+        """The number of rows in the embedding."""
         return max(self.size, self.mask_id + 1) + (self.image.classes if self.image else 0)
 
     @property
     def outputs(self) -> int:
-        """Classes of the softmax."""
+        """The number of classes in the softmax."""
         return self.size - self.mask_is_token

@@ -7,12 +7,12 @@ mesh:
   replicate: 1  # copies of the model
   shard: -1  # devices that share one copy; -1: all that are left
   tensor: 1  # devices that share each layer's heads and neurons
-  context: 1  # devices that share each row; auto: enough for a row to fit
+  context: 1  # devices that share each sequence; auto: enough for one to fit
   pipeline: 1  # stages that the layers are dealt to
 precision: auto  # fp32, or tf32, bf16 or float8 products over float32 weights; auto: bf16 where it is native
 compile: auto  # true, false; auto: if the run is long enough to repay it
-micro_batch_size: auto  # rows of trainer.seq_len in one pass on one device
-activation_checkpoint: auto  # none, full, ops, or n for every n-th layer; auto: only if a pass would not fit
+micro_batch_size: auto  # sequences of trainer.seq_len in one forward pass on one device; the rest is gradient accumulation
+activation_checkpoint: auto  # none, full, ops, or n for every n-th layer; auto: only if a micro-batch would not fit
 loss: auto  # chunked, cut; auto: cut only on a GPU with an exact cut-cross-entropy
 attention: auto  # flex, sdpa: for block, causal and per-document attention
 sdpa: auto  # its kernel: flash, flash4 (FlashAttention 4), cudnn, efficient, math; auto: torch chooses

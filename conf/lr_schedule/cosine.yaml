@@ -1,2 +1,2 @@
 _target_: mdlm.optim.Cosine
-floor: 0.1  # the last rate, as a share of optimizer.lr
+floor: 0.1  # the last learning rate, as a share of optimizer.lr

@@ -1,2 +1,2 @@
 _target_: mdlm.optim.Linear
-floor: 0.0  # the last rate, as a share of optimizer.lr
+floor: 0.0  # the last learning rate, as a share of optimizer.lr

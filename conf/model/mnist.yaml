@@ -8,5 +8,5 @@ heads: 16
 ff_dim: 1024
 tied_head: false
 rope_theta: 10000.0
-rope_axes: 1  # 1 turns with a pixel's place in the row; 2 with its line and its column
+rope_axes: 1  # 1 turns with a pixel's place in the sequence; 2 with its line and its column
 learned_positions: false  # true adds an embedding of each pixel's place

@@ -3,5 +3,5 @@ defaults:
   - mdlm
   - _self_
 
-_target_: mdlm.diffusion.annealing.Annealed
-anneal_steps: 1000  # steps after which all see all; keep it well below trainer.steps
+_target_: mdlm.diffusion.Annealed
+anneal_steps: 1000  # steps until attention is bidirectional; keep it well below trainer.steps

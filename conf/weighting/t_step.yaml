@@ -1,2 +1,2 @@
 _target_: mdlm.diffusion.StepElbo
-steps: 1000  # of the sampler whose bound this is
+steps: 1000  # of the sampler whose NELBO this is

@@ -18,7 +18,7 @@ from mdlm.config.migrate import migrate
 from mdlm.core.outputs import read_versioned, write_versioned, write_whole
 from mdlm.core.pixels import ImageFormat
 from mdlm.data import Tokenizer, load_tokenizer
-from mdlm.diffusion import Factorization, NextToken
+from mdlm.diffusion import Factorization
 from mdlm.errors import Count, Natural, UserError
 from mdlm.models import Denoiser
 from mdlm.vocabulary import Vocabulary
@@ -109,7 +109,7 @@ def load_model(folder: Path, device: torch.device | str = "cpu", trust_code: boo
     recipe = environment.restore_references(config.model) if config.needs_trust else config.model
     model = meta_model(recipe, config.vocabulary)
     factorization = instantiate(config.factorization, "factorization")
-    check_shift(model, factorization)
+    model.check_factorization(factorization)
     tensors.check_fit(folder, dict(model.named_parameters()))
     tokenizer = read_tokenizer(folder)
     model.to_empty(device=device).eval()
@@ -139,14 +139,6 @@ def recipe_of(factorization: Factorization) -> dict[str, Any]:
     kind = type(factorization)
     module = "mdlm.diffusion" if kind.__module__.startswith("mdlm.diffusion") else kind.__module__
     return {"_target_": f"{module}.{kind.__qualname__}", **vars(factorization)}
-
-
-def check_shift(model: Denoiser, factorization: Factorization) -> None:
-    if getattr(model, "shift", False) and isinstance(factorization, NextToken):
-        raise UserError(
-            "The autoregressive objective shifts the input already, so with model.shift=true each token would "
-            "be predicted from two places back. Leave model.shift out."
-        )
 
 
 def write_weights(folder: Path, weights: Iterable[tuple[str, Tensor]], file_bytes: int = 4 * 2**30) -> None:

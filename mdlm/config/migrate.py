@@ -4,9 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 # Keys that release 0.1.0 lacked, with the values that do what it did: first by class, then those of a whole run.
+_ADDED_TO_TRANSFORMERS = {"neighbour_init": False, "convolution_reach": None, "attention_every": 1}
 _ADDED_TO_CLASSES: dict[str, dict[str, Any]] = {
-    "mdlm.models.Transformer": {"neighbour_init": False},
-    "mdlm.models.ImageTransformer": {"neighbour_init": False},
+    "mdlm.models.Transformer": _ADDED_TO_TRANSFORMERS,
+    "mdlm.models.ImageTransformer": _ADDED_TO_TRANSFORMERS,
+    "mdlm.models.LocalTransformer": {
+        **_ADDED_TO_TRANSFORMERS,
+        "convolution_reach": 2,
+        "mlp": "swiglu",
+        "norm": "rms",
+        **dict.fromkeys(("kv_heads", "head_dim", "rope_scaling", "learned_positions"), None),
+        **dict.fromkeys(("tied_head", "norm_gain", "qk_norm"), True),
+        **dict.fromkeys(("norm_bias", "qkv_bias", "out_bias", "mlp_bias", "shift"), False),
+    },
     "mdlm.parallel.hardware.Hardware": {"timeout": 600},
     "mdlm.data.Files": {
         "version": 1,
@@ -19,14 +29,22 @@ _ADDED_TO_CLASSES: dict[str, dict[str, Any]] = {
         "named_sources": ["fineweb-edu", "finemath", "python-edu", "cosmopedia", "dclm"],
     },
 }
+_RENAMED_CLASSES = {
+    "mdlm.models.LocalTransformer": "mdlm.models.Transformer",
+    "mdlm.diffusion.annealing.Annealed": "mdlm.diffusion.Annealed",
+    "mdlm.optim.torchdiff_schedule.TorchDiffSchedule": "mdlm.optim.TorchDiffSchedule",
+}
 _DENOISE = {"_target_": "mdlm.training.tasks.Denoise", "loss": {"_target_": "mdlm.loss.CrossEntropy"}}
 
 
 def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored config in today's form. It may be a whole run's, or one group of it, such as `model`."""
     config = {key: migrate(value) if isinstance(value, Mapping) else value for key, value in stored.items()}
-    for key, value in _ADDED_TO_CLASSES.get(str(config.get("_target_")), {}).items():
+    target = str(config.get("_target_"))
+    for key, value in _ADDED_TO_CLASSES.get(target, {}).items():
         config.setdefault(key, value)
+    if target in _RENAMED_CLASSES:
+        config["_target_"] = _RENAMED_CLASSES[target]
     if isinstance(config.get("trainer"), dict):
         config["trainer"].setdefault("tokens", None)
         config.setdefault("task", migrate(_DENOISE))

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def generator(seed: int, purpose: str, *address: int) -> np.random.Generator:
-    """The stream for one purpose at an address of up to three numbers, such as (step, row)."""
+    """Return the generator for one purpose at an address of up to three numbers, such as (step, sequence)."""
     name = int.from_bytes(hashlib.blake2b(purpose.encode(), digest_size=8).digest(), "little")
     # Philox counts in the first word, so streams at different addresses never meet.
     counter = np.zeros(4, np.uint64)

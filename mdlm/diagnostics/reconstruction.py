@@ -52,7 +52,7 @@ class Reconstruction(Diagnostic):
         batch = loader.objective.factorization.batch(
             rows, masked[None], np.ones((1, seq_len)), loader.mask_id
         )
-        if trainer.state.model.model.bands:
+        if model.reads_time:
             batch = dataclasses.replace(batch, time=np.array([rate]))
         original, filled = rows.tokens[0], rows.tokens[0].copy()
         filled[masked] = _guesses(model, trainer.state.model.scorer, batch)[: len(chosen)]

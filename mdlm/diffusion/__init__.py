@@ -1,14 +1,14 @@
-"""Objectives: how clean rows become noised rows, targets and loss weights. All of it runs on the host."""
+"""Objectives: how clean sequences become noised ones, targets and loss weights. All of it runs on the host."""
 
 from mdlm.diffusion.draw import Draw, Independent, Stratified, TimeSampling
 from mdlm.diffusion.factorization import Blocks, Factorization, NextToken, WholeRow
-from mdlm.diffusion.fixed_rate import Fixed
-from mdlm.diffusion.objectives import Autoregressive, MaskedDiffusion, Objective
-from mdlm.diffusion.schedules import Clipped, Cosine, Geometric, Linear, Polynomial, Schedule
+from mdlm.diffusion.objectives import Annealed, Autoregressive, MaskedDiffusion, Objective
+from mdlm.diffusion.schedules import Clipped, Cosine, Fixed, Geometric, Linear, Polynomial, Schedule
 from mdlm.diffusion.tweaks import MaskFirst, RepeatNoise, SkipEnd, Truncate, Tweak, Tweaked
 from mdlm.diffusion.weightings import Cart, Elbo, StepElbo, Unweighted, Weighting
 
 __all__ = [
+    "Annealed",
     "Autoregressive",
     "Blocks",
     "Cart",

@@ -1,6 +1,6 @@
 """The plain cross-entropy of masked tokens, by how much of their block was masked.
 
-Neither the schedule nor the weighting enters it, so it compares across arms that differ in them.
+Neither the schedule nor the weighting enters it, so it compares across runs that differ in them.
 """
 
 import numpy as np
@@ -13,9 +13,10 @@ COLUMNS = 2 * len(BUCKETS)
 
 
 def tally(batch: Batch, token_losses: np.ndarray, factorization: Factorization) -> np.ndarray:
-    """(rows, COLUMNS): the nats in each bucket, then the tokens. `shares` are the scorer's weighted losses."""
+    """Return each sequence's nats in each bucket and then its tokens, (batch, COLUMNS), from weighted losses."""
     rows, length = batch.masked.shape
-    block, sums = factorization.block_length(length), np.zeros((rows, 2, len(BUCKETS)))
+    block = factorization.block_length(length)
+    sums = np.zeros((rows, 2, len(BUCKETS)))
     if block > 1:  # a token on its own has no rate
         masked, loss_mask = (
             np.add.reduceat(flags, range(0, length, block), axis=1, dtype=np.int64)
@@ -32,7 +33,7 @@ def tally(batch: Batch, token_losses: np.ndarray, factorization: Factorization) 
 
 
 def means(split: str, tallies: np.ndarray) -> dict[str, float]:
-    """A metric for each bucket that holds a token."""
+    """Return a metric for each bucket that holds a token."""
     nats, tokens = tallies.sum(axis=0).reshape(2, -1).tolist()
     return {
         f"{split}/loss_by_rate/{name}": nats[i] / tokens[i] for i, name in enumerate(BUCKETS) if tokens[i]

@@ -1,4 +1,4 @@
-"""Where a slice of rows stands in its step, and the noise levels that follow from that alone."""
+"""The random numbers and diffusion times of a micro-batch. They depend on the step and the sequence alone."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,12 +13,12 @@ from mdlm.core import rng
 class Draw:
     seed: int
     step: int
-    picks: range  # which rows of the global batch
+    picks: range  # the micro-batch's indices in the global batch
     batch_size: int
     run_step: int | None = field(default=None, kw_only=True)  # where the run stands, if not at `step`
 
     def uniform(self, purpose: str, count: int) -> np.ndarray:
-        """(rows, count) numbers in [0, 1). A row's are the same whichever rows are drawn with it."""
+        """Return (batch, count) numbers in [0, 1). A sequence gets the same ones in any micro-batch."""
         return np.stack(
             [rng.generator(self.seed, purpose, self.step, row).random(count) for row in self.picks]
         )
@@ -27,7 +27,7 @@ class Draw:
 class TimeSampling(ABC):
     @abstractmethod
     def times(self, draw: Draw, blocks: int) -> np.ndarray:
-        """(rows, blocks) times, each uniform on (0, 1]."""
+        """Return (batch, blocks) times, each uniform on (0, 1]."""
 
 
 class Independent(TimeSampling):
@@ -38,7 +38,7 @@ class Independent(TimeSampling):
 class Stratified(TimeSampling):
     """Each block of the global batch takes its own stratum of (0, 1].
 
-    Strata are dealt out with a golden-ratio stride, so that any run of rows (a rank's share, a micro-batch,
+    Strata are dealt out with a golden-ratio stride, so that any run of sequences (a rank's, a micro-batch,
     one source) gets light and heavy masking alike.
     """
 

@@ -1,6 +1,6 @@
-"""How a model splits up p(row): the part of an objective that sampling and evaluation need to know.
+"""How a model splits up p(sequence): the part of an objective that sampling and evaluation need to know.
 
-A factorization lays masked rows out for the network. Training and validation share it, and differ only in
+A factorization lays masked sequences out for the network. Training and validation share it, and differ only in
 which positions they mask and how they weight them. It is stored with the model.
 """
 
@@ -17,7 +17,7 @@ from mdlm.rows import Rows
 
 @dataclass(frozen=True)
 class ModelInputs:
-    """The network's input. The prediction for token i of a row is read at position i."""
+    """The network's input. The prediction for token i of a sequence is read at position i."""
 
     tokens: np.ndarray
     positions: np.ndarray | None = None
@@ -25,7 +25,7 @@ class ModelInputs:
     until: np.ndarray | None = None
 
     def attended(self) -> float:
-        """Keys that a query sees, on average."""
+        """Return the mean number of keys that a query sees."""
         if self.turn is None or self.until is None:
             return self.tokens.shape[1]
         pairs = sum(
@@ -38,13 +38,13 @@ class ModelInputs:
 class Factorization(ABC):
     @abstractmethod
     def block_length(self, length: int) -> int:
-        """How many neighbouring tokens of a row are denoised together, and so share a noise level."""
+        """Return how many neighbouring tokens are denoised together, and so share a masking rate."""
 
     @abstractmethod
     def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> ModelInputs: ...
 
     def batch(self, rows: Rows, masked: np.ndarray, weights: np.ndarray, mask_id: int) -> Batch:
-        layout = self.layout(rows, masked, mask_id)
+        inputs = self.layout(rows, masked, mask_id)
         row, column = np.nonzero(masked)
         padding = padding_for(len(row), masked.size)
         eos_padding = np.zeros_like(masked) if rows.eos_padding is None else rows.eos_padding & rows.loss_mask
@@ -53,16 +53,16 @@ class Factorization(ABC):
             return torch.from_numpy(np.pad(values, (0, padding)))
 
         visibility = None
-        if layout.turn is not None and layout.until is not None:
-            visibility = Visibility(torch.tensor(layout.turn).int(), torch.tensor(layout.until).int())
+        if inputs.turn is not None and inputs.until is not None:
+            visibility = Visibility(torch.tensor(inputs.turn).int(), torch.tensor(inputs.until).int())
         return Batch(
-            tokens=torch.from_numpy(layout.tokens),
-            positions=None if layout.positions is None else torch.from_numpy(layout.positions),
+            tokens=torch.from_numpy(inputs.tokens),
+            positions=None if inputs.positions is None else torch.from_numpy(inputs.positions),
             visibility=visibility,
-            scored=padded(row * layout.tokens.shape[1] + column),
+            scored=padded(row * inputs.tokens.shape[1] + column),
             targets=padded(rows.tokens[masked]),
             weights=padded(weights[masked].astype(np.float32)),
-            attended=layout.attended(),
+            attended=inputs.attended(),
             is_eos_padding=padded(eos_padding[masked]),
             counts=torch.tensor(
                 [np.count_nonzero(rows.loss_mask), np.count_nonzero(eos_padding)], dtype=torch.float32
@@ -75,7 +75,7 @@ class Factorization(ABC):
 
 @dataclass(frozen=True)
 class WholeRow(Factorization):
-    """Masked diffusion over the whole row (MDLM, arXiv 2406.07524)."""
+    """Masked diffusion over the whole sequence (MDLM, arXiv 2406.07524)."""
 
     def block_length(self, length: int) -> int:
         return length
@@ -88,7 +88,7 @@ class WholeRow(Factorization):
 class Blocks(Factorization):
     """Each block is denoised given the clean blocks before it (BD3-LM, arXiv 2503.09573).
 
-    The input is [noisy ; clean], so that one pass scores every block. Noisy block b has turn 2b and is seen
+    The input is [noisy ; clean], so that one forward pass scores every block. Noisy block b has turn 2b and is seen
     only by itself; clean block b has turn 2b + 1 and is seen from then to the end of its segment.
     """
 
@@ -98,7 +98,8 @@ class Blocks(Factorization):
         return min(self.block_size, length)
 
     def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> ModelInputs:
-        positions, starts = np.arange(rows.length), segment_starts(rows)
+        positions = np.arange(rows.length)
+        starts = segment_starts(rows)
         noisy = 2 * np.cumsum(starts | (positions % self.block_size == 0), axis=1)
         return ModelInputs(
             tokens=np.hstack([np.where(masked, mask_id, rows.tokens), rows.tokens]),
@@ -110,8 +111,10 @@ class Blocks(Factorization):
 
 @dataclass(frozen=True)
 class NextToken(Factorization):
-    """The autoregressive chain rule. The input is shifted right behind the mask id, which serves as the
-    start token, so the first token is scored too and the figures compare with a diffusion bound's."""
+    """The autoregressive chain rule.
+
+    The input is shifted right behind the mask id, so the first token is scored too and the loss compares with an NELBO.
+    """
 
     def block_length(self, length: int) -> int:
         return 1
@@ -132,6 +135,6 @@ def segment_starts(rows: Rows) -> np.ndarray:
 
 
 def at_segment_end(rising: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """For each position, the value of `rising` at the last position of its segment."""
+    """Return for each position the value of `rising` at the last position of its segment."""
     at_ends = np.where(np.roll(starts, -1, axis=1), rising, rising.max())
     return np.minimum.accumulate(at_ends[:, ::-1], axis=1)[:, ::-1].copy()

@@ -1,15 +1,24 @@
-"""Training objectives. The loss is the weighted cross-entropy divided by the batch's maskable tokens."""
+"""Training objectives. The loss is the weighted cross-entropy divided by the tokens under the loss mask."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
+import torch
 from pydantic import Field
 
-from mdlm.batch import Bands, Batch
+from mdlm.batch import Batch, Visibility
 from mdlm.diffusion.draw import Draw, TimeSampling
-from mdlm.diffusion.factorization import Blocks, Factorization, NextToken, WholeRow
+from mdlm.diffusion.factorization import (
+    Blocks,
+    Factorization,
+    ModelInputs,
+    NextToken,
+    WholeRow,
+    at_segment_end,
+    segment_starts,
+)
 from mdlm.diffusion.schedules import Schedule
 from mdlm.diffusion.weightings import Masking, StepElbo, Weighting
 from mdlm.errors import Count, UserError
@@ -20,14 +29,8 @@ class Objective(ABC):
     factorization: Factorization
 
     @abstractmethod
-    def noise(self, rows: Rows, draw: Draw, mask_id: int) -> Batch: ...
-
-    def in_bands(self, bands: Bands) -> "Objective":
-        """This objective for a network that reads t: its batches have a `time`, in the step's band."""
-        raise UserError(
-            f"The model reads the noise level, and the objective {type(self).__name__} does not tell it. "
-            "Use objective=mdlm or objective=block, or another model."
-        )
+    def noise(self, rows: Rows, draw: Draw, mask_id: int) -> Batch:
+        """Mask clean sequences, and weight the loss of each masked token."""
 
 
 class Autoregressive(Objective):
@@ -52,13 +55,16 @@ class MaskedDiffusion(Objective):
                 "objective.complementary=true masks at rates that weighting=t_step does not visit, "
                 "so the loss would not be that bound. Drop one of the two."
             )
-        self.schedule, self.time_sampling, self.weighting = schedule, time_sampling, weighting
-        self.complementary, self.min_rate = complementary, min_rate
+        self.schedule = schedule
+        self.time_sampling = time_sampling
+        self.weighting = weighting
+        self.complementary = complementary
+        self.min_rate = min_rate
         self.factorization = WholeRow() if block_size is None else Blocks(block_size)
 
     def noise(self, rows: Rows, draw: Draw, mask_id: int) -> Batch:
         block = self.factorization.block_length(rows.length)
-        if block == 1:  # one token has only one masking worth scoring, so the bound is exact
+        if block == 1:  # one token has only one masking worth scoring, so the NELBO is exact
             return self.factorization.batch(rows, rows.loss_mask, np.ones(rows.tokens.shape), mask_id)
         t = self.weighting.snap(self.time_sampling.times(draw, -(-rows.length // block)))
         # Without a floor the weight 1/m has infinite variance. The same floored rate masks and weights,
@@ -67,51 +73,47 @@ class MaskedDiffusion(Objective):
         t, rate = (np.repeat(level, block, axis=1)[:, : rows.length] for level in (t, rate))
         masked = rows.loss_mask & (draw.uniform("mask", rows.length) < rate)
         if self.complementary:
-            rows, masked = Rows.join([rows, rows]), np.vstack([masked, rows.loss_mask & ~masked])
-            t, rate = np.vstack([t, t]), np.vstack([rate, 1 - rate])
+            masked = np.vstack([masked, rows.loss_mask & ~masked])
+            rows = Rows.join([rows, rows])
+            t = np.vstack([t, t])
+            rate = np.vstack([rate, 1 - rate])
         weights = self.weighting.weights(Masking(self.schedule, t, rate, masked, rows.segments))
         return self.factorization.batch(rows, masked, weights, mask_id)
 
-    def in_bands(self, bands: Bands) -> Objective:
-        if type(self).noise is not MaskedDiffusion.noise:
-            return super().in_bands(bands)
-        if self.complementary:
-            raise UserError(
-                "objective.complementary=true masks at rates outside a step's noise band. "
-                "Drop it, or use a model that does not read the noise level."
-            )
-        return _InBands(self, bands)
 
+class Annealed(MaskedDiffusion):
+    """Masked diffusion for autoregressive weights, with an attention mask that opens up over the first steps.
 
-class _InBands(Objective):
-    """A step's loss is the mean over one band's rates, so the bands' mean is the bound.
-
-    The network takes one t for a row, so the blocks of a row share it.
+    A token sees its own stretch of the sequence and all before it. Stretches are one token long at step 1, and grow
+    geometrically until attention is bidirectional after `anneal_steps`. Validation and sampling never see them.
+    DiffuLLaMA (arXiv 2410.17891) opens entries at random instead, which takes a dense mask for each sequence.
     """
 
-    def __init__(self, whole: MaskedDiffusion, bands: Bands) -> None:
-        self.whole, self.bands, self.factorization = whole, bands, whole.factorization
+    def __init__(
+        self,
+        schedule: Schedule,
+        time_sampling: TimeSampling,
+        weighting: Weighting,
+        anneal_steps: Count,
+        complementary: bool = False,
+        min_rate: Annotated[float, Field(gt=0, lt=0.5)] = 1e-3,
+    ) -> None:
+        super().__init__(schedule, time_sampling, weighting, complementary=complementary, min_rate=min_rate)
+        self.anneal_steps = anneal_steps
 
     def noise(self, rows: Rows, draw: Draw, mask_id: int) -> Batch:
-        whole, (low, high) = self.whole, self.bands.rates(self.bands.at(draw.step))
-        schedule = _Squeezed(whole.schedule, low, high)
-        t = np.repeat(whole.weighting.snap(whole.time_sampling.times(draw, 1)), rows.length, axis=1)
-        rate = np.clip(schedule.rate(t), max(low, whole.min_rate), high)
-        masked = rows.loss_mask & (draw.uniform("mask", rows.length) < rate)
-        weights = whole.weighting.weights(Masking(schedule, t, rate, masked, rows.segments))
-        return replace(self.factorization.batch(rows, masked, weights, mask_id), time=rate[:, 0])
-
-
-@dataclass
-class _Squeezed(Schedule):
-    """A schedule's shape, from `low` to `high` instead of from 0 to 1."""
-
-    shape: Schedule
-    low: float
-    high: float
-
-    def rate(self, t: np.ndarray) -> np.ndarray:
-        return self.low + (self.high - self.low) * self.shape.rate(t)
-
-    def slope(self, t: np.ndarray) -> np.ndarray:
-        return (self.high - self.low) * self.shape.slope(t)
+        batch = super().noise(rows, draw, mask_id)
+        step = draw.run_step or draw.step
+        if step > self.anneal_steps:
+            return batch
+        stretch = round(rows.length ** ((step - 1) / self.anneal_steps))
+        offsets = (stretch * draw.uniform("stretch", 1)).astype(int)  # so that no position is always an edge
+        starts = segment_starts(rows)
+        turn = np.cumsum(starts | ((np.arange(rows.length) + offsets) % stretch == 0), axis=1)
+        until = at_segment_end(turn, starts)
+        copies = len(batch.tokens) // len(rows)
+        return replace(
+            batch,
+            visibility=Visibility(*(torch.tensor(each).int().tile(copies, 1) for each in (turn, until))),
+            attended=ModelInputs(rows.tokens, turn=turn, until=until).attended(),
+        )

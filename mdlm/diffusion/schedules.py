@@ -1,9 +1,11 @@
-"""Masking schedules. All that run from 0 to 1 estimate the same bound, and differ only in variance."""
+"""Masking schedules. All that run from 0 to 1 estimate the same NELBO, and differ only in variance."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from mdlm.errors import Fraction, Positive, UserError
 
@@ -11,11 +13,11 @@ from mdlm.errors import Fraction, Positive, UserError
 class Schedule(ABC):
     @abstractmethod
     def rate(self, t: np.ndarray) -> np.ndarray:
-        """m(t): the probability that a token is masked, rising over t in [0, 1]."""
+        """Return m(t), the probability that a token is masked, rising over t in [0, 1]."""
 
     @abstractmethod
     def slope(self, t: np.ndarray) -> np.ndarray:
-        """m'(t)."""
+        """Return m'(t)."""
 
 
 @dataclass
@@ -71,7 +73,7 @@ class Geometric(Schedule):
 
 @dataclass
 class Clipped(Schedule):
-    """Only rates from `low` to `high` (BD3-LM, arXiv 2503.09573). Its training loss is not a bound."""
+    """Masks only at rates from `low` to `high` (BD3-LM, arXiv 2503.09573). The loss is not an NELBO."""
 
     low: Fraction
     high: Fraction
@@ -84,6 +86,22 @@ class Clipped(Schedule):
 
     def slope(self, t: np.ndarray) -> np.ndarray:
         return np.full_like(t, self.high - self.low)
+
+
+class Fixed(Schedule):
+    """Masks at one rate, as BERT does. The loss is the cross-entropy at that rate, and not an NELBO.
+
+    m jumps from 0 to `rate` at t = 0. The slope is that rise spread over all t, so the ELBO's weight is 1/rate.
+    """
+
+    def __init__(self, rate: Annotated[float, Field(gt=0, le=1)]) -> None:
+        self.level = rate
+
+    def rate(self, t: np.ndarray) -> np.ndarray:
+        return np.where(t > 0, self.level, 0.0)
+
+    def slope(self, t: np.ndarray) -> np.ndarray:
+        return np.full_like(t, self.level)
 
 
 def _check_rising(low: float, high: float) -> None:

@@ -1,4 +1,4 @@
-"""Changes to how any objective noises its training rows. Validation never passes through them."""
+"""Changes to how any objective noises its training sequences. Validation never passes through them."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -27,7 +27,8 @@ class Tweak:
 
 class Tweaked(Objective):
     def __init__(self, objective: Objective, tweaks: Iterable[Tweak]) -> None:
-        self.objective, self.factorization = objective, objective.factorization
+        self.objective = objective
+        self.factorization = objective.factorization
         self.tweaks = sorted(tweaks, key=lambda tweak: tweak.stage)
 
     def noise(self, rows: Rows, draw: Draw, mask_id: int) -> Batch:
@@ -52,7 +53,7 @@ class RepeatNoise(Tweak):
 
 @dataclass
 class Truncate(Tweak):
-    """Now and then, all rows of a step end at one uniform length (LLaDA, arXiv 2502.09992).
+    """Now and then, all sequences of a step end at one uniform length (LLaDA, arXiv 2502.09992).
 
     The rest becomes padding, so that the step keeps its shape and is not compiled again.
     """
@@ -70,7 +71,7 @@ class Truncate(Tweak):
 
 
 class MaskFirst(Tweak):
-    """At the rate p, the first floor(p n) of a block's n maskable tokens are masked, and no others."""
+    """At the rate p, the first floor(p n) of a block's n trained tokens are masked, and no others."""
 
     stage = 1
 
@@ -81,9 +82,9 @@ class MaskFirst(Tweak):
                 "tweaks=mask_first needs an objective that masks. Drop it, or use objective=mdlm."
             )
         blocks = np.split(rows.loss_mask, range(block, rows.length, block), axis=1)
-        shares = np.hstack([each.cumsum(1) / each.sum(1, keepdims=True).clip(min=1) for each in blocks])
+        fractions = np.hstack([each.cumsum(1) / each.sum(1, keepdims=True).clip(min=1) for each in blocks])
         # Just below, since a token is masked when its number is less than the rate.
-        return rows, _SetMasks(**vars(draw) | {"numbers": np.nextafter(shares, 0)})
+        return rows, _SetMasks(**vars(draw) | {"numbers": np.nextafter(fractions, 0)})
 
 
 @dataclass(frozen=True)
@@ -105,13 +106,13 @@ class SkipEnd(Tweak):
             raise UserError(
                 "tweaks=skip_end needs the end-of-text id, and no tokenizer gives one. Set tweaks.skip_end.end_id."
             )
-        copies = (len(batch.masked) // len(rows), 1)  # complementary masks double the rows
+        copies = (len(batch.masked) // len(rows), 1)  # complementary masks double the batch
         counted = np.tile(rows.tokens != end_id, copies)
         kept = torch.from_numpy(np.flatnonzero(counted[batch.masked]))
         loss_mask = batch.loss_mask & counted
-        eos_padding = (
-            0 if rows.eos_padding is None else np.count_nonzero(np.tile(rows.eos_padding, copies) & loss_mask)
-        )
+        eos_padding = 0
+        if rows.eos_padding is not None:
+            eos_padding = (np.tile(rows.eos_padding, copies) & loss_mask).sum()
 
         def without_ends(listed: torch.Tensor) -> torch.Tensor:
             return torch.cat([listed[kept], listed.new_zeros(len(listed) - len(kept))])

@@ -1,4 +1,4 @@
-"""What a masked token's cross-entropy counts for. Unlike the schedule, this changes what is optimised."""
+"""Weights for each masked token's cross-entropy. Unlike the schedule, they change what is optimised."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from mdlm.errors import Count
 
 @dataclass(frozen=True)
 class Masking:
-    """How rows were masked. Every array is (rows, length)."""
+    """How a batch was masked. Every array is (batch, length)."""
 
     schedule: Schedule
     t: np.ndarray
@@ -24,16 +24,16 @@ class Masking:
 
 class Weighting(ABC):
     def snap(self, t: np.ndarray) -> np.ndarray:
-        """The times to mask at, given uniform ones."""
+        """Return the times to mask at, given uniform ones."""
         return t
 
     @abstractmethod
     def weights(self, masking: Masking) -> np.ndarray:
-        """(rows, length); read only at masked positions."""
+        """Return (batch, length) weights, which are read only at the masked positions."""
 
 
 class Elbo(Weighting):
-    """m'/m over the range of m, so that a clipped schedule averages over its rates as a full one does."""
+    """Weights by m'/m over the range of m, so that a clipped schedule averages over its rates as a full one does."""
 
     def weights(self, masking: Masking) -> np.ndarray:
         low, high = masking.schedule.rate(np.array([0.0, 1.0]))
@@ -42,7 +42,7 @@ class Elbo(Weighting):
 
 @dataclass
 class StepElbo(Weighting):
-    """The bound for a sampler that takes `steps` steps (MD4, arXiv 2406.04329)."""
+    """The NELBO of a sampler that takes `steps` steps (MD4, arXiv 2406.04329)."""
 
     steps: Count
 
@@ -50,11 +50,10 @@ class StepElbo(Weighting):
         return np.ceil(t * self.steps) / self.steps
 
     def weights(self, masking: Masking) -> np.ndarray:
-        rate, t = masking.schedule.rate, masking.t
+        rate = masking.schedule.rate
         low, high = rate(np.array([0.0, 1.0]))
-        return (
-            self.steps * (rate(t) - rate(np.maximum(t - 1 / self.steps, 0))) / (masking.rate * (high - low))
-        )
+        rise = rate(masking.t) - rate(np.maximum(masking.t - 1 / self.steps, 0))
+        return self.steps * rise / (masking.rate * (high - low))
 
 
 class Unweighted(Weighting):
@@ -69,13 +68,14 @@ class Cart(Weighting):
     p: Annotated[float, Field(gt=0, le=1)]
 
     def weights(self, masking: Masking) -> np.ndarray:
-        visible, segments = ~masking.masked, masking.segments
+        visible = ~masking.masked
+        segments = masking.segments
         weights = np.zeros(visible.shape)
         for distance in range(1, visible.shape[1]):
-            share = self.p / 2 * (1 - self.p) ** (distance - 1)
-            if share < 1e-9:
+            weight = self.p / 2 * (1 - self.p) ** (distance - 1)
+            if weight < 1e-9:
                 break
             together = True if segments is None else segments[:, distance:] == segments[:, :-distance]
-            weights[:, distance:] += share * (visible[:, :-distance] & together)
-            weights[:, :-distance] += share * (visible[:, distance:] & together)
+            weights[:, distance:] += weight * (visible[:, :-distance] & together)
+            weights[:, :-distance] += weight * (visible[:, distance:] & together)
         return weights

@@ -1,4 +1,4 @@
-"""The yardstick of a run: the same rows and masks whatever the training knobs, the seed and the layout."""
+"""A run's validation NELBO, on the same sequences and masks whatever the training settings, seed and layout."""
 
 import dataclasses
 
@@ -21,19 +21,21 @@ class Validation:
         batch_size: int,
         world: DistContext,
     ) -> None:
-        """Takes rows evenly spread over `source`, up to `tokens` in all."""
-        self.estimator, self.batch_size, self.world = estimator, batch_size, world
+        """Take sequences evenly spread over `source`, up to `tokens` in all."""
+        self.estimator = estimator
+        self.batch_size = batch_size
+        self.world = world
         available = source.count(seq_len)
         count = min(available, max(1, tokens // seq_len))
-        # Every rank runs the same number of passes, so the last ones fill up with rows that count for nothing.
-        each = -(-count // world.dims.readers)
-        slots = np.arange(world.reader * each, (world.reader + 1) * each)
+        # Every rank runs the same number of forward passes, so the last ones are padded with unscored sequences.
+        per_rank = -(-count // world.dims.readers)
+        slots = np.arange(world.reader * per_rank, (world.reader + 1) * per_rank)
         self.indices = np.minimum(slots, count - 1) * available // max(count, 1)
         rows = source.ordered(self.indices, seq_len)
         self.rows = dataclasses.replace(rows, loss_mask=rows.loss_mask & (slots < count)[:, None])
         if not any(world.gather(bool(self.rows.loss_mask.any()))):
             raise UserError(
-                f"The validation data has nothing to score in rows of trainer.seq_len={seq_len}. "
+                f"The validation data has nothing to score in sequences of trainer.seq_len={seq_len}. "
                 "Raise trainer.seq_len, or name other data with data.val_path."
             )
 

@@ -1,4 +1,4 @@
-"""The portable loss: a chunk of tokens at a time, with the gradient formed in the forward pass."""
+"""The reference loss kernels. They take a chunk of tokens at a time, and form the gradient in the forward pass."""
 
 import math
 from typing import Any
@@ -51,7 +51,7 @@ class ChunkedCrossEntropy:
 
 
 class ChunkedLoss:
-    """The same for any `Loss`, whose gradient autograd finds one chunk at a time."""
+    """Runs any `Loss`, whose gradient autograd finds one chunk at a time."""
 
     def __init__(self, loss: Loss, chunk_logits: int = 2**24) -> None:
         self.loss = loss
@@ -103,7 +103,7 @@ def _logits(hidden: Tensor, padded: Tensor, classes: int) -> Tensor:
 
 
 def _softmax_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its weighted probabilities: the logits' gradient everywhere but at the target."""
+    """Return each token's loss, and its weighted probabilities: the logits' gradient everywhere but at the target."""
     log_probs = logits.log_softmax(-1, dtype=torch.float32)
     losses = -log_probs.gather(1, targets[:, None])[:, 0]
     gradient = log_probs.exp_().mul_(weights[:, None]).to(logits.dtype)
@@ -111,7 +111,7 @@ def _softmax_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Ten
 
 
 def _softmax_loss_in_place(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The same for float32 logits in either order of memory, which it overwrites."""
+    """Do as `_softmax_loss`, but overwrite the logits, which are float32 and may be transposed."""
     logits -= logits.amax(-1, keepdim=True)
     at_target = logits.gather(1, targets[:, None])[:, 0]
     totals = logits.exp_().sum(-1)
@@ -140,7 +140,8 @@ class _WithGradient(torch.autograd.Function):
         chunk_size: int,
         run_chunk: Any,
     ) -> tuple[Tensor, Tensor]:
-        classes, padded = len(matrix), _padded(matrix, hidden)
+        classes = len(matrix)
+        padded = _padded(matrix, hidden)
         losses = torch.empty_like(weights)
         hidden_grad = torch.empty_like(hidden)
         matrix_grad = torch.zeros_like(padded, dtype=torch.float32)  # chunks add up in float32

@@ -11,7 +11,7 @@ INSTALL = "pip install 'cut-cross-entropy @ git+https://github.com/apple/ml-cros
 
 
 def has_exact_kernel() -> bool:
-    """Whether the installed kernel sums gradients in float32, and finishes its stores before it frees a lock.
+    """Return whether the installed kernel sums gradients in float32, and finishes its stores before it frees a lock.
 
     Release 25.1.1 does neither: its gradients are 3% off at 49,152 classes, and its threads race.
     """

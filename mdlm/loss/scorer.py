@@ -15,7 +15,7 @@ class LossKernel(Protocol):
     def __call__(
         self, hidden: Tensor, matrix: Tensor, targets: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the losses of softmax(hidden @ matrix.T), and each loss without a gradient.
+        """Return the weighted sum of the losses of the logits `hidden @ matrix.T`, and each loss, detached.
 
         `hidden` is (n, dim), and the products run in its dtype. `matrix` is (classes, dim).
         """
@@ -32,11 +32,14 @@ class Scorer(nn.Module):
     ) -> None:
         """`training_loss` replaces the cross-entropy in forward passes with gradients."""
         super().__init__()
-        self.model, self.cross_entropy, self.dtype, self.make_mask = model, cross_entropy, dtype, make_mask
+        self.model = model
+        self.cross_entropy = cross_entropy
+        self.dtype = dtype
+        self.make_mask = make_mask
         self.training_loss = training_loss or cross_entropy
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The batch's summed loss, and each scored position's weighted share of it."""
+        """Return the batch's summed loss, and the weighted loss of each scored position."""
         mask = self.make_mask(batch.visibility) if batch.visibility else None
         with autocast(batch.tokens.device, self.dtype):
             hidden = self.model.hidden_at(
@@ -45,14 +48,13 @@ class Scorer(nn.Module):
         return self.loss(hidden, batch)
 
     def token_losses(self, batch: Batch) -> Tensor:
-        """The latter alone, for a batch on the host."""
+        """Return the weighted per-token losses of a CPU batch."""
         return self(batch.to(self.model.head().device))[1]
 
     def loss(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """From the hidden states of the scored positions."""
-        classes = (
-            batch.targets - (batch.targets > self.model.vocabulary.mask_id).long()
-        )  # past the mask's row
+        """Return what `forward` does, from the hidden states of the scored positions."""
+        # The output matrix has no row for the mask, so the ids after it are one lower.
+        classes = batch.targets - (batch.targets > self.model.vocabulary.mask_id).long()
         matrix = self.model.output_matrix()
         kernel = self.training_loss if torch.is_grad_enabled() else self.cross_entropy
         total, losses = kernel(hidden.to(self.dtype), matrix, classes, batch.weights)

@@ -1,4 +1,4 @@
-"""What the trainer, the loss and the samplers need from a network."""
+"""What the trainer, the loss and the samplers need from a network. Shapes: B batch, L length, D width."""
 
 import enum
 import functools
@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mdlm.batch import Bands
 from mdlm.core import rng
+from mdlm.diffusion import Factorization, Objective
+from mdlm.diffusion.mask_count import MaskCountSampler
 from mdlm.errors import UserError
 from mdlm.models.attention import Cache, Mask
 from mdlm.vocabulary import Vocabulary
@@ -24,7 +25,7 @@ class Role(enum.Enum):
     HIDDEN = "hidden"  # a matrix between two hidden states
     EMBEDDING = "embedding"  # a matrix with a row for each token: the embedding or the head
     VECTOR = "vector"  # a gain, a bias or a scalar
-    CONDITIONING = "conditioning"  # a matrix that runs once a row, on its noise level
+    CONDITIONING = "conditioning"  # a matrix that runs once a sequence, on its masking rate
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class ParameterSpec:
     given: Callable[[], Tensor] | None = None  # makes the first rows, or all; any others are drawn
 
     def initial(self, seed: int, name: str, rows: range) -> Tensor:
-        """Some rows of the initial value. They depend on the seed and the name, not on who holds the rest."""
+        """Return some rows of the initial value. They depend on the seed and the name, and not on the sharding."""
         if self.given is None:
             return self._drawn(seed, name, rows)
         given = self.given()[rows.start : rows.stop]
@@ -54,79 +55,103 @@ class ParameterSpec:
         return torch.from_numpy(normal).mul_(self.std).add_(self.mean)
 
 
-class Projection(nn.Linear):
-    """Several linear maps of one input, fused into one product. Muon still treats them one by one."""
-
-    def __init__(
-        self, inputs: int, parts: Sequence[int], init_scale: float = 1.0, bias: bool = False
-    ) -> None:
-        super().__init__(inputs, sum(parts), bias)
-        self.parts = tuple(parts)
-        self.init_scale = init_scale
-
-
 class Denoiser(nn.Module, ABC):
-    """Noised rows to hidden states. It owns the output matrix, but the loss applies it."""
+    """Maps noised sequences to hidden states. It owns the output matrix, but the loss applies it.
+
+    A subclass has `layers` and `head`, and defines either `embed`, `blocks` and `finish`, or `forward` itself.
+    """
 
     layers: nn.ModuleList  # the units that are sharded, compiled and recomputed
-    reads_neighbours = False  # also outside attention, so that it can run only whole rows in their own order
+    # These methods are only declared here, since a definition would hide a subclass's module of the same name.
+    # (tokens, positions) to the residual stream, (B, L, D)
+    embed: Callable[[Tensor, Tensor], Tensor]
+    # (stream, positions, mask, caches, indices) to the stream after the layers with those indices
+    blocks: Callable[[Tensor, Tensor, Mask, Sequence[Cache] | None, range], Tensor]
+    # the stream at any positions, (..., D), to what the head reads
+    finish: Callable[[Tensor], Tensor]
+
     embedding_std = 0.02  # at the start, of the embedding and the head
     init_scale = 1.0  # a hidden matrix starts with a standard deviation of this over the root of its inputs
-    # Set by a network that reads t. Its `forward` is then also given `time`: (rows,) masking rates in NumPy.
-    bands: Bands | None = None
-    specs_are_complete = (
-        False  # True spares a user's class from being built whole, for its constructor's values
-    )
+    specs_are_complete = False  # True spares a user's class from being built whole for its initial values
     is_initialised = False
+    # If True, `forward` also takes `time`, (B,) masking rates in NumPy. In training and validation they come from
+    # what `adapt_objective` and `mask_count_sampler` return.
+    reads_time = False
+    load_warning: str | None = None  # what to tell whoever opens these weights
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
         self.vocabulary = vocabulary
 
-    @abstractmethod
     def forward(
         self,
-        tokens: Tensor,  # (rows, length)
-        positions: Tensor | None = None,  # (rows or 1, length)
+        tokens: Tensor,  # (B, L)
+        positions: Tensor | None = None,  # (B or 1, L)
         mask: Mask = None,
         caches: Sequence[Cache] | None = None,  # one for each layer
-    ) -> Tensor:  # (rows, length, dim)
-        ...
+    ) -> Tensor:  # (B, L, D)
+        return self.finish(self._residual_stream(tokens, positions_of(tokens, positions), mask, caches))
 
     def hidden_at(
         self, scored: Tensor, tokens: Tensor, positions: Tensor | None, mask: Mask, **conditioning: np.ndarray
     ) -> Tensor:
-        """Return the hidden states, (n, dim), of n flat positions. An override may skip work at the others."""
-        return self(tokens, positions, mask, **conditioning).flatten(0, 1).index_select(0, scored)
+        """Return the hidden states, (n, D), of n flat positions. Where it can, it runs `finish` on those alone."""
+        if type(self).forward is not Denoiser.forward or self._forward_hooks or self._forward_pre_hooks:
+            return self(tokens, positions, mask, **conditioning).flatten(0, 1).index_select(0, scored)
+        x = self._residual_stream(tokens, positions_of(tokens, positions), mask, None)
+        x = x.flatten(0, 1).index_select(0, scored)
+        return self.finish(x)
+
+    def _residual_stream(
+        self, tokens: Tensor, positions: Tensor, mask: Mask, caches: Sequence[Cache] | None
+    ) -> Tensor:
+        return self.blocks(self.embed(tokens, positions), positions, mask, caches, range(len(self.layers)))
 
     @abstractmethod
     def head(self) -> Tensor:
-        """The parameter whose row i scores token i. To tie it, return the embedding's weight."""
-
-    @property
-    def cacheable(self) -> bool:
-        """Whether it can run a part of a row, with the keys and values of the rest from an earlier pass."""
-        return not (self.reads_neighbours or self.bands)  # t changes the keys of clean tokens too
-
-    def check_length(self, length: int) -> None:
-        """Refuse rows of this length, if the network cannot run them."""
+        """Return the parameter whose row i scores token i. To tie it, return the embedding's weight."""
 
     def output_matrix(self) -> Tensor:
-        """(classes, dim): the head without the mask's row."""
+        """Return the head without the mask's row, (classes, D)."""
         size, mask_id = self.vocabulary.size, self.vocabulary.mask_id
         if mask_id >= size - 1:
             return self.head()[: self.vocabulary.outputs]
         return torch.cat([self.head()[:mask_id], self.head()[mask_id + 1 : size]])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """(..., dim) to (..., vocabulary size) in float32. A mask id among the tokens gets -inf."""
+        """Return float32 logits, (..., vocabulary size). A mask id among the tokens gets -inf."""
         logits = nn.functional.linear(hidden, self.head()[: self.vocabulary.size]).float()
         if self.vocabulary.mask_is_token:
             logits[..., self.vocabulary.mask_id] = -math.inf
         return logits
 
+    @property
+    def cacheable(self) -> bool:
+        """Whether it can run a part of a sequence, with the keys and values of the rest from a cache."""
+        return not self.reads_time  # t changes the keys of clean tokens too
+
+    def check_length(self, length: int) -> None:
+        """Refuse a sequence length that the network cannot run."""
+
+    def check_factorization(self, factorization: Factorization) -> None:
+        """Refuse a factorization under which the network would be wrong."""
+
+    def adapt_objective(self, objective: Objective) -> Objective:
+        """Return the training objective as this network needs it, or refuse it."""
+        self.check_factorization(objective.factorization)
+        return objective
+
+    def mask_count_sampler(self, factorization: Factorization, draws: int, seed: int) -> MaskCountSampler:
+        """Return what masks sequences for an estimate of this network's NELBO."""
+        return MaskCountSampler(factorization, draws, seed)
+
     def specs(self) -> dict[str, ParameterSpec]:
-        """The role and initial value of every parameter. Override it for kinds that are not known here."""
+        """Return the role and initial value of every parameter. Override it for kinds that are not known here."""
+        has_parts = all(hasattr(self, name) for name in ("embed", "blocks", "finish"))
+        if type(self).forward is Denoiser.forward and not has_parts:
+            raise UserError(
+                f"model: {type(self).__name__} lacks forward. Define it, or embed, blocks and finish."
+            )
         if buffers := [name for name, _ in self.named_buffers()]:
             raise UserError(
                 f"model: the buffer {buffers[0]} would be lost in sharding. Compute it in forward."
@@ -137,7 +162,8 @@ class Denoiser(nn.Module, ABC):
 
     def _spec(self, name: str, parameter: Tensor) -> ParameterSpec:
         owner, _, leaf = name.rpartition(".")
-        module, shape = self.get_submodule(owner), tuple(parameter.shape)
+        module = self.get_submodule(owner)
+        shape = tuple(parameter.shape)
         if isinstance(module, nn.Embedding) or parameter is self.head():
             return ParameterSpec(Role.EMBEDDING, shape, std=self.embedding_std)
         if isinstance(module, nn.Linear) and leaf == "weight":
@@ -149,18 +175,6 @@ class Denoiser(nn.Module, ABC):
             raise UserError(f"model: the scalar parameter {name} cannot be sharded. Give it the shape (1,).")
         raise UserError(f"model: the parameter {name} has no role. Override specs() to give it one.")
 
-    def flops_per_token(self, attended: float) -> float:
-        """Forward and backward through the layers, for a token that sees `attended` keys (PaLM, appendix B)."""
-        return 6 * self._hidden_weights + 12 * len(self.layers) * self.head().shape[1] * attended
-
-    def head_flops(self) -> int:
-        """Forward and backward through the head, for a scored token."""
-        return 6 * self.vocabulary.outputs * self.head().shape[1]
-
-    @functools.cached_property
-    def _hidden_weights(self) -> int:
-        return sum(math.prod(spec.shape) for spec in self.specs().values() if spec.role is Role.HIDDEN)
-
     def initialise(self, seed: int) -> None:
         """Give a whole, unsharded model its initial weights, unless its constructor has. Training calls an override."""
         if self.is_initialised:
@@ -168,3 +182,20 @@ class Denoiser(nn.Module, ABC):
         with torch.no_grad():
             for name, spec in self.specs().items():
                 self.get_parameter(name).copy_(spec.initial(seed, name, range(spec.shape[0])))
+
+    def flops_per_token(self, attended: float) -> float:
+        """Return the layers' forward and backward FLOPs for a token that sees `attended` keys (PaLM, appendix B)."""
+        return 6 * self._hidden_weights + 12 * len(self.layers) * self.head().shape[1] * attended
+
+    def head_flops(self) -> int:
+        """Return the head's forward and backward FLOPs for a scored token."""
+        return 6 * self.vocabulary.outputs * self.head().shape[1]
+
+    @functools.cached_property
+    def _hidden_weights(self) -> int:
+        return sum(math.prod(spec.shape) for spec in self.specs().values() if spec.role is Role.HIDDEN)
+
+
+def positions_of(tokens: Tensor, positions: Tensor | None) -> Tensor:
+    """Return `positions`, which by default count from 0."""
+    return torch.arange(tokens.shape[1], device=tokens.device)[None] if positions is None else positions

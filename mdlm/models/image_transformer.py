@@ -1,4 +1,4 @@
-"""The transformer, told where each pixel lies and which class it belongs to."""
+"""A transformer for class-conditional images, with optional 2-D positions."""
 
 import inspect
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from mdlm.vocabulary import Vocabulary
 
 
 def _with_transformers_options(init: Callable[..., None]) -> Callable[..., None]:
-    """Spells `**options` out in the signature, which is what config keys are checked against."""
+    """Spell `**options` out in the signature, which is what config keys are checked against."""
     *own, _ = inspect.signature(init).parameters.values()
     inherited = inspect.signature(Transformer).parameters.values()
     names = {each.name for each in own}
@@ -34,7 +34,7 @@ class ImageTransformer(Transformer):
         *,
         tied_head: bool = False,
         rope_axes: Literal[1, 2] = 1,
-        learned_positions: bool = False,  # the table is as long as an image's row
+        learned_positions: bool = False,  # the table is as long as an image's sequence
         **options: Any,
     ) -> None:
         if (image := vocabulary.image) is None:
@@ -50,15 +50,16 @@ class ImageTransformer(Transformer):
                 f"model.rope_axes=2 needs heads of a size that 4 divides, not {self.head_dim}. "
                 f"Make model.dim a multiple of {4 * self.heads}, or set model.head_dim."
             )
-        self.image, self.rope_axes = image, rope_axes
+        self.image = image
+        self.rope_axes = rope_axes
         self.label_embedding = nn.Embedding(1 + image.classes, options["dim"])  # the null label first
 
     @property
     def cacheable(self) -> bool:
-        return False  # a part of a row lacks the label
+        return False  # a part of a sequence lacks the label
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        # The label is a row's largest id, wherever an objective's layout has put it.
+        # The label is a sequence's largest id, wherever an objective's layout has put it.
         labels = (tokens.amax(dim=1, keepdim=True) - self.vocabulary.mask_id).clamp_min(0)
         return super().embed(tokens, positions) + self.label_embedding(labels)
 

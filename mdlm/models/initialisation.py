@@ -38,10 +38,10 @@ def check_memory(model: Denoiser, memory: float) -> None:
 def constructed_weights(build: Callable[[], Denoiser], seed: int) -> dict[str, Tensor]:
     """Return the whole initial value of each parameter of the model that `build` constructs."""
     layers: list[nn.Module] = []
-    with torch.device("meta"), _instead_of_torchs_default(layers.append):
-        outline = build()
-    specs = outline.specs()
-    names = {module: name for name, module in outline.named_modules()}
+    with torch.device("meta"), _replacing_default_init(layers.append):
+        meta_model = build()
+    specs = meta_model.specs()
+    names = {module: name for name, module in meta_model.named_modules()}
     in_order = iter(layers)
     from_specs = set()
 
@@ -60,10 +60,10 @@ def constructed_weights(build: Callable[[], Denoiser], seed: int) -> dict[str, T
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        with _EmptyIsNaN(), _instead_of_torchs_default(fill):
+        with _EmptyIsNaN(), _replacing_default_init(fill):
             model = build()
         for name, parameter in model.named_parameters():
-            if name not in from_specs and _is_declared(outline, name, specs[name]):
+            if name not in from_specs and _is_declared(meta_model, name, specs[name]):
                 parameter.data.copy_(initial(name))
             elif parameter.isnan().any():
                 parameter.data.copy_(parameter.where(~parameter.isnan(), initial(name)))
@@ -74,7 +74,7 @@ def constructed_weights(build: Callable[[], Denoiser], seed: int) -> dict[str, T
 
 
 def _is_declared(model: Denoiser, name: str, spec: ParameterSpec) -> bool:
-    """Whether an override of `specs` gives this parameter a value, and not only a role."""
+    """Return whether an override of `specs` gives this parameter a value, and not only a role."""
     try:
         default = Denoiser._spec(model, name, model.get_parameter(name))
     except UserError:
@@ -84,8 +84,8 @@ def _is_declared(model: Denoiser, name: str, spec: ParameterSpec) -> bool:
 
 
 @contextmanager
-def _instead_of_torchs_default(initialise: Callable[[nn.Module], None]) -> Iterator[None]:
-    """Each linear or embedding layer that is constructed calls `initialise` where it would reset its parameters."""
+def _replacing_default_init(initialise: Callable[[nn.Module], None]) -> Iterator[None]:
+    """Make each new linear or embedding layer call `initialise` in place of its `reset_parameters`."""
     seen: dict[nn.Module, None] = {}
 
     def intercept(layer: Any, name: str, parameter: Tensor) -> None:

@@ -3,9 +3,8 @@
 from mdlm.optim.adamw import AdamW
 from mdlm.optim.average import WeightAverage
 from mdlm.optim.groups import WholeMatrices, parameter_groups
-from mdlm.optim.lr_schedules import WSD, Constant, Cosine, Linear, LRSchedule
-from mdlm.optim.muon import MuonAdamW
-from mdlm.optim.normuon import NorMuonAdamW
+from mdlm.optim.lr_schedules import WSD, Constant, Cosine, Linear, LRSchedule, TorchDiffSchedule
+from mdlm.optim.muon import MuonAdamW, NorMuonAdamW
 
 __all__ = [
     "WSD",
@@ -16,6 +15,7 @@ __all__ = [
     "Linear",
     "MuonAdamW",
     "NorMuonAdamW",
+    "TorchDiffSchedule",
     "WeightAverage",
     "WholeMatrices",
     "parameter_groups",

@@ -10,18 +10,19 @@ from torch import Tensor
 class WeightAverage:
     def __init__(self, weights: Mapping[str, Tensor], decay: float) -> None:
         """`weights` are the plain values that this rank holds."""
-        self.weights, self.decay = weights, decay
+        self.weights = weights
+        self.decay = decay
         self.averages = {name: weight.detach().clone() for name, weight in weights.items()}
 
     @torch.no_grad()
     def update(self, step: int) -> None:
         # Corrected as Adam's moments are, so that the initial weights have no share in the average.
-        share = (1 - self.decay) / (1 - self.decay**step)
-        torch._foreach_lerp_(list(self.averages.values()), list(self.weights.values()), share)
+        fraction = (1 - self.decay) / (1 - self.decay**step)
+        torch._foreach_lerp_(list(self.averages.values()), list(self.weights.values()), fraction)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, the model holds the average."""
+        """Put the average into the model, and the weights back afterwards."""
         self._swap()
         yield
         self._swap()
@@ -29,6 +30,6 @@ class WeightAverage:
     @torch.no_grad()
     def _swap(self) -> None:
         for name, weight in self.weights.items():
-            held = weight.clone()
+            kept = weight.clone()
             weight.copy_(self.averages[name])
-            self.averages[name].copy_(held)
+            self.averages[name].copy_(kept)

@@ -31,16 +31,16 @@ class WholeMatrices:
         self.dtype = dtype  # of matrix products
 
     def local(self, tensor: Tensor) -> Tensor:
-        """The part of a parameter, gradient or state that this process holds."""
+        """Return the shard of a parameter, gradient or state that this process holds."""
         return tensor
 
     def blocks(self, parameter: Tensor, parts: Sequence[int]) -> Sequence[Block]:
-        """What that is of each matrix that is fused into the parameter."""
+        """Return where that shard lies in each of the matrices that are fused into the parameter."""
         edges = itertools.pairwise(itertools.accumulate(parts, initial=0))
         return [Block(slice(start, stop), slice(None), slice(None)) for start, stop in edges]
 
     def total(self, tensor: Tensor) -> Tensor:
-        """The sum over the processes that share one copy of the model."""
+        """Return the sum over the processes that share one copy of the model."""
         return tensor
 
     def transform(
@@ -57,25 +57,28 @@ class WholeMatrices:
 def parameter_groups(
     model: Denoiser, matrices: WholeMatrices, weights: Mapping[str, Tensor] | None = None
 ) -> list[dict[str, Any]]:
-    """Every trained parameter, in exactly one group. Gains and biases are not decayed.
+    """Put every trained parameter into the group of its role. Gains and biases are not decayed.
 
     `weights` are those that this rank holds of `model`. All ranks have the same groups, so one may be empty.
     """
-    specs, groups = model.specs(), []
+    specs = model.specs()
     weights = dict(model.named_parameters()) if weights is None else weights
+    groups = []
     for role in Role:
         trained = [
             name for name, p in model.named_parameters() if specs[name].role is role and p.requires_grad
         ]
+        if not trained:
+            continue
         names = [name for name in trained if name in weights]
         group: dict[str, Any] = {
             "params": [weights[name] for name in names],
             "param_names": names,
             "role": role,
+            "matrices": matrices,
+            "parts": [specs[name].parts for name in names],
         }
-        group |= {"matrices": matrices, "parts": [specs[name].parts for name in names]}
         if role is Role.VECTOR:
             group["weight_decay"] = 0.0
-        if trained:
-            groups.append(group)
+        groups.append(group)
     return groups

@@ -11,51 +11,35 @@ class Place:
 
     rank: int
     size: int
-    local_rank: int
     local_size: int
     gpu: int  # index among those that this process sees
-
-    @property
-    def gpus_needed(self) -> int:
-        return self.gpu + 1
 
 
 def place(nodes: int = 1) -> Place | None:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         local_rank = int(env.get("LOCAL_RANK", 0))
-        return Place(
-            int(env["RANK"]),
-            int(env["WORLD_SIZE"]),
-            local_rank,
-            int(env.get("LOCAL_WORLD_SIZE", 1)),
-            local_rank,
-        )
+        local_size = int(env.get("LOCAL_WORLD_SIZE", 1))
+        return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), local_size, gpu=local_rank)
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))  # set by srun alone, not in the batch script around it
-    if tasks == 1 or node(nodes):
+    if tasks == 1 or node_rank(nodes) is not None:
         return None
-    local_rank, local_size = int(env["SLURM_LOCALID"]), -(-tasks // int(env.get("SLURM_STEP_NUM_NODES", 1)))
+    local_size = -(-tasks // int(env.get("SLURM_STEP_NUM_NODES", 1)))
     has_own_gpu = "," not in env.get("CUDA_VISIBLE_DEVICES", ",") and "SLURM_GPUS_PER_TASK" in env
-    return Place(int(env["SLURM_PROCID"]), tasks, local_rank, local_size, 0 if has_own_gpu else local_rank)
+    gpu = 0 if has_own_gpu else int(env["SLURM_LOCALID"])
+    return Place(int(env["SLURM_PROCID"]), tasks, local_size, gpu)
 
 
-@dataclass(frozen=True)
-class Node:
-    """One of the nodes on which srun started a single task, which then starts that node's ranks."""
-
-    index: int
-    count: int
-
-
-def node(nodes: int) -> Node | None:
+def node_rank(nodes: int) -> int | None:
+    """Return this node's index if srun started one task on each, which then starts that node's ranks."""
     tasks, hosts = (int(os.environ.get(f"SLURM_STEP_NUM_{name}", 1)) for name in ("TASKS", "NODES"))
     if "RANK" in os.environ or not 1 < tasks == hosts == nodes:
         return None
-    return Node(int(os.environ["SLURM_PROCID"]), nodes)
+    return int(os.environ["SLURM_PROCID"])
 
 
 def is_only_task() -> bool:
-    """False if torchrun or srun started this command several times over."""
+    """Return False if torchrun or srun started this command several times over."""
     return int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS", "1")) == 1
 
 
@@ -64,12 +48,12 @@ def is_first_task() -> bool:
 
 
 def meeting_point() -> tuple[str, int]:
-    """The host and port at which the ranks find each other."""
+    """Return the host and port at which the ranks find each other."""
     host = os.environ.get("MASTER_ADDR") or first_host(os.environ.get("SLURM_STEP_NODELIST", "localhost"))
     job, step = (int(os.environ.get(f"SLURM_{name}_ID", 0)) for name in ("JOB", "STEP"))
     return host, int(os.environ.get("MASTER_PORT") or 20_000 + (job * 16 + step) % 10_000)
 
 
 def first_host(host_list: str) -> str:
-    """`gpu[03-06,09],big1` starts with `gpu03`."""
+    """Return the first host of a Slurm list: `gpu03` of `gpu[03-06,09],big1`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", host_list).split(",")[0]

@@ -53,7 +53,7 @@ def has_amx() -> bool:
 
 
 def total_memory(device: torch.device) -> float:
-    """Bytes in all, not bytes free: what is derived from it must come out the same when a run resumes."""
+    """Return all bytes, not the free ones: what is derived from it must come out the same when a run resumes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     if device.type == "mps":
@@ -64,7 +64,7 @@ def total_memory(device: torch.device) -> float:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most that tensors have held on a GPU; on a CPU, the process's peak resident size."""
+    """Return the most bytes that tensors have held on a GPU; on a CPU, the process's peak resident size."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -72,7 +72,7 @@ def peak_memory(device: torch.device) -> int:
 
 @functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype, processes: int = 1) -> float:
-    """The denominator of MFU: a known GPU's bf16 rate, or else a measured one. `processes` share a CPU."""
+    """Return the denominator of MFU: a known GPU's bf16 rate, or else a measured one. `processes` share a CPU."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     if known := next((spec for part, spec in ACCELERATORS.items() if part in name), None):
         return known.flops

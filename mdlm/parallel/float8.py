@@ -11,8 +11,8 @@ from torch import nn
 
 from mdlm.errors import UserError
 from mdlm.models import Denoiser
-from mdlm.parallel import devices, layers, tensor_parallel
-from mdlm.parallel.dims import ParallelDims
+from mdlm.parallel import devices, layers
+from mdlm.parallel.mesh import ParallelDims
 
 _TILE = 16  # the kernels need every width to be a multiple of this
 
@@ -39,8 +39,10 @@ class Float8:
             )
 
     def chosen(self, model: Denoiser) -> dict[str, nn.Linear]:
-        """The head is outside the layers, and so never among them."""
-        return {name: module for name, module in _linears(model).items() if not self._skips(name)}
+        """Return the linear modules that run in float8. The head is outside the layers, and so never among them."""
+        linears = _linears(model)
+        skipped = {name for pattern in self.skip for name in fnmatch.filter(linears, pattern)}
+        return {name: module for name, module in linears.items() if name not in skipped}
 
     def check(self, model: Denoiser, dims: ParallelDims) -> None:
         names = list(_linears(model))
@@ -52,22 +54,23 @@ class Float8:
                 )
         if not self.chosen(model):
             raise UserError("hardware.float8.skip leaves nothing in float8. Use hardware.precision=bf16.")
-        tile, shards = _TILE * dims.tensor, dims.shard * dims.context
+        tile = _TILE * dims.tensor
         for name, module in self.chosen(model).items():
             if not self.emulate and (module.in_features % tile or module.out_features % tile):
                 raise UserError(
                     f"float8 needs widths that are multiples of {tile}, and {name} is {module.out_features} × "
                     f"{module.in_features}. Change the model, or list it in hardware.float8.skip."
                 )
-            ways = dims.tensor if tensor_parallel.cut_dimension(f"{name}.weight") == 0 else 1
-            if self.all_gather and module.out_features % (ways * shards):  # torchao does not pad
+            shards = dims.shard * (dims.spans if layers.tensor_dim(f"{name}.weight") == 0 else dims.context)
+            if self.all_gather and module.out_features % shards:  # torchao does not pad
                 raise UserError(
                     f"hardware.float8.all_gather=true needs equal shards, and the {module.out_features} rows of "
-                    f"{name} do not divide by {ways * shards}. Turn it off, or change hardware.mesh."
+                    f"{name} do not divide by {shards}. Turn it off, or change hardware.mesh."
                 )
 
     def convert(self, model: Denoiser, dtype: torch.dtype) -> None:
-        torchao, chosen = _torchao_float8(), self.chosen(model)
+        torchao = _torchao_float8()
+        chosen = self.chosen(model)
         config = torchao.Float8LinearConfig(
             enable_fsdp_float8_all_gather=self.all_gather,
             emulate=self.emulate,
@@ -80,9 +83,6 @@ class Float8:
             new: Any = model.get_submodule(name)
             new.parts = getattr(old, "parts", (old.out_features,))
             layers.cast_input(new, dtype)  # torchao follows autocast only on CUDA
-
-    def _skips(self, name: str) -> bool:
-        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.skip)
 
 
 def _torchao_float8() -> Any:

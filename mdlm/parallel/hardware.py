@@ -7,12 +7,12 @@ import torch
 
 from mdlm.errors import Count, Positive, UserError, did_you_mean
 from mdlm.parallel import cluster, devices
-from mdlm.parallel.dims import ParallelDims
 from mdlm.parallel.float8 import Float8
-from mdlm.parallel.mesh import Mesh
+from mdlm.parallel.mesh import Mesh, ParallelDims
 
 Auto = Literal["auto"]
 _UNNAMED_GPU = "A100"
+_IDLE_PROCESS_BYTES = 0.4 * devices.GIB
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,14 @@ class PlannedDevice:
     accelerator: str | None = None  # if it is taken from a data sheet
 
     @property
+    def type(self) -> str:
+        return self.device.type
+
+    @property
     def has_float8(self) -> bool:
-        return (
-            devices.ACCELERATORS[self.accelerator].float8
-            if self.accelerator
-            else devices.has_float8(self.device)
-        )
+        if self.accelerator:
+            return devices.ACCELERATORS[self.accelerator].float8
+        return devices.has_float8(self.device)
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,8 @@ class Hardware:
     def __post_init__(self) -> None:
         if self.precision == "tf32" and self.device_type != "cuda":
             raise UserError("hardware.precision=tf32 needs a CUDA GPU. Use hardware.precision=fp32.")
-        if self.cuda_graphs is True and not (
-            self.allows_graphs and self.activation_checkpoint in ("auto", "none")
-        ):
+        recomputes = self.activation_checkpoint not in ("auto", "none")
+        if self.cuda_graphs is True and (recomputes or not self.allows_graphs):
             raise UserError(
                 "hardware.cuda_graphs=true needs one CUDA GPU, compiled layers and no activation checkpointing. "
                 "Change those, or use hardware.cuda_graphs=auto."
@@ -109,22 +110,22 @@ class Hardware:
 
     @property
     def allows_graphs(self) -> bool:
-        """A graph replays fixed addresses, and FSDP gathers weights to new ones."""
+        """Whether CUDA graphs can work. They replay fixed addresses, and FSDP gathers weights to new ones."""
         return self.device_type == "cuda" and self.ranks == 1 and self.compile is not False
 
     def dtype(self, device: torch.device) -> torch.dtype:
-        """Of matrix products. Weights, gradients and optimiser state are always float32."""
+        """Return the dtype of matrix products. Weights, gradients and optimiser state are always float32."""
         slow = self.precision == "auto" and not devices.has_native_bf16(device)
         return torch.float32 if slow or self.precision in ("fp32", "tf32") else torch.bfloat16
 
     def precision_name(self, dtype: torch.dtype) -> str:
-        """With `auto` settled."""
+        """Return `precision` with `auto` resolved."""
         if self.precision != "auto":
             return self.precision
         return "bf16" if dtype == torch.bfloat16 else "fp32"
 
     def planned_device(self, dry_run: bool) -> PlannedDevice:
-        """The device that is here. A dry run takes the one that `accelerator` names, if that is another."""
+        """Return the device that is here. A dry run takes the one that `accelerator` names, if that is another."""
         device = torch.device(self.device_type)
         is_here = torch.cuda.is_available() and (
             not dry_run or (self.accelerator or "") in torch.cuda.get_device_name()
@@ -150,7 +151,8 @@ class Hardware:
         if self.device_type == "mps" and (not torch.backends.mps.is_available() or self.ranks > 1):
             raise UserError(f"hardware.device=mps needs an Apple GPU and takes one process. {rehearse}")
         if self.device_type == "cuda":
-            needed, found = place.gpus_needed if place else self.per_node, torch.cuda.device_count()
+            needed = place.gpu + 1 if place else self.per_node
+            found = torch.cuda.device_count()
             if needed > found:
                 raise UserError(
                     f"This run needs {needed} CUDA GPU(s) here, and torch sees {found}. {rehearse}"
@@ -158,17 +160,15 @@ class Hardware:
         self.mesh.check_available()
         if self.precision == "float8":
             self.float8.check_available(torch.device(self.device_type))
-        if place or cluster.node(self.nodes):
+        if place or cluster.node_rank(self.nodes) is not None:
             return
         if self.nodes > 1 and self.device_type != "cpu":
             raise UserError(
                 f"hardware.nodes={self.nodes} needs this command started on every node, by torchrun or srun. "
                 "See docs/scaling.md."
             )
-        idle_process = 0.4 * devices.GIB
-        if self.device_type == "cpu" and self.ranks * idle_process > devices.total_memory(
-            torch.device("cpu")
-        ):
+        memory = devices.total_memory(torch.device("cpu"))
+        if self.device_type == "cpu" and self.ranks * _IDLE_PROCESS_BYTES > memory:
             raise UserError(
                 f"{self.ranks} processes do not fit in this machine's memory. "
                 "Lower hardware.nodes or hardware.processes, or plan the run with dry_run=true."

@@ -1,6 +1,6 @@
-"""Chooses between each fast adapter and its portable twin, by running both on a small input.
+"""Checks each fast kernel against its reference implementation, by running both on a small input.
 
-Under `auto` an adapter that fails or disagrees is dropped with a warning. Asked for by name, it is an error.
+Under `auto` a kernel that fails or disagrees is dropped with a warning. Asked for by name, it is an error.
 """
 
 import copy
@@ -28,14 +28,12 @@ TOLERANCE = 0.02
 def passes(
     setting: str, required: bool, error: Callable[[], float], world: DistContext, instead: str
 ) -> bool:
-    """Whether `error()`, the adapter's distance from its twin, is small on every rank."""
+    """Return whether `error()`, the kernel's distance from its reference, is small on every rank."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "TensorFloat32"
-            )  # Inductor's advice, about the trial and not the run
+            warnings.filterwarnings("ignore", "TensorFloat32")  # advice about the trial, and not the run
             distance = error()
-        problem = None if distance <= TOLERANCE else f"it differs from the portable version by {distance:.1%}"
+        problem = None if distance <= TOLERANCE else f"it differs from the reference by {distance:.1%}"
     except Exception as failure:  # a kernel can fail in any way: import, compile or launch
         problem = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
     problem = next(filter(None, world.gather(problem)), None)
@@ -47,7 +45,7 @@ def passes(
 
 
 def cut_loss_error(device: torch.device, dtype: torch.dtype, classes: int) -> float:
-    """At the model's vocabulary, since rounding errors grow with it."""
+    """Compare losses and gradients at the model's vocabulary size, since rounding errors grow with it."""
     tokens = 4096
     hidden, matrix, weights = _normal(device, (tokens, 128), (classes, 128), (tokens,))
     targets = torch.arange(tokens, device=device) * 7 % classes
@@ -60,14 +58,12 @@ def cut_loss_error(device: torch.device, dtype: torch.dtype, classes: int) -> fl
 
 
 def flex_error(device: torch.device, dtype: torch.dtype, head_dim: int = 64) -> float:
-    """On block diffusion's pattern with grouped heads. Flex attention has a backward pass only on CUDA."""
+    """Compare on block diffusion's mask with grouped heads. Flex attention has a backward pass only on CUDA."""
     noisy = (torch.arange(160, device=device, dtype=torch.int32) // 16 * 2).expand(2, -1)
-    visibility = Visibility(
-        torch.hstack([noisy, noisy + 1]), torch.hstack([noisy, torch.full_like(noisy, 99)])
-    )
-    *tensors, upstream = (
-        t.to(dtype) for t in _normal(device, *[(2, h, 320, head_dim) for h in (4, 2, 2, 4)])
-    )
+    until = torch.hstack([noisy, torch.full_like(noisy, 99)])
+    visibility = Visibility(torch.hstack([noisy, noisy + 1]), until)
+    shapes = [(2, heads, 320, head_dim) for heads in (4, 2, 2, 4)]
+    *tensors, upstream = (tensor.to(dtype) for tensor in _normal(device, *shapes))
     results = []
     for mask in (block_mask(visibility), dense_mask(visibility)):
         q, k, v = (tensor.clone().requires_grad_() for tensor in tensors)
@@ -77,7 +73,7 @@ def flex_error(device: torch.device, dtype: torch.dtype, head_dim: int = 64) -> 
 
 
 def sdpa_error(device: torch.device, dtype: torch.dtype, sdpa: str, head_dim: int = 64) -> float:
-    """One of SDPA's kernels, with no other to fall back on, against the formula in float32."""
+    """Compare one of SDPA's kernels, with no other to fall back on, with the formula in float32."""
     layers.activate(sdpa)
     *tensors, upstream = _normal(device, *[(2, 4, 320, head_dim)] * 4)
     q, k, v = (tensor.requires_grad_() for tensor in tensors)
@@ -88,11 +84,11 @@ def sdpa_error(device: torch.device, dtype: torch.dtype, sdpa: str, head_dim: in
 
 
 def graphs_error(device: torch.device) -> float:
-    """Gradients that add up over passes, through the graphs' warm-up, recording and replay."""
+    """Compare gradients that accumulate over micro-batches, through the graphs' warm-up, recording and replay."""
     eager = nn.ModuleList(nn.Sequential(nn.Linear(64, 64), nn.SiLU()) for _ in range(2)).to(device)
     graphed = copy.deepcopy(eager)
     layers.prepare(graphed, compiled=True, graphed=True)
-    layers.release_gradients(graphed)
+    layers.copy_gradients(graphed)
     results: tuple[list[Tensor], list[Tensor]] = ([], [])
     for (first, second), gradients in zip((graphed, eager), results, strict=True):
         for step in _normal(device, *[(2, 32, 64)] * 3):

@@ -1,4 +1,4 @@
-"""Gets a function running on every rank: here, in processes started here, or in a launcher's."""
+"""Runs a function on every rank, in processes that are started here or by torchrun or srun."""
 
 import json
 import logging
@@ -28,8 +28,7 @@ def starts_processes(hardware: Hardware) -> bool:
 
 @contextmanager
 def under_launcher(nodes: int) -> Iterator[None]:
-    """If torchrun or srun started this process as one rank of several, behave as one: only rank 0 talks,
-    and only the first rank to fail shows its error."""
+    """If torchrun or srun started several ranks, let only rank 0 log, and only the first to fail show its error."""
     place = cluster.place(nodes)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         # torchrun dies of the signals that it does not pass on, Slurm's usual SIGUSR1 among them.
@@ -47,26 +46,22 @@ def under_launcher(nodes: int) -> Iterator[None]:
         yield
     except Exception as error:
         if world.is_first_to_fail():
-            console.error(
-                str(error) if isinstance(error, UserError) else _blame(place.rank, traceback.format_exc())
-            )
+            is_bug = not isinstance(error, UserError)
+            console.error(_blame(place.rank, traceback.format_exc()) if is_bug else str(error))
         sys.stdout.flush()
         os._exit(1)  # a normal exit would wait for collectives that can no longer finish
 
 
 def start(function: Callable[[Any], Any], argument: Any, hardware: Hardware) -> Any:
-    """Call `function(argument)` on every rank through torch's elastic launcher. Both ways, values are JSON."""
+    """Call `function(argument)` on every rank through torch's elastic launcher. Argument and result are JSON."""
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import elastic_launch
 
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # it would report every echo
     with tempfile.TemporaryDirectory(prefix="mdlm-") as folder:
         mailbox = Path(folder)
-        job = {
-            "function": f"{function.__module__}:{function.__name__}",
-            "argument": argument,
-            "path": sys.path,
-        }
+        name = f"{function.__module__}:{function.__name__}"
+        job = {"function": name, "argument": argument, "path": sys.path}
         environment = dict(os.environ)
         os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "5")
         config = _launch_config(hardware, mailbox)
@@ -91,21 +86,18 @@ def _launch_config(hardware: Hardware, mailbox: Path) -> Any:
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.launcher.api import LaunchConfig
 
-    common: dict[str, Any] = {
+    options: dict[str, Any] = {
         "max_restarts": 0,
         "logs_specs": DefaultLogsSpecs(log_dir=str(mailbox / "logs")),
         "signals_to_handle": "SIGQUIT",  # the others ask for a checkpoint, however long that takes
     }
-    if node := cluster.node(hardware.nodes):
-        host, port = cluster.meeting_point()
-        meeting = {
-            "rdzv_backend": "static",
-            "rdzv_endpoint": f"{host}:{port}",
-            "rdzv_configs": {"rank": node.index},
-        }
-        return LaunchConfig(node.count, node.count, hardware.per_node, run_id="mdlm", **meeting, **common)  # type: ignore[arg-type]
-    meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": "localhost:0", "local_addr": "localhost"}
-    return LaunchConfig(1, 1, hardware.ranks, run_id=uuid.uuid4().hex, **meeting, **common)  # type: ignore[arg-type]
+    node = cluster.node_rank(hardware.nodes)
+    if node is None:
+        options.update(rdzv_backend="c10d", rdzv_endpoint="localhost:0", local_addr="localhost")
+        return LaunchConfig(1, 1, hardware.ranks, run_id=uuid.uuid4().hex, **options)
+    host, port = cluster.meeting_point()
+    options.update(rdzv_backend="static", rdzv_endpoint=f"{host}:{port}", rdzv_configs={"rank": node})
+    return LaunchConfig(hardware.nodes, hardware.nodes, hardware.per_node, run_id="mdlm", **options)
 
 
 def _first_failure(mailbox: Path, exits: dict[int, int]) -> BaseException:

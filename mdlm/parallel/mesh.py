@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
@@ -11,7 +11,57 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from mdlm.errors import Count, UserError
-from mdlm.parallel.dims import ParallelDims
+
+
+@dataclass(frozen=True)
+class ParallelDims:
+    """The size of each axis. Ranks count up through the last one first, so those that talk the most share a node."""
+
+    pipeline: int = 1
+    replicate: int = 1
+    shard: int = 1
+    context: int = 1
+    tensor: int = 1
+
+    def __str__(self) -> str:
+        return " × ".join(f"{axis} {size}" for axis, size in asdict(self).items() if size > 1)
+
+    @property
+    def ranks(self) -> int:
+        return self.pipeline * self.stage_ranks
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.readers * self.spans
+
+    @property
+    def readers(self) -> int:
+        """The data-parallel degree: how many groups of ranks a global batch is divided among."""
+        return self.replicate * self.shard
+
+    @property
+    def spans(self) -> int:
+        """The number of pieces that a sequence is cut into between layers."""
+        return self.context * self.tensor
+
+    @property
+    def is_model_parallel(self) -> bool:
+        """Whether a forward pass takes several ranks."""
+        return self.ranks > self.readers
+
+    def stage_of(self, rank: int) -> int:
+        return rank // self.stage_ranks
+
+    def reader_of(self, rank: int) -> int:
+        return rank // self.spans % self.readers
+
+    def leads(self, rank: int) -> bool:
+        """Return whether `rank` is the first of those that work on the same sequences."""
+        return self.stage_of(rank) == 0 and rank % self.spans == 0
+
+    def layers_of(self, stage: int, layers: int) -> range:
+        """Return the indices of a stage's layers. The first stages take the remainder, since the last has the head."""
+        return range(-(-layers * stage // self.pipeline), -(-layers * (stage + 1) // self.pipeline))
 
 
 @dataclass(frozen=True)
@@ -37,14 +87,14 @@ class Mesh:
     pipeline: Count = 1
 
     def candidate_dims(self, ranks: int) -> list[ParallelDims]:
-        """One, or under `context=auto` all that use every rank, the least split first."""
+        """Return the layout, or under `context=auto` all that use every rank, the least split first."""
         contexts = range(1, ranks + 1) if self.context == "auto" else [self.context]
-        candidate_dims = []
+        candidates = []
         for context in contexts:
             left = ranks // (self.pipeline * self.replicate * context * self.tensor)
             shard = left if self.shard == -1 else self.shard
-            candidate_dims.append(ParallelDims(self.pipeline, self.replicate, shard, context, self.tensor))
-        if fitting := [dims for dims in candidate_dims if dims.ranks == ranks]:
+            candidates.append(ParallelDims(self.pipeline, self.replicate, shard, context, self.tensor))
+        if fitting := [dims for dims in candidates if dims.ranks == ranks]:
             return fitting
         axes = " × ".join(f"{axis}={getattr(self, axis)}" for axis in vars(ParallelDims()))
         raise UserError(
@@ -57,7 +107,7 @@ class Mesh:
 
     @contextmanager
     def connected(self, device: torch.device, dims: ParallelDims) -> Iterator[Meshes]:
-        """Every rank calls this, after joining torch.distributed's default group."""
+        """Make the device meshes. Every rank calls this, after joining torch.distributed's default group."""
         from torch.distributed.tensor.debug import _clear_sharding_prop_cache  # slow to import
 
         def grid(**sizes: int) -> DeviceMesh:
@@ -65,20 +115,20 @@ class Mesh:
             used = {axis: size for axis, size in sizes.items() if size > 1 or axis == "shard"}
             return init_device_mesh(device.type, tuple(used.values()), mesh_dim_names=tuple(used))
 
-        def among(size: int, stride: int) -> DeviceMesh:
+        def subgroups(size: int, stride: int) -> DeviceMesh:
             groups = torch.arange(dims.ranks).view(-1, size, stride).mT.reshape(-1, size).tolist()
             return DeviceMesh.from_group(dist.new_subgroups_by_enumeration(groups)[0], device.type)
 
         _clear_sharding_prop_cache()  # DTensor would take an earlier run's equal mesh, and its groups, for this one
-        fsdp, has_tensor, has_pipeline = _fsdp_axes(dims), dims.tensor > 1, dims.pipeline > 1
+        fsdp = _fsdp_axes(dims)
         whole = grid(shard=dims.shard * dims.context, tensor=dims.tensor)
         yield Meshes(
             layers=whole[fsdp],
-            ends=(grid(shard=dims.shard * dims.spans) if has_tensor else whole)[fsdp],
-            tensor=whole["tensor"] if has_tensor else None,
-            context=among(dims.context, stride=dims.tensor) if dims.context > 1 else None,
-            pipeline=whole["pipeline"] if has_pipeline else None,
-            stage=among(dims.stage_ranks, stride=1) if has_pipeline else None,
+            ends=(grid(shard=dims.shard * dims.spans) if dims.tensor > 1 else whole)[fsdp],
+            tensor=whole["tensor"] if dims.tensor > 1 else None,
+            context=subgroups(dims.context, stride=dims.tensor) if dims.context > 1 else None,
+            pipeline=whole["pipeline"] if dims.pipeline > 1 else None,
+            stage=subgroups(dims.stage_ranks, stride=1) if dims.pipeline > 1 else None,
         )
 
 
@@ -101,7 +151,8 @@ class TorchCommsMesh(Mesh):
 
     @contextmanager
     def connected(self, device: torch.device, dims: ParallelDims) -> Iterator[Meshes]:
-        torchcomms, default = _torchcomms(), dist.group.WORLD
+        torchcomms = _torchcomms()
+        default = dist.group.WORLD
         backend = self.backend or ("nccl" if device.type == "cuda" else "gloo")
         assert default is not None
         # Without a store, it would serve one of its own on the same port.

@@ -13,19 +13,17 @@ from torch.distributed.fsdp import FSDPModule
 from mdlm.batch import Batch
 from mdlm.loss import Scorer
 from mdlm.models import Denoiser
-from mdlm.parallel.pipeline import Pipeline
 from mdlm.parallel.shards import LocalShard, ShardSpec, index, local
-from mdlm.parallel.stage import PipelineStage
+from mdlm.parallel.stage import Pipeline, PipelineStage
 from mdlm.parallel.world import DistContext
 
-# To call before each pass of a step, with whether it is the step's last.
-BeforePass = Callable[[bool], None]
+BeforeMicroBatch = Callable[[bool], None]  # takes whether it is the step's last
 
 _GATHERED_AT_ONCE = 2**28  # weights; a larger model is sampled from a layer at a time
 
 
 class ParallelModel:
-    """Each rank runs whole passes, on rows of its own."""
+    """Data parallelism: each rank runs whole forward passes, on sequences of its own."""
 
     def __init__(
         self,
@@ -33,31 +31,35 @@ class ParallelModel:
         plain: Denoiser,
         shard_specs: dict[str, ShardSpec],
         world: DistContext,
-        before_pass: BeforePass,
+        before_micro_batch: BeforeMicroBatch,
     ) -> None:
         """`plain` is the same model on the meta device, whole and untouched."""
-        self.scorer, self.model, self.plain, self.world = scorer, scorer.model, plain, world
-        self.shard_specs, self.before_pass = shard_specs, before_pass
+        self.scorer = scorer
+        self.model = scorer.model
+        self.plain = plain
+        self.shard_specs = shard_specs
+        self.world = world
+        self.before_micro_batch = before_micro_batch
         self.weights: dict[str, Tensor] = dict(self.model.named_parameters())
         self.counted = {name for name in self.weights if shard_specs[name].counts(world.rank)}
 
     def backward(self, batches: Sequence[Batch]) -> list[Tensor]:
-        """Add the gradient of all ranks' summed loss to `.grad`. Returns each pass's `shares`."""
+        """Add the gradient of all ranks' summed loss to `.grad`. Return each micro-batch's per-token losses."""
         token_losses = []
         for number, batch in enumerate(batches, 1):
-            self.before_pass(number == len(batches))
-            loss, of_pass = self.scorer(batch.to(self.world.device))
+            self.before_micro_batch(number == len(batches))
+            loss, losses = self.scorer(batch.to(self.world.device))
             loss.backward()
-            token_losses.append(of_pass)
+            token_losses.append(losses)
         return token_losses
 
     def token_losses(self, batch: Batch) -> Tensor:
-        """Each scored position's weighted loss. Call it inside `inference`."""
+        """Return the weighted per-token losses of a CPU batch. Call it inside `inference`."""
         return self.scorer.token_losses(batch)
 
     @contextmanager
     def network(self) -> Iterator[Denoiser]:
-        """Inside `inference`: a model that all ranks may call, on the same input of any length."""
+        """Yield a model that all ranks may call on the same input, of any length. Use it inside `inference`."""
         yield self.model
 
     @contextmanager
@@ -74,11 +76,11 @@ class ParallelModel:
                 unit.reshard()
 
     def local_shard(self, name: str, tensor: Tensor) -> LocalShard:
-        """Of that parameter, or of a tensor that is sharded as it is."""
+        """Return this rank's shard of the named parameter, or of a tensor that is sharded as it is."""
         return LocalShard(local(tensor.detach()), self.shard_specs[name].boxes(self.world.rank))
 
     def whole(self, name: str, tensor: Tensor | None) -> Tensor:
-        """All of it, on every rank. A stage that lacks the parameter passes None."""
+        """Gather a whole tensor on every rank. A stage that lacks the parameter passes None."""
         whole = torch.zeros(self.shard_specs[name].shape, device=self.world.device)
         if tensor is not None and name in self.counted:
             for box, values in self.local_shard(name, tensor).blocks():
@@ -103,14 +105,14 @@ class ParallelModel:
 
 
 class SplitModel(ParallelModel):
-    """Several ranks share each pass: tensor, context or pipeline parallelism."""
+    """Tensor, context or pipeline parallelism: several ranks share each forward pass."""
 
     scorer: PipelineStage
 
     @functools.cached_property
     def pipeline(self) -> Pipeline | None:
         mesh = self.world.meshes and self.world.meshes.pipeline
-        return Pipeline(self.scorer, mesh, self.world.device, self.before_pass) if mesh else None
+        return Pipeline(self.scorer, mesh, self.world.device, self.before_micro_batch) if mesh else None
 
     def backward(self, batches: Sequence[Batch]) -> list[Tensor]:
         mine, places = zip(*map(self.scorer.cut, batches), strict=True)
@@ -119,43 +121,44 @@ class SplitModel(ParallelModel):
         token_losses = self.pipeline.backward(mine)
         for name, weight in self.weights.items():
             if len(self.shard_specs[name].stages) > 1 and weight.grad is not None:
-                self.pipeline.add_other_end(local(weight.grad.detach()))
+                self.pipeline.sum_tied(local(weight.grad.detach()))
         return self._joined(batches, places, token_losses)
 
     def token_losses(self, batch: Batch) -> Tensor:
         mine, places = self.scorer.cut(batch)
-        token_losses = self.pipeline.shares_of(mine) if self.pipeline else [super().token_losses(mine)]
+        token_losses = self.pipeline.token_losses(mine) if self.pipeline else [super().token_losses(mine)]
         return self._joined([batch], [places], token_losses)[0]
 
     @contextmanager
     def network(self) -> Iterator[Denoiser]:
-        """A sampler's rows have any length and use caches, so they go through a plain copy of the model."""
-        twin = copy.deepcopy(self.plain).eval()
+        """Yield a plain copy of the model, since a sampler's sequences have any length and use caches."""
+        unsplit = copy.deepcopy(self.plain).eval()
 
         def gather(names: Iterable[str]) -> None:
             wholes = {name: self.whole(name, self.weights.get(name)) for name in names}
-            twin.load_state_dict(wholes, strict=False, assign=True)
+            unsplit.load_state_dict(wholes, strict=False, assign=True)
 
         def drop(layer: nn.Module, *_: object) -> None:
             layer.to_empty(device="meta")
 
         at_once = list(self.shard_specs)
-        if sum(parameter.numel() for parameter in twin.parameters()) > _GATHERED_AT_ONCE:
+        if sum(parameter.numel() for parameter in unsplit.parameters()) > _GATHERED_AT_ONCE:
             at_once = [name for name in at_once if not self.shard_specs[name].in_layer]
-            for number, layer in enumerate(twin.layers):
+            for number, layer in enumerate(unsplit.layers):
                 names = [name for name, _ in layer.named_parameters(f"layers.{number}")]
                 layer.register_forward_pre_hook(lambda *_, names=names: gather(names))
                 layer.register_forward_hook(drop)
         gather(at_once)
-        yield twin
+        yield unsplit
 
     def _joined(self, batches: Sequence[Batch], places: Sequence[Tensor], mine: list[Tensor]) -> list[Tensor]:
-        """From the shares of the tokens that this rank scored, if any, to those of all tokens."""
-        device, meshes, sizes = self.world.device, self.world.meshes, [len(batch.scored) for batch in batches]
+        """Return the losses of all tokens, from those that this rank scored, if any."""
+        device, meshes = self.world.device, self.world.meshes
+        sizes = [len(batch.scored) for batch in batches]
         assert meshes
         token_losses = torch.zeros(sum(sizes), device=device)
-        for of_pass, at, values in zip(token_losses.split(sizes), places, mine, strict=False):
-            of_pass[at.to(device, non_blocking=True)] = values[: len(at)]
+        for losses, at, values in zip(token_losses.split(sizes), places, mine, strict=False):
+            losses[at.to(device, non_blocking=True)] = values[: len(at)]
         for mesh in filter(None, (meshes.tensor, meshes.context, meshes.pipeline)):
             dist.all_reduce(token_losses, group=mesh.get_group())
         return list(token_losses.split(sizes))

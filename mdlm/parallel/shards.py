@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from mdlm.models import Denoiser
-from mdlm.parallel import tensor_parallel
-from mdlm.parallel.dims import ParallelDims
+from mdlm.parallel import layers
+from mdlm.parallel.mesh import ParallelDims
 
 Slices = tuple[range, ...]  # a block of a whole tensor, with a range for each dimension
 
 
 def local(tensor: Tensor) -> Tensor:
-    """The plain values that this rank holds of a parameter, a gradient or an optimiser's state."""
+    """Return the plain values that this rank holds of a parameter, a gradient or an optimiser's state."""
     tensor = tensor.to_local() if isinstance(tensor, DTensor) else tensor
     return getattr(tensor, "_tensor", tensor)  # torchao's wrapper, for gathering in float8
 
@@ -44,7 +44,7 @@ class LocalShard:
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """One parameter on one layout."""
+    """How one parameter is sharded on one layout."""
 
     dims: ParallelDims
     shape: tuple[int, ...]
@@ -55,27 +55,29 @@ class ShardSpec:
     number: int  # spreads the work of writing over the replicas
 
     def boxes(self, rank: int) -> list[Slices]:
+        """Return the slices of the whole parameter that `rank` holds, in the order of its local rows."""
         dims = self.dims
         if dims.stage_of(rank) not in self.stages:
             return []
         ways = dims.tensor if self.in_layer else 1
-        shards, way = dims.shard * dims.spans // ways, rank % ways
-        runs, rest = [range(self.shape[0])], [range(size) for size in self.shape[1:]]
+        shards = dims.shard * dims.spans // ways
+        runs = [range(self.shape[0])]
+        rest = [range(size) for size in self.shape[1:]]
         if self.tensor_dim == 0:
-            runs = [chunk(part, way, ways) for part in consecutive(self.parts)]
+            runs = [chunk(part, rank % ways, ways) for part in consecutive(self.parts)]
         elif self.tensor_dim == 1:
-            rest[0] = chunk(rest[0], way, ways)
+            rest[0] = chunk(rest[0], rank % ways, ways)
         mine = chunk(range(sum(map(len, runs))), rank // ways % shards, shards)  # FSDP cuts what is left
         places = consecutive([len(run) for run in runs])
         held = (run[within(mine, place)] for run, place in zip(runs, places, strict=True))
         return [(rows, *rest) for rows in held if rows]
 
     def has_corner(self, rank: int) -> bool:
-        """Whether it holds the first entry, as just one of the ranks that count does."""
+        """Return whether `rank` holds the first entry, as just one of the ranks that count does."""
         return any(not any(side.start for side in box) for box in self.boxes(rank))
 
     def counts(self, rank: int) -> bool:
-        """Whether this rank's blocks are the ones to add up and to store, of all their copies."""
+        """Return whether this rank's blocks are the ones to add up and to store, of all their copies."""
         dims = self.dims
         is_copy = self.in_layer and self.tensor_dim is None and rank % dims.tensor > 0
         replica = dims.reader_of(rank) // dims.shard
@@ -85,18 +87,19 @@ class ShardSpec:
 
 
 def shard_specs_of(model: Denoiser, dims: ParallelDims) -> dict[str, ShardSpec]:
-    """`model` is still whole."""
-    shard_specs, last = {}, dims.pipeline - 1
+    """Return how each parameter will be sharded. The model must still be whole."""
+    shard_specs = {}
+    last = dims.pipeline - 1
     for number, (name, parameter) in enumerate(model.named_parameters()):
         owner, _, rest = name.partition(".")
-        if in_layer := owner == "layers" and dims.splits_passes:
+        if in_layer := owner == "layers" and dims.is_model_parallel:
             layer = int(rest.partition(".")[0])
             stages = [s for s in range(last + 1) if layer in dims.layers_of(s, len(model.layers))]
         elif parameter is model.head():
             stages = sorted({0, last}) if owner == "embedding" else [last]
         else:
             stages = [last if owner == "norm" else 0]
-        tensor_dim = tensor_parallel.cut_dimension(name) if in_layer and dims.tensor > 1 else None
+        tensor_dim = layers.tensor_dim(name) if in_layer and dims.tensor > 1 else None
         parts = getattr(model.get_submodule(name.rpartition(".")[0]), "parts", parameter.shape[:1])
         shard_specs[name] = ShardSpec(
             dims, tuple(parameter.shape), tuple(stages), in_layer, tensor_dim, parts, number
@@ -105,7 +108,7 @@ def shard_specs_of(model: Denoiser, dims: ParallelDims) -> dict[str, ShardSpec]:
 
 
 def chunk(whole: range, which: int, count: int) -> range:
-    """As `torch.chunk` cuts, and so FSDP: the last ones may get fewer, or none."""
+    """Return a chunk as `torch.chunk` and FSDP cut it: the last ones may be shorter, or empty."""
     each = -(-len(whole) // count)
     return whole[which * each :][:each]
 
@@ -115,7 +118,7 @@ def consecutive(sizes: Sequence[int]) -> list[range]:
 
 
 def within(wanted: range, place: range) -> slice:
-    """What `place` has of `wanted`, counted from its own start."""
+    """Return the overlap of two ranges, counted from the start of `place`."""
     start, stop = (min(max(edge - place.start, 0), len(place)) for edge in (wanted.start, wanted.stop))
     return slice(start, stop)
 

@@ -11,7 +11,7 @@ received: set[int] = set()  # by this process, under whichever `on_stop_signal` 
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Under nohup a hang-up is ignored, and stays so."""
+    """Return the signals to handle. Under nohup a hang-up is ignored, and stays so."""
     is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (is_nohup and number == signal.SIGHUP)]
 

@@ -1,4 +1,4 @@
-"""One rank of a run that is not there: fake tensors and a fake process group, to count memory."""
+"""Simulates one rank of a run with fake tensors and a fake process group, to count its memory."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,8 +17,7 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from mdlm.parallel.dims import ParallelDims
-from mdlm.parallel.mesh import Mesh
+from mdlm.parallel.mesh import Mesh, ParallelDims
 from mdlm.parallel.stage import PipelineStage
 from mdlm.parallel.world import DistContext
 
@@ -34,7 +33,7 @@ _ON_THE_HOST = (
 class MemoryCount(TorchDispatchMode):
     """Follows every storage from the operation that makes it until it is freed.
 
-    Torch's own trackers keep statistics by module, and so refuse a step of more than one pass.
+    Torch's own trackers keep statistics by module, and so refuse a step of more than one micro-batch.
     """
 
     def __init__(self) -> None:
@@ -77,10 +76,11 @@ class Simulation:
 
 @contextmanager
 def simulated(dims: ParallelDims, rank: int = 0) -> Iterator[Simulation]:
-    """Inside, give a learner batches of real tensors."""
+    """Make every new tensor a fake one. Batches must be made before, since they need real values."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    cpu, memory, mode = torch.device("cpu"), MemoryCount(), FakeTensorMode(allow_non_fake_inputs=True)
+    cpu = torch.device("cpu")
+    memory = MemoryCount()
     real_resize = UntypedStorage.resize_
 
     def resize(storage: UntypedStorage, size: int) -> None:  # how FSDP frees and refills gathered weights
@@ -96,7 +96,7 @@ def simulated(dims: ParallelDims, rank: int = 0) -> Iterator[Simulation]:
         stack.enter_context(mock.patch.object(UntypedStorage, "resize_", resize))
         for owner, name in _ON_THE_HOST:
             stack.enter_context(mock.patch.object(owner, name, _unsimulated(getattr(owner, name))))
-        with mode, memory:
+        with FakeTensorMode(allow_non_fake_inputs=True), memory:
             yield Simulation(DistContext(cpu, rank, dims, meshes=meshes), memory)
 
 

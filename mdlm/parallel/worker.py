@@ -26,7 +26,7 @@ _MAILBOX = "MDLM_MAILBOX"  # the variable that names it
 
 
 def die_with_parent(number: int = signal.SIGKILL) -> None:
-    """Torch's launcher gives each rank a process group of its own, in which it would outlive a SIGKILL."""
+    """Get this signal when the parent dies. In its own process group, a rank would outlive the parent's SIGKILL."""
     if sys.platform == "linux":
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, number)
@@ -48,7 +48,8 @@ def abort(error: Exception, shown: bool = True) -> NoReturn:
     mendable = isinstance(error, UserError)
     text = str(error) if mendable else traceback.format_exc()
     if _MAILBOX in os.environ:
-        mailbox, rank = Path(os.environ[_MAILBOX]), int(os.environ["RANK"])
+        mailbox = Path(os.environ[_MAILBOX])
+        rank = int(os.environ["RANK"])
         report = mailbox / f"{rank}.{ERROR}"
         kind = {"mendable": mendable, "diverged": isinstance(error, Diverged)}
         report.write_text(json.dumps({"rank": rank, "text": scrub(text)} | kind))

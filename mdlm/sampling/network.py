@@ -84,7 +84,7 @@ class Network:
 
         rows, slots = self._tensor(np.array([feed.row for feed in feeds])), self._tensor(positions)
         aimed = caches and [cache.at(rows, slots, keys) for cache in caches]
-        time = {"time": np.array([self.time(feed.masked) for feed in feeds])} if self.model.bands else {}
+        time = {"time": np.array([self.time(feed.masked) for feed in feeds])} if self.model.reads_time else {}
         hidden = self.model(self._tensor(tokens), slots.clamp(min=0), mask, aimed, **time)
         return hidden.flatten(0, 1)[self._tensor(wanted)]
 

@@ -23,8 +23,8 @@ from mdlm.diffusion import Objective, Tweak, Tweaked
 from mdlm.errors import UserError
 from mdlm.loss import CrossEntropy
 from mdlm.optim import WholeMatrices, parameter_groups
-from mdlm.parallel.dims import allowed
 from mdlm.parallel.hardware import Hardware
+from mdlm.parallel.stage import allowed
 from mdlm.sampling import Sampler
 from mdlm.tracking import Tracker
 from mdlm.training.stored_run import OBJECTIVE_PARTS

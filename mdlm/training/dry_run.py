@@ -13,13 +13,7 @@ from mdlm.loss import cut
 from mdlm.models import initialisation
 from mdlm.parallel import devices, simulation
 from mdlm.parallel.devices import GIB
-from mdlm.parallel.plan import (
-    ExecutionPlan,
-    fit_to_memory,
-    pipeline_rounds,
-    with_hoped_kernels,
-    with_working_kernels,
-)
+from mdlm.parallel.plan import ExecutionPlan, make_plan, pipeline_rounds, with_working_kernels
 from mdlm.parallel.world import DistContext
 from mdlm.training import summary
 from mdlm.training.build import build_sampling, build_trainer
@@ -50,12 +44,11 @@ def show_plan(spec: RunSpec, start: Start | None = None) -> float:
     name = planned.accelerator or summary.describe_device(planned.device)
     if hardware.precision == "float8":
         hardware.float8.check_device(name, planned.has_float8)
-    eager = fit_to_memory(hardware, spec.meta_model, work, planned.device.type, planned.dtype, planned.memory)
-    plan = with_hoped_kernels(eager, hardware, work, planned.device.type)
+    plan = make_plan(hardware, spec.meta_model, work, planned)
     build_sampling(spec, planned.dtype)
     summary.show(spec, plan, name, start)
 
-    peak = peak_memory(spec, replace(eager, flex=plan.flex))
+    peak = peak_memory(spec, plan.eager())
     summary.line(
         "memory",
         f"{peak.bytes / GIB:,.2f} GiB of tensors at the peak on each device, which holds "
@@ -120,10 +113,7 @@ def _check_installed(spec: RunSpec) -> None:
         raise UserError(f"hardware.loss=cut needs a version whose gradients are exact. Run: {cut.INSTALL}")
     hardware.mesh.check_available()
     if hardware.device_type == "cpu":
-        work = workload(spec)
-        memory = devices.total_memory(_CPU)
-        plan = fit_to_memory(hardware, spec.meta_model, work, "cpu", hardware.dtype(_CPU), memory)
-        plan = with_hoped_kernels(plan, hardware, work, "cpu")
+        plan = make_plan(hardware, spec.meta_model, workload(spec), hardware.planned_device(dry_run=True))
         plan = replace(plan, compiled=hardware.compile is True)  # `auto` refuses nothing
         with_working_kernels(plan, hardware, DistContext(_CPU), spec.meta_model)
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mdlm.checkpoint.model import check_shift, meta_model
+from mdlm.checkpoint.model import meta_model
 from mdlm.data import Corpus, SequenceStream
-from mdlm.diffusion import Draw, Objective, Tweaked, WholeRow
-from mdlm.errors import UserError
+from mdlm.diffusion import Draw
 from mdlm.loss import CrossEntropy
 from mdlm.models import Denoiser
-from mdlm.parallel.dims import ParallelDims, allowed
-from mdlm.parallel.plan import Workload, has_room
+from mdlm.parallel.mesh import ParallelDims
+from mdlm.parallel.plan import Workload, make_plan
+from mdlm.parallel.stage import allowed
 from mdlm.parallel.world import broadcast
 from mdlm.training import init_checkpoint
 from mdlm.training.components import Components, instantiate_components
@@ -35,7 +35,7 @@ def make_spec(config: dict[str, Any], corpus: Corpus | None = None) -> RunSpec:
     if checkpoint:
         init_checkpoint.check_vocabulary(checkpoint, corpus)
     model = meta_model(config["model"], corpus.vocabulary)
-    components = replace(components, objective=_objective_for(model, components.objective))
+    components = replace(components, objective=model.adapt_objective(components.objective))
 
     stream = make_stream(components, corpus)
     lengths = [components.trainer.seq_len, *(length for _, length in stream.shapes())]
@@ -99,21 +99,8 @@ def _least_split_that_fits(candidates: list[RunSpec]) -> RunSpec:
     *less_split, most_split = candidates
     if less_split:
         device = most_split.hardware.planned_device(most_split.run.dry_run)
-        memory = broadcast(device.memory)
+        device = replace(device, memory=broadcast(device.memory))
         for spec in less_split:
-            if has_room(spec.hardware, spec.meta_model, workload(spec), device.dtype, memory):
+            if make_plan(spec.hardware, spec.meta_model, workload(spec), device).fits:
                 return spec
     return most_split
-
-
-def _objective_for(model: Denoiser, objective: Objective) -> Objective:
-    """Return the objective as this model needs it, unless they cannot work together."""
-    check_shift(model, objective.factorization)
-    if model.reads_neighbours and not isinstance(objective.factorization, WholeRow):
-        raise UserError(
-            "This model's convolutions need the whole sequence, and this objective samples it a part at a time. "
-            "Set objective=mdlm, or choose another model."
-        )
-    if model.bands and isinstance(objective, Tweaked):
-        raise UserError("This model reads the noise level, which tweaks would falsify. Set tweaks=none.")
-    return objective.in_bands(model.bands) if model.bands else objective

@@ -51,7 +51,7 @@ CHANGES = {
         model.mlp=gelu
         model.embedding_std=0.5
         model.init_scale=2
-        model.attention_every=1
+        model.attention_every=2
         model.convolution_reach=1
         model.qk_norm=true model.qk_norm=false
         model.qkv_bias=true model.qkv_bias=false

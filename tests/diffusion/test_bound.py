@@ -25,9 +25,9 @@ def estimate(model, objective, rows=12_000, loss_mask=None):
     """The training loss on many copies of ROW, and its standard error."""
     clean = rows_of(np.tile(ROW, (rows, 1)), loss_mask=np.tile(loss_mask or [True] * 6, (rows, 1)))
     batch = objective.noise(clean, d.Draw(0, 1, range(rows), rows), mask_id=5)
-    total, shares = scorer_of(model)(batch)
+    total, losses = scorer_of(model)(batch)
     by_row = (
-        np.bincount(batch.scored // batch.tokens.shape[1] % rows, shares, rows)
+        np.bincount(batch.scored // batch.tokens.shape[1] % rows, losses, rows)
         * rows
         / batch.counts[0].item()
     )
@@ -46,11 +46,13 @@ def assert_agrees(estimated, exact):
     assert mean == pytest.approx(exact, abs=4 * stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", FULL_RANGE, ids=repr)
 def test_every_full_range_schedule_estimates_the_bound(model, schedule):
     assert_agrees(estimate(model, masked_diffusion(schedule)), enumerated_nelbo(model, ROW) / 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -72,6 +74,7 @@ def test_a_prompt_is_neither_scored_nor_counted(model):
     assert_agrees(estimate(model, masked_diffusion(), loss_mask=loss_mask), exact)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_t_step_bound_equals_its_sum_over_steps(model):
     schedule, steps, exact = d.Cosine(), 3, 0.0
@@ -85,6 +88,7 @@ def test_the_t_step_bound_equals_its_sum_over_steps(model):
     assert_agrees(estimate(model, masked_diffusion(schedule, weighting=d.StepElbo(steps))), exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("objective", "share"),
     [
@@ -118,6 +122,7 @@ def test_a_uniform_model_scores_ln_v_on_every_validation_draw(factorization):
     assert bound.stderr == pytest.approx(0, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_the_standard_error_is_the_spread_over_seeds(model):
     rows = rows_of(np.tile(ROW, (24, 1)))
     bounds = [

@@ -101,3 +101,25 @@ def test_a_token_changes_exactly_the_logits_that_may_see_it(factorization, may_s
         moved = (logits(changed) != logits(tokens)).any(dim=-1).tolist()
         together = [segments is None or segments[query] == segments[key] for query in range(8)]
         assert moved == [together[query] and may_see(query, key, masked[0, key]) for query in range(8)]
+
+
+def test_annealing_goes_from_causal_to_open_and_changes_nothing_else():
+    parts = (d.Linear(), d.Stratified(), d.Elbo())
+    segments = np.array([[0] * 5 + [1] * 7, [0] * 8 + [1] * 3 + [2]])
+    rows = rows_of(np.arange(24).reshape(2, 12) * 7 % 11, segments=segments)
+    annealed, plain = d.Annealed(*parts, 4, complementary=True), d.MaskedDiffusion(*parts, complementary=True)
+    assert annealed.factorization == d.WholeRow()
+    seen = []
+    for step in range(1, 6):
+        batch, same = (
+            objective.noise(rows, d.Draw(0, step, range(2), 2), 11) for objective in (annealed, plain)
+        )
+        assert all(torch.equal(getattr(batch, name), getattr(same, name)) for name in ("tokens", "weights"))
+        sees, document = batch.visibility.dense(), same.visibility.dense()
+        assert torch.equal(sees.tril(), document.tril())
+        assert not (sees & ~document).any()
+        assert batch.attended == pytest.approx(sees.sum(-1).float().mean().item())
+        alone = annealed.noise(rows[1:], d.Draw(0, step, range(1, 2), 2), 11)
+        assert torch.equal(alone.visibility.dense()[0], sees[1])
+        seen.append(sees.triu(1).sum().item())
+    assert 0 == seen[0] < seen[1] < seen[3] < seen[4] == document.triu(1).sum()

@@ -6,7 +6,6 @@ import torch
 
 from mdlm import diffusion
 from mdlm.diffusion import Draw, Fixed, MaskFirst, RepeatNoise, SkipEnd, Truncate, Tweaked
-from mdlm.diffusion.annealing import Annealed
 from mdlm.errors import UserError
 from mdlm.tracking import read_metrics
 from tests.toys import rows_of, scorer_of, toy_model, train
@@ -74,7 +73,9 @@ def test_repeated_noise_is_the_same_at_every_step_in_any_order_of_tweaks():
 
 
 def test_attention_still_opens_up_while_the_noise_repeats():
-    annealed = Annealed(diffusion.Linear(), diffusion.Stratified(), diffusion.Elbo(), anneal_steps=4)
+    annealed = diffusion.Annealed(
+        diffusion.Linear(), diffusion.Stratified(), diffusion.Elbo(), anneal_steps=4
+    )
     first, middle, last = (noise(annealed, RepeatNoise(1), MaskFirst(), step=step) for step in (1, 4, 5))
     assert 5.5 == first.attended < middle.attended < last.attended == 10
     assert np.array_equal(first.masked, last.masked)
@@ -102,9 +103,12 @@ def test_a_tweak_that_cannot_work_is_refused():
         noise(diffusion.Autoregressive(), MaskFirst())
 
 
-def test_each_changes_training_and_none_the_yardstick(tmp_path):
-    (tmp_path / "a.txt").write_text("to be|or|not to be, that is the question|" * 20)
-    # So low a rate that the bound stays that of the initial weights.
+@pytest.mark.slow
+def test_each_changes_training_and_none_validation(tmp_path):
+    (tmp_path / "a.txt").write_text(
+        "".join(f"to be {n}|or {n}|not to be {n}, that is it|" for n in range(20))
+    )
+    # So low a learning rate that the NELBO stays that of the initial weights.
     keys = [f"data.path={tmp_path}/a.txt", "data.separator=|", "optimizer.lr=1e-9", "trainer.steps=3"]
     arms = [
         "",

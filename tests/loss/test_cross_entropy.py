@@ -36,7 +36,14 @@ def cut():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 6e-3)])
-@pytest.mark.parametrize("make", [ChunkedCrossEntropy, lambda: ChunkedCrossEntropy(chunk_logits=20_000), cut])
+@pytest.mark.parametrize(
+    "make",
+    [
+        ChunkedCrossEntropy,
+        lambda: ChunkedCrossEntropy(chunk_logits=20_000),
+        pytest.param(cut, marks=pytest.mark.slow),
+    ],
+)
 def test_value_and_both_gradients_match_torch(make, dtype, tolerance):
     hidden, matrix, targets, weights = problem(8192)
     ours = results(make(), hidden.to(dtype), matrix, targets, weights)

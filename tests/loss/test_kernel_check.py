@@ -11,6 +11,8 @@ from mdlm.loss.cut import CutCrossEntropy, has_exact_kernel
 from mdlm.parallel import kernels
 from mdlm.parallel.world import DistContext
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("offset", "kept"), [(0, True), (-7, False), (float("nan"), False)])
 def test_a_kernel_whose_losses_are_off_is_dropped_though_its_gradients_are_right(monkeypatch, offset, kept):

@@ -10,9 +10,10 @@ from safetensors.torch import save_file
 
 import mdlm
 from mdlm import diffusion
-from mdlm.batch import Bands
+from mdlm.checkpoint.model import meta_model
 from mdlm.data.tokenizer import ByteTokenizer
 from mdlm.diffusion import Blocks, Draw, WholeRow
+from mdlm.diffusion.banded import Bands
 from mdlm.errors import UserError
 from mdlm.evals.bound import NATS, BoundEstimator
 from mdlm.lm import LanguageModel
@@ -24,6 +25,8 @@ from mdlm.training import dry_run
 from mdlm.vocabulary import Vocabulary
 from tests.toys import full_size_spec, rows_of, scorer_of, spec_of, toy_model, train, weights_of
 
+pytestmark = pytest.mark.slow
+
 BANDED = ["model=torchdiff", "model.head_dim=6", "model.layers=1"]
 CANVASES = ["objective=block", "objective.block_size=5"]
 ROW = [0, 3, 1, 1, 2]
@@ -32,9 +35,13 @@ ROW = [0, 3, 1, 1, 2]
 class Clock(Denoiser):
     """Sure of itself when t agrees with the masks that it sees, and lost otherwise: a wrong t shows at once."""
 
+    adapt_objective = BandedTransformer.adapt_objective
+    mask_count_sampler = BandedTransformer.mask_count_sampler
+
     def __init__(self, bands):
         super().__init__(Vocabulary(5, 5))
-        self.inner, self.bands = toy_model(sharpness=3), Bands(bands)
+        self.inner = toy_model(sharpness=3)
+        self.bands = Bands(bands)
 
     def forward(self, tokens, positions=None, mask=None, caches=None, time=None):
         sees = torch.ones(1, *tokens.shape[1:] * 2) if mask is None else mask[:, 0].float()
@@ -86,7 +93,7 @@ def test_a_step_estimates_the_part_of_the_bound_that_lies_in_its_band(schedule, 
     model, count = Clock(3), 2000
     whole = diffusion.MaskedDiffusion(schedule, diffusion.Stratified(), diffusion.Elbo(), block_size)
     for step, (low, high) in {3: (2 / 3, 1), 4: (1 / 3, 2 / 3), 5: (0, 1 / 3)}.items():
-        batch = whole.in_bands(model.bands).noise(
+        batch = model.adapt_objective(whole).noise(
             rows_of([ROW] * count), Draw(0, step, range(count), count), 5
         )
         assert set(model.bands.of(batch.time.astype(np.float32))) == {step % 3}
@@ -97,8 +104,7 @@ def test_a_step_estimates_the_part_of_the_bound_that_lies_in_its_band(schedule, 
 
 
 def test_the_default_sizes_and_initial_weights_are_torchdiffs():
-    with torch.device("meta"):
-        model = full_size_spec("model=torchdiff").make_model(Vocabulary(49_152, 49_151))
+    model = meta_model(full_size_spec("model=torchdiff").config["model"], Vocabulary(49_152, 49_151))
     unused_heads = 2 * 512 + 5 * 1024
     assert sum(parameter.numel() for parameter in model.parameters()) == 111_887_104 - unused_heads
     specs = model.specs()
@@ -128,7 +134,7 @@ def test_sampling_tells_the_masked_share_and_rows_do_not_depend_on_their_batch(f
         lm.generate("1", 8, sampler=Sampler(cache=DualCache()))
 
 
-def test_one_band_trains_alone_over_a_frozen_pretrained_embedding(tmp_path):
+def test_one_band_trains_alone_over_a_frozen_pretrained_embedding(tmp_path, caplog):
     size = ByteTokenizer().vocab_size
     save_file(
         {"model.embed_tokens.weight": (given := torch.randn(size, 16) / 9)}, tmp_path / "model.safetensors"
@@ -136,7 +142,9 @@ def test_one_band_trains_alone_over_a_frozen_pretrained_embedding(tmp_path):
     keys = [*BANDED, "model.train_band=1", f"model.embedding_from={tmp_path}", "model.train_embedding=false"]
     keys += ["model.shared_conditioning=false", "trainer.steps=3"]
     train(tmp_path / "run", *keys)
-    trained, start = mdlm.load(tmp_path / "run").model, spec_of(*keys).make_model().to_empty(device="cpu")
+    trained = mdlm.load(tmp_path / "run").model
+    assert "run trained only noise band 1" in caplog.text
+    start = spec_of(*keys).meta_model.to_empty(device="cpu")
     start.initialise(0)
     moved = {
         name for name, weight in trained.named_parameters() if not weight.equal(start.get_parameter(name))
@@ -169,6 +177,7 @@ def test_a_dry_run_measures_it(caplog):
     [
         ("objective=autoregressive", "does not tell it"),
         ("objective.complementary=true", "outside a step's noise band"),
+        ("tweaks=mask_first", "tweaks would falsify"),
         ("model.train_band=3", "Choose from 0 to 2"),
         ("model.head_dim=7", "odd"),
     ],

@@ -81,6 +81,7 @@ def test_a_model_too_large_to_build_whole_is_refused_with_the_remedy():
     initialisation.check_memory(model, memory=1000)
 
 
+@pytest.mark.slow
 def test_init_from_lists_new_parameters_and_starts_them_as_the_model_says(tmp_path, caplog):
     base = train(tmp_path / "base", "trainer.steps=1", "model.norm_eps=0.1", "model.qk_norm=false")
     with caplog.at_level(logging.INFO):

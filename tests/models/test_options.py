@@ -13,9 +13,11 @@ from mdlm.diffusion import Blocks, WholeRow
 from mdlm.errors import UserError
 from mdlm.lm import LanguageModel
 from mdlm.models import Transformer
-from mdlm.models.norms import LayerNorm, RMSNorm
+from mdlm.models.layers import LayerNorm, RMSNorm
 from mdlm.sampling import NoCache, Sampler
 from tests.toys import spec_of, toy_model, train
+
+pytestmark = pytest.mark.slow
 
 TOKENS = torch.arange(24).view(2, 12) * 7 % 12
 CAUSAL = torch.ones(1, 1, 12, 12).tril().bool()
@@ -75,11 +77,11 @@ def test_every_option_has_every_key_and_the_shared_ones_are_the_constructors_def
     del parameters["vocabulary"]
     small = compose("train", ["model=small", "model.rope_theta=1e4"])["model"]
     assert all(each.default in (each.empty, small[name]) for name, each in parameters.items())
-    for name in {file.stem for file in CONF.glob("model/*.yaml")} - {"local", "torchdiff"}:
+    for name in {file.stem for file in CONF.glob("model/*.yaml")} - {"torchdiff"}:
         assert set(parameters) < set(compose(f"model/{name}")["model"])
 
 
-def test_an_older_network_trains_and_samples_past_its_table_but_runs_no_longer_row(tmp_path):
+def test_an_older_network_trains_and_samples_past_its_table_but_runs_no_longer_sequence(tmp_path):
     keys = [f"model.{key}={json.dumps(value)}" for key, value in GPT2.items() if key != "size"]
     train(tmp_path, *keys, "model.mlp=gelu", "trainer.seq_len=12", "trainer.steps=2")
     lm = mdlm.load(tmp_path)

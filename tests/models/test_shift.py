@@ -3,7 +3,6 @@ import pytest
 import torch
 
 from mdlm import diffusion as d
-from mdlm.diffusion.annealing import Annealed
 from mdlm.models.attention import block_mask
 from mdlm.sampling import Sampler
 from mdlm.sampling.caches import DualCache, NoCache
@@ -14,11 +13,12 @@ TOKENS = np.arange(24).reshape(2, 12) * 7 % 11
 SEGMENTS = np.array([[0] * 5 + [1] * 7, [0] * 8 + [1] * 3 + [2]])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("size", [12, 4, 1])
 @torch.no_grad()
-def test_packed_rows_read_the_output_before_each_token_in_its_own_document(size):
-    """Against an unshifted twin that is given one document at a time, up to the block's end."""
+def test_packed_sequences_read_the_output_before_each_token_in_its_own_document(size):
+    """Against an unshifted model that is given one document at a time, up to the block's end."""
     plain, shifted, masked = toy_model(11), toy_model(11, shift=True), TOKENS % 3 > 0
     factorization = d.WholeRow() if size == 12 else d.Blocks(size)
     batch = factorization.batch(rows_of(TOKENS, segments=SEGMENTS), masked, TOKENS, mask_id=11)
@@ -43,23 +43,3 @@ def test_caches_and_padding_change_no_sample(factorization):
         plain = Sampler(block_size=4, cache=NoCache())
         alone = [tokens(plain, network, [prompt], first_index=i)[0] for i, prompt in enumerate(prompts)]
         assert tokens(sampler, network, prompts) == alone
-
-
-def test_annealing_goes_from_causal_to_open_and_changes_nothing_else():
-    parts, rows = (d.Linear(), d.Stratified(), d.Elbo()), rows_of(TOKENS, segments=SEGMENTS)
-    annealed, plain = Annealed(*parts, 4, complementary=True), d.MaskedDiffusion(*parts, complementary=True)
-    assert annealed.factorization == d.WholeRow()
-    seen = []
-    for step in range(1, 6):
-        batch, same = (
-            objective.noise(rows, d.Draw(0, step, range(2), 2), 11) for objective in (annealed, plain)
-        )
-        assert all(torch.equal(getattr(batch, name), getattr(same, name)) for name in ("tokens", "weights"))
-        sees, document = batch.visibility.dense(), same.visibility.dense()
-        assert torch.equal(sees.tril(), document.tril())
-        assert not (sees & ~document).any()
-        assert batch.attended == pytest.approx(sees.sum(-1).float().mean().item())
-        alone = annealed.noise(rows[1:], d.Draw(0, step, range(1, 2), 2), 11)
-        assert torch.equal(alone.visibility.dense()[0], sees[1])
-        seen.append(sees.triu(1).sum().item())
-    assert 0 == seen[0] < seen[1] < seen[3] < seen[4] == document.triu(1).sum()

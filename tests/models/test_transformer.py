@@ -4,11 +4,13 @@ from torch import nn
 
 from mdlm import diffusion as d
 from mdlm.errors import UserError
-from mdlm.models import ParameterSpec, Role
+from mdlm.models import Denoiser, ParameterSpec, Role
 from mdlm.models.attention import block_mask, rotate
-from tests.toys import rows_of, toy_model
+from mdlm.vocabulary import Vocabulary
+from tests.toys import rows_of, toy_model, trainer_of
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_network_is_qwen3_without_the_causal_mask():
     transformers = pytest.importorskip("transformers")
@@ -42,6 +44,7 @@ def test_the_network_is_qwen3_without_the_causal_mask():
     torch.testing.assert_close(model(tokens), expected, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @torch.no_grad()
 def test_flex_attention_agrees_with_sdpa():
@@ -113,3 +116,75 @@ def test_the_final_norm_runs_only_at_the_scored_positions_unless_forward_is_over
 
     model.__class__ = Doubled
     torch.testing.assert_close(model.hidden_at(scored, tokens, None, None), 2 * expected)
+
+
+class Mixer(nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.linear = nn.Linear(dim, dim)
+
+    def forward(self, x, *, gain):
+        return x + gain * self.linear(x).cumsum(1)
+
+
+class OwnForward(Denoiser):
+    """It names its modules as `Transformer` does its methods, and calls its layers with a keyword."""
+
+    def __init__(self, vocabulary, dim, **unused):
+        super().__init__(vocabulary)
+        self.embed = nn.Embedding(vocabulary.inputs, dim)
+        self.layers = nn.ModuleList([Mixer(dim)])
+        self.finish = nn.RMSNorm(dim)
+
+    def forward(self, tokens, positions=None, mask=None, caches=None):
+        return self.finish(self.layers[0](self.embed(tokens), gain=0.5))
+
+    def head(self):
+        return self.embed.weight
+
+
+class InParts(Denoiser):
+    def __init__(self, vocabulary, dim, **unused):
+        super().__init__(vocabulary)
+        self.table = nn.Embedding(vocabulary.inputs, dim)
+        self.layers = nn.ModuleList([Mixer(dim)])
+        self.norm = nn.RMSNorm(dim)
+
+    def embed(self, tokens, positions):
+        return self.table(tokens)
+
+    def blocks(self, x, positions, mask, caches, indices):
+        return self.layers[0](x, gain=0.5)
+
+    def finish(self, x):
+        return self.norm(x)
+
+    def head(self):
+        return self.table.weight
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recompute", ["none", "full"])
+@pytest.mark.parametrize("kind", [OwnForward, InParts])
+def test_a_users_network_trains_with_its_own_forward_or_in_three_parts(kind, recompute):
+    keys = [f"model._target_={__name__}.{kind.__name__}", f"hardware.activation_checkpoint={recompute}"]
+    trainer = trainer_of(*keys, "trainer.grad_clip=null")
+    (batch,) = trainer.loader.batches(1)
+    trainer.backward([batch])
+
+    plain = kind(trainer.state.model.model.vocabulary, dim=16)
+    plain.load_state_dict(trainer.state.model.weights)
+    logits = plain.logits(plain(batch.tokens)).flatten(0, 1)[batch.scored]
+    losses = nn.functional.cross_entropy(logits, batch.targets, reduction="none")
+    (losses @ batch.weights / batch.counts[0]).backward()
+    for name, weight in plain.named_parameters():
+        torch.testing.assert_close(trainer.state.model.weights[name].grad, weight.grad)
+
+
+def test_a_network_with_neither_is_refused():
+    class OnlyHead(Denoiser):
+        def head(self):
+            return torch.zeros(2, 2)
+
+    with pytest.raises(UserError, match="OnlyHead lacks forward"):
+        OnlyHead(Vocabulary(2, 2)).specs()

@@ -9,10 +9,12 @@ kv_heads: null  # fewer than heads gives grouped-query attention
 head_dim: null  # null: dim / heads
 tied_head: true  # the output matrix is the embedding
 mlp: swiglu  # or without a gate: gelu, gelu_tanh (GPT-2's) or relu
+convolution_reach: null  # a short convolution before every MLP reads this many tokens on each side; needs objective=mdlm
+attention_every: 1  # one layer in this many has attention
 
 rope_theta: auto  # RoPE's base; auto: suits the longest sequence length; null: no RoPE
 rope_scaling: null  # or {kind: linear, llama3 or yarn, factor: ...}; see docs/method.md
-learned_positions: null  # the length of a table of position embeddings; no row may be longer
+learned_positions: null  # the length of a table of position embeddings; no sequence may be longer
 
 norm: rms  # or layer; before attention, the MLP and the head
 norm_gain: true  # a learned gain in each norm
