@@ -7,17 +7,14 @@ import random
 
 import numpy as np
 import pytest
-import torch
 
 from mdlm.errors import UserError
-from mdlm.parallel import launch
-from mdlm.parallel.hardware import Hardware
-from mdlm.parallel.world import DistContext
 from mdlm.tracking import read_metrics
-from mdlm.training.build import build_trainer, choose_plan
 from tests.images.toys import write_idx
-from tests.parallel import ranks
-from tests.toys import config_of, spec_of, train, weights_of
+from tests.parallel import forks, ranks
+from tests.toys import config_of, train, trainer_of, weights_of
+
+pytestmark = pytest.mark.slow
 
 TWO = "hardware.processes=2"
 FEATURES = {
@@ -59,7 +56,10 @@ REFUSED = {
     **dict.fromkeys(
         itertools.product(["local", "torchdiff"], ["tensor", "context", "pipeline"]), "cannot cut"
     ),
-    **dict.fromkeys(itertools.product(["local"], ["block", "autoregressive"]), "need the whole row"),
+    **dict.fromkeys(
+        itertools.product(["local"], ["block", "autoregressive"]),
+        "need the whole sequence",
+    ),
     **dict.fromkeys(
         itertools.product(["torchdiff"], ["autoregressive", "annealed"]), "reads the noise level"
     ),
@@ -72,18 +72,23 @@ def pairs_of(options):
 
 
 def covering_runs(seed=0):
-    """Greedily, each time the one that adds the most pairs for its cost."""
-    refused = set(map(frozenset, REFUSED))
-    runs = {
-        run: pairs for run in itertools.product(*FEATURES.values()) if not (pairs := pairs_of(run)) & refused
-    }
-    order, left = random.Random(seed).sample(list(runs), len(runs)), set().union(*runs.values())
+    """Yield runs greedily, each time the one that adds the most pairs for its cost. Sets of pairs are bit masks."""
+    options = itertools.chain(*FEATURES.values())
+    bits = {}
+    for number, pair in enumerate(itertools.combinations(options, 2)):
+        bits[pair] = bits[pair[::-1]] = 1 << number
+    refused = sum(bits[pair] for pair in REFUSED)
+    candidates = []
+    for run in itertools.product(*FEATURES.values()):
+        pairs = sum(map(bits.get, itertools.combinations(run, 2)))
+        if not pairs & refused:
+            candidates.append((run, pairs, 1 + ("compiled" in run) + ("resumed" in run) / 4))
+    candidates = random.Random(seed).sample(candidates, len(candidates))
+    left = functools.reduce(int.__or__, (pairs for _, pairs, _ in candidates))
     while left:
-        best = max(
-            order, key=lambda run: len(runs[run] & left) / (1 + ("compiled" in run) + ("resumed" in run) / 4)
-        )
-        left -= runs[best]
-        yield best
+        run, pairs, _ = max(candidates, key=lambda each: (each[1] & left).bit_count() / each[2])
+        left &= ~pairs
+        yield run
 
 
 RUNS = list(covering_runs())
@@ -117,17 +122,15 @@ def trained(folder):
         for name, start in starts.items():
             config = config_of(*keys(folder, options), f"run_dir={folder / name}", *start)
             tasks["one" in options].append({"config": config, "traced": True})
-    launch.start(ranks.work, tasks[False], Hardware(device="cpu", processes=2))
+    forks.on_ranks(ranks.work, tasks[False], 2)
     ranks.work(tasks[True])
     return folder
 
 
 @functools.cache
 def plain_step(folder, data, objective, model):
-    """The first step's metrics on one process, eager and in float32."""
-    spec, world = spec_of(*keys(folder, [data, objective, model])), DistContext(torch.device("cpu"))
-    plan = choose_plan(spec, world)
-    trainer = build_trainer(spec, world, plan)
+    """Return the first step's metrics on one process, eager and in float32."""
+    trainer = trainer_of(*keys(folder, [data, objective, model]))
     trainer.backward(trainer.loader.batches(1))
     return trainer.metrics()
 

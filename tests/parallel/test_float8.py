@@ -9,6 +9,7 @@ from mdlm.training import dry_run
 from tests.toys import assert_close, spec_of, toy_model
 
 pytest.importorskip("torchao")
+pytestmark = pytest.mark.slow
 
 EMULATED = ["hardware.precision=float8", "hardware.float8.emulate=true"]
 

@@ -2,10 +2,10 @@
 
 import json
 import queue
+import random
 import re
 import signal
 import socket
-import subprocess
 import time
 from contextlib import ExitStack
 
@@ -13,29 +13,33 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from benchmarks.kills.kill import compare
 from mdlm.checkpoint import folders
 from mdlm.evals.validation import Validation
 from mdlm.parallel import cluster, worker
-from mdlm.parallel.watchdog import Watchdog
+from mdlm.parallel.world import Watchdog
 from mdlm.tracking import read_metrics
-from tests.toys import command_line, environment, train, weights_of
+from tests.parallel.forks import Command, finish
+from tests.toys import command_line, train, weights_of
+
+pytestmark = pytest.mark.slow
 
 HAZARD = ["time_sampling._target_=tests.parallel.ranks.Hazard", "trainer.steps=12"]
+KILLED = "trainer.steps=26 trainer.eval_every=7 trainer.ema_decay=0.9 curriculum=slm388 save.every=2"
 
 
 def start(*overrides, cwd, launcher=(), **variables):
-    line, pipes = (
-        command_line(*overrides, launcher=launcher),
-        {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT},
-    )
-    return subprocess.Popen(line, cwd=cwd, env=environment(**variables), text=True, **pipes)
+    return Command(command_line(*overrides, launcher=launcher), cwd, **variables)
 
 
-def finish(*processes, code=0):
-    output = "".join(process.communicate(timeout=240)[0] for process in processes)
-    assert [process.returncode for process in processes] == [code] * len(processes), output
-    return output
+def wait_until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def have_ended(processes):
+    return not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes)
 
 
 def free_port():
@@ -57,8 +61,37 @@ def alone(tmp_path_factory):
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, processes):
-    compare(tmp_path, processes, kills=2)  # raises on any difference, or on a rank that outlives its parent
-    assert len(json.loads((tmp_path / "killed" / "run.json").read_text())["starts"]) == 3
+    keys = [*KILLED.split(), f"hardware.processes={processes}"]
+    unbroken, killed = tmp_path / "unbroken", tmp_path / "killed"
+    finish(start(*keys, f"run_dir={unbroken}", cwd=tmp_path))
+    chance = random.Random(0)
+    for step in (4, 9):
+        command = start(*keys, f"run_dir={killed}", cwd=tmp_path)
+        command.read(until=f"step {step}/")
+        time.sleep(chance.uniform(0, 0.03))
+        ranks = psutil.Process(command.process.pid).children(recursive=True)
+        assert len(ranks) >= processes or processes == 1
+        command.signal(signal.SIGKILL)  # the parent alone: its ranks must follow by themselves
+        finish(command, code=-signal.SIGKILL)
+        wait_until(lambda ranks=ranks: have_ended(ranks), seconds=10)
+        assert not (killed / "model").exists()
+    finish(start(*keys, f"run_dir={killed}", cwd=tmp_path))
+
+    def metrics(run):
+        return [
+            {key: value for key, value in line.items() if "perf/" not in key} for line in read_metrics(run)
+        ]
+
+    assert weights_of(killed) == weights_of(unbroken)
+    assert metrics(killed) == metrics(unbroken)
+    assert len(metrics(killed)) == 26
+    assert len(json.loads((killed / "run.json").read_text())["starts"]) == 3
+
+
+def test_ranks_in_new_interpreters_learn_what_one_process_does(alone, tmp_path):
+    """The ranks of all other tests here are forks."""
+    assert train(tmp_path, *HAZARD, "hardware=cpu2")["finished"]
+    assert losses(tmp_path) == pytest.approx(losses(alone), rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -90,10 +123,10 @@ def test_a_signal_saves_and_the_run_goes_on_from_there(alone, tmp_path, monkeypa
 def test_a_signal_in_the_last_step_lets_the_run_finish_and_is_reported(alone, tmp_path, monkeypatch):
     def validate(self):
         signal.raise_signal(signal.SIGTERM)
-        return {}
+        return {"val/nelbo": 1.5}
 
     monkeypatch.setattr(Validation, "__call__", validate)
-    assert train(tmp_path, *HAZARD) == {"nelbo": None, "finished": True, "stopped_by": "a signal"}
+    assert train(tmp_path, *HAZARD) == {"nelbo": 1.5, "finished": True, "stopped_by": "a signal"}
     assert weights_of(tmp_path) == weights_of(alone)
 
 
@@ -102,14 +135,12 @@ def test_a_run_saves_when_torchrun_dies_of_slurms_warning_and_its_terminal_is_go
     torchrun = start(
         "run_dir=run", "trainer.steps=100000", "save.every=null", cwd=tmp_path, launcher=launcher
     )
-    while "step 2/" not in (line := torchrun.stdout.readline()):
-        assert line
-    ranks = psutil.Process(torchrun.pid).children()
-    torchrun.stdout.close()
-    torchrun.send_signal(signal.SIGUSR1)
-    torchrun.wait()
-    while any(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks):
-        time.sleep(0.05)
+    torchrun.read(until="step 2/")
+    ranks = psutil.Process(torchrun.process.pid).children()
+    torchrun.pipe.close()
+    torchrun.signal(signal.SIGUSR1)
+    torchrun.process.join()
+    wait_until(lambda: have_ended(ranks))
     assert folders.step_of(folders.finished(tmp_path / "run/checkpoints")[0]) == len(losses(tmp_path / "run"))
 
 
@@ -136,10 +167,8 @@ def test_a_multirun_starts_ranks_for_each_arm_and_a_signal_ends_it_cleanly(alone
         "hardware.processes=2",
         cwd=tmp_path,
     )
-    while not any(read_metrics(run) for run in tmp_path.glob("multirun/*/*/trainer.steps-100000_*")):
-        assert sweep.poll() is None, sweep.stdout.read()
-        time.sleep(0.1)
-    sweep.terminate()
+    sweep.read(until="step 2/100")
+    sweep.signal(signal.SIGTERM)
     assert finish(sweep, code=75).count("stopped on a signal") == 1
     second, first = sorted(path.parent for path in tmp_path.rglob("config.yaml"))
     assert losses(first) == pytest.approx(losses(alone), rel=1e-5)

@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 
 import mdlm
 from mdlm.errors import UserError
-from mdlm.parallel import launch
-from mdlm.parallel.hardware import Hardware
 from mdlm.tracking import read_metrics
-from tests.parallel import ranks
+from tests.parallel import forks, ranks
 from tests.toys import assert_close, config_of, spec_of, train, weights_of
+
+pytestmark = pytest.mark.slow
 
 # Grouped heads, and sizes that leave FSDP uneven shards which straddle the parts of a fused projection.
 MODEL = "model.dim=24 model.heads=6 model.kv_heads=2 model.ff_dim=14 optimizer.eps=1e-4 optimizer.lr=1e-3"
@@ -39,7 +39,7 @@ CASES = {
         ("context=4", "micro_batch_size=4"),
         ("replicate=2 tensor=2", "activation_checkpoint=full"),
     ],
-    # Two rounds, stages of unequal depth, passes of unequal rows, and passes with no row.
+    # Two rounds, stages of unequal depth, micro-batches of unequal size, and empty ones.
     "objective=autoregressive model.layers=3 trainer.batch_size=35": [
         ("pipeline=2", "micro_batch_size=1 defer_reduction=false"),
         ("pipeline=2 replicate=2", "micro_batch_size=4"),
@@ -54,6 +54,7 @@ CASES = {
     "model._target_=tests.parallel.ranks.OwnHead": [
         ("pipeline=2 tensor=2", "compile=true activation_checkpoint=full")
     ],
+    "model.attention_every=2": [("tensor=2 context=2", "")],
     "hardware.precision=bf16": [("tensor=2 context=2", ""), ("pipeline=2", "")],
     FLOAT8: [("shard=4", ""), SAME_ROUNDING, ("tensor=2", "float8.all_gather=true")],
 }
@@ -62,10 +63,13 @@ RUN = """optimizer=normuon_adamw trainer.ema_decay=0.5 trainer.steps=3 save.ever
     trainer.eval_every=2 trainer.prompts=[to] trainer.sample_length=3 diagnostics=[layers,reconstruction]"""
 
 
-def keys(learned, mesh=None, hardware=""):
-    steps = [] if "trainer.steps" in learned else ["trainer.steps=2"]
-    layout = ["processes=4", *(f"mesh.{axis}" for axis in mesh.split()), *hardware.split()] if mesh else []
-    words = [*MODEL.split(), *learned.split(), *steps, *(f"hardware.{key}" for key in layout)]
+def layout_keys(mesh, hardware=""):
+    return " ".join(["processes=4", *(f"mesh.{axis}" for axis in mesh.split()), hardware])
+
+
+def keys(learned, mesh=None):
+    layout = [f"hardware.{key}" for key in layout_keys(mesh).split()] if mesh else []
+    words = [*MODEL.split(), "trainer.steps=2", *learned.split(), *layout]
     return list({word.partition("=")[0]: word for word in words}.values())
 
 
@@ -74,33 +78,32 @@ def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
     records = [{"instruction": f"Say {n}", "output": "ab" * (1 + n % 2 * 24)} for n in range(40)]
     (folder / "chat.json").write_text(json.dumps(records))
+    configs = {each: spec_of(*keys(each.format(chat=folder / "chat.json"))).config for each in [*CASES, RUN]}
+    saved = {name: str(folder / name / "checkpoints" / "step_00000002") for name in ("one", *MAIN)}
 
-    def config(learned, *layout):
-        return config_of(*keys(learned.format(chat=folder / "chat.json"), *layout))
+    def run(name, learned, mesh, *more):
+        return {"config": config_of(*keys(learned, mesh), f"run_dir={folder / name}", *more)}
 
-    def run(name, mesh, *more):
-        return {"config": config_of(*keys(RUN, mesh), f"run_dir={folder / name}", *more)}
+    tasks = [run(mesh, RUN, mesh) for mesh in MAIN]
+    tasks.append(run("resumed", RUN, MAIN[-1], f"resume_from={saved[MAIN[-1]]}") | {"layer by layer": True})
+    plain = "optimizer._target_=tests.parallel.ranks.PlainState save.every=1 trainer.eval_tokens=16"
+    tasks.append(run("plain", plain, "shard=4"))
+    tasks.append(
+        run("plain resumed", plain, "shard=4", f"resume_from={folder}/plain/checkpoints/step_00000001")
+    )
+    for number, (learned, *layout) in enumerate(TRACES):
+        config = ranks.with_hardware(configs[learned], layout_keys(*layout))
+        tasks.append({"config": config, "trace": str(folder / f"trace {number}"), "traced": True})
+    for mesh in MAIN:
+        config = ranks.with_hardware(configs[RUN], layout_keys(mesh))
+        tasks.append({"config": config, "checkpoints": saved, "restore": str(folder / f"on {mesh}")})
 
     train(folder / "one", *keys(RUN))
-    saved = {name: str(folder / name / "checkpoints" / "step_00000002") for name in ("one", *MAIN)}
-    tasks = [
-        {"config": config(*trace), "trace": str(folder / f"trace {n}"), "traced": True}
-        for n, trace in enumerate(TRACES)
+    forks.on_ranks(ranks.work, tasks, 4)
+    alone = [
+        {"config": configs[each], "trace": folder / f"one {number}"} for number, each in enumerate(CASES)
     ]
-    tasks += [run(mesh, mesh) for mesh in MAIN]
-    tasks += [run("resumed", MAIN[-1], f"resume_from={saved[MAIN[-1]]}") | {"layer by layer": True}]
-    tasks += [
-        {"config": config(RUN, m), "checkpoints": saved, "restore": str(folder / f"on {m}")} for m in MAIN
-    ]
-    plain = "optimizer._target_=tests.parallel.ranks.PlainState trainer.steps=2 save.every=1 trainer.eval_tokens=16"
-    for name, start in (("plain", "null"), ("plain resumed", folder / "plain/checkpoints/step_00000001")):
-        tasks += [
-            {"config": config_of(*keys(plain, "shard=4"), f"run_dir={folder / name}", f"resume_from={start}")}
-        ]
-    launch.start(ranks.work, tasks, Hardware(device="cpu", processes=4))
-    for number, learned in enumerate(CASES):
-        ranks.trace(config(learned), folder / f"one {number}")
-    ranks.restore(config(RUN), saved, folder / "on one")
+    ranks.work([*alone, {"config": configs[RUN], "checkpoints": saved, "restore": folder / "on one"}])
     return folder
 
 
@@ -115,9 +118,7 @@ def test_loss_gradients_and_weights_agree_with_one_process(launched, trace):
         return
     # Gradients are rounded to 3 bits in float8, so its noise is a tenth unless every product has the same inputs.
     tolerance = 0.02 if "bf16" in trace[0] or trace[1:] == SAME_ROUNDING else 0.15
-    first = [
-        name for name in one if name.startswith("1/")
-    ]  # later steps would compare different trajectories
+    first = [name for name in one if name.startswith("1/")]  # later steps follow different trajectories
     gains = [name for name in first if one[name].ndim == 1]  # too short to judge one by one
     for names in [gains, *([name] for name in first if name not in gains)]:
         found, expected = (torch.cat([side[name].flatten() for name in names]) for side in (many, one))
@@ -176,12 +177,9 @@ def test_an_optimisers_plain_state_resumes_on_every_rank(launched):
             "tensor=4 must divide the model's 6 query heads, 2 key/value heads and model.ff_dim=14",
         ),
         ("pipeline=4", "", "pipeline=4 is more than model.layers=2"),
-        ("context=4", "trainer.seq_len=18", "4 equal spans, and rows have 18 tokens"),
-        (
-            "context=2",
-            "model=local",
-            "cannot cut",
-        ),
+        ("context=4", "trainer.seq_len=18", "4 equal spans, and sequences have 18 tokens"),
+        ("context=2", "model=local", "cannot cut a model with .* model.convolution_reach=2"),
+        ("pipeline=2", "model._target_=tests.parallel.ranks.OwnBlocks", "cannot cut a OwnBlocks"),
         ("tensor=2", "hardware.async_tensor=true", "needs CUDA GPUs"),
         ("tensor=2", "hardware.mesh._target_=mdlm.parallel.mesh.TorchCommsMesh", "only replicate and shard"),
         ("shard=4", "hardware.float8.all_gather=true", "Add hardware.precision=float8"),
@@ -189,4 +187,4 @@ def test_an_optimisers_plain_state_resumes_on_every_rank(launched):
 )
 def test_a_mesh_that_does_not_fit_is_refused_with_the_numbers(mesh, learned, message):
     with pytest.raises(UserError, match=message):
-        spec_of(*(key for key in keys(learned, mesh) if "local" not in learned or "kv_heads" not in key))
+        spec_of(*keys(learned, mesh))

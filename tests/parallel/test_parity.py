@@ -10,49 +10,49 @@ from safetensors.torch import load_file
 
 import mdlm
 from mdlm.errors import UserError
-from mdlm.parallel import launch
-from mdlm.parallel.hardware import Hardware
 from mdlm.tracking import read_metrics
 from tests.images import toys as images
-from tests.parallel import ranks
-from tests.toys import assert_close, config_of, train, weights_of
+from tests.parallel import forks, ranks
+from tests.toys import assert_close, config_of, spec_of, train, weights_of
+
+pytestmark = pytest.mark.slow
 
 CHAT = "data.path={chat} trainer.seq_len=96 data.answer_tail=3 data.pack_conversations=false"
 LONGER = "curriculum=slm388 curriculum.phases.2.after=3/4 curriculum.phases.1.ramp_until=1/2 trainer.steps=4"
-# What is learned, and how the ranks run it. One process always runs it plainly.
+# What is learned, and the keys of `hardware` with which the ranks run it. One process always runs it plainly.
 CASES = {
     "muon": ("", ""),
     "adamw, untied": ("optimizer=adamw model.tied_head=false", ""),
     "normuon": ("optimizer=normuon_adamw model.kv_heads=1", ""),
-    "uneven accumulation": ("trainer.batch_size=11 model.kv_heads=1", "hardware.micro_batch_size=2"),
-    "reduced in every pass": (
+    "uneven accumulation": ("trainer.batch_size=11 model.kv_heads=1", "micro_batch_size=2"),
+    "reduced in every micro-batch": (
         "trainer.batch_size=11",
-        "hardware.micro_batch_size=2 hardware.defer_reduction=false",
+        "micro_batch_size=2 defer_reduction=false",
     ),
-    "fewer rows than ranks": ("trainer.batch_size=1 model.heads=8 trainer.grad_clip=null", ""),
-    "sft": (CHAT, "hardware.micro_batch_size=1 hardware.activation_checkpoint=full"),
-    "longer rows, averaged": (f"{LONGER} trainer.ema_decay=0.5", "hardware.activation_checkpoint=2"),
+    "fewer sequences than ranks": ("trainer.batch_size=1 model.heads=8 trainer.grad_clip=null", ""),
+    "sft": (CHAT, "micro_batch_size=1 activation_checkpoint=full"),
+    "longer sequences, averaged": (f"{LONGER} trainer.ema_decay=0.5", "activation_checkpoint=2"),
     "blocks": (
         "objective=block objective.block_size=5 data.mask_id=101",
-        "hardware.activation_checkpoint=ops",
+        "activation_checkpoint=ops",
     ),
     "bf16": ("hardware.precision=bf16", ""),
-    "bf16, untied": ("hardware.precision=bf16 model.tied_head=false", "hardware.activation_checkpoint=full"),
+    "bf16, untied": ("hardware.precision=bf16 model.tied_head=false", "activation_checkpoint=full"),
 }
 BANDS = "model=torchdiff model.head_dim=6 model.layers=1 trainer.steps=4"
-# On two ranks only. Most layers sit a step out, and a rank with no row must still run the step's band.
+# On two ranks only. Most layers sit a step out, and a rank with no sequence must still run the step's band.
 BANDED_CASES = {
     "bands": (
         f"{BANDS} objective=block objective.block_size=5 trainer.batch_size=5",
-        "hardware.micro_batch_size=2",
+        "micro_batch_size=2",
     ),
     "bands apart": (
         f"{BANDS} trainer.batch_size=1 model.shared_conditioning=false model.train_embedding=false",
         "",
     ),
     # Not banded, but two ranks are enough: the kernel must find the head gathered.
-    "bf16, cut": ("hardware.precision=bf16", "hardware.loss=cut"),
-    "bf16, cut, untied": ("hardware.precision=bf16 model.tied_head=false", "hardware.loss=cut"),
+    "bf16, cut": ("hardware.precision=bf16", "loss=cut"),
+    "bf16, cut, untied": ("hardware.precision=bf16 model.tied_head=false", "loss=cut"),
 }
 LAYOUTS = {"2 shards": (2, 1), "2 replicas": (2, 2), "3 shards": (3, 1), "4 shards": (4, 1), "2 x 2": (4, 2)}
 LEARNED = ["optimizer=normuon_adamw", "trainer.ema_decay=0.5", "model.heads=8"]  # every kind of saved state
@@ -68,57 +68,53 @@ def folder(tmp_path_factory):
     return folder
 
 
-def config(folder, case, *layout):
-    keys = (CASES | BANDED_CASES)[case][0]
-    learned = keys.format(chat=folder / "chat.json").split()
-    steps = [] if "trainer.steps" in keys else ["trainer.steps=2"]
-    # Both optimisers blow rounding errors up where a gradient is next to nothing. At the demo's rate that
+def keys(folder, case):
+    learned = (CASES | BANDED_CASES)[case][0].format(chat=folder / "chat.json")
+    steps = [] if "trainer.steps" in learned else ["trainer.steps=2"]
+    # Both optimisers blow rounding errors up where a gradient is next to nothing. At the demo's learning rate that
     # moves the weights enough to show in the next step's gradients.
-    return config_of(*learned, *steps, "optimizer.eps=1e-4", "optimizer.lr=1e-3", *layout)
+    return [*learned.split(), *steps, "optimizer.eps=1e-4", "optimizer.lr=1e-3"]
 
 
 @pytest.fixture(scope="module")
 def launched(folder):
+    configs = {case: spec_of(*keys(folder, case)).config for case in CASES | BANDED_CASES}
+
     def run(name, count, *overrides):
         return {"config": config_of(f"run_dir={folder / name}", f"hardware.processes={count}", *overrides)}
+
+    def trace(layout, case, hardware):
+        return {
+            "config": ranks.with_hardware(configs[case], hardware),
+            "trace": str(folder / f"{layout} {case}"),
+        }
 
     halfway = f"resume_from={folder}/two/checkpoints/step_00000003"
     images.write_idx(folder / "stripes", *images.stripes())
     drawing = images.keys(
         folder / "stripes", "trainer.eval_every=2", "optimizer.eps=1e-4", "optimizer.lr=1e-3"
     )
-    train(folder / "images, one", *drawing)
-    runs = {
+    tasks = {
         2: [
             run("images, two", 2, *drawing),
             run("two", 2, *RESUMED, *SAMPLED),
             run("two again", 2, *RESUMED, halfway),
             run("two, undisturbed", 2, *LEARNED, "save.background=false"),
+            run("bands", 2, *keys(folder, "bands apart"), *SAMPLED, "trainer.eval_every=1"),
+            trace("compiled", "muon", "processes=2 compile=true activation_checkpoint=2"),
+            *(trace("2 shards", case, f"processes=2 {more}") for case, (_, more) in BANDED_CASES.items()),
         ],
         3: [run("three", 3, *RESUMED, halfway)],
         4: [run("four", 4, *RESUMED, halfway, "hardware.mesh.replicate=2")],
     }
-    compiled = ["hardware.processes=2", "hardware.compile=true", "hardware.activation_checkpoint=2"]
-    runs[2].append({"config": config(folder, "muon", *compiled), "trace": str(folder / "compiled muon")})
-    for case, (_, keys) in BANDED_CASES.items():
-        sharded = config(folder, case, "hardware.processes=2", *keys.split())
-        runs[2].append({"config": sharded, "trace": str(folder / f"2 shards {case}")})
-    watched = [*SAMPLED, "trainer.eval_every=1"]
-    runs[2].append(
-        {"config": config(folder, "bands apart", *watched, "hardware.processes=2", f"run_dir={folder}/bands")}
-    )
-    for count, tasks in runs.items():
-        for layout, (size, replicas) in LAYOUTS.items():
-            for case in CASES if size == count else ():
-                keys = (
-                    f"hardware.processes={count} hardware.mesh.replicate={replicas} {CASES[case][1]}".split()
-                )
-                tasks.append(
-                    {"config": config(folder, case, *keys), "trace": str(folder / f"{layout} {case}")}
-                )
-        launch.start(ranks.work, tasks, Hardware(device="cpu", processes=count))
-    for case in CASES | BANDED_CASES:
-        ranks.trace(config(folder, case), folder / f"one {case}")
+    for layout, (count, replicas) in LAYOUTS.items():
+        for case, (_, more) in CASES.items():
+            tasks[count].append(trace(layout, case, f"processes={count} mesh.replicate={replicas} {more}"))
+
+    for count in tasks:
+        forks.on_ranks(ranks.work, tasks[count], count)
+    ranks.work([trace("one", case, "") for case in configs])
+    train(folder / "images, one", *drawing)
     train(folder / "one", *RESUMED, halfway)
     return folder
 

@@ -2,8 +2,10 @@
 
 import dataclasses
 import logging
+import os
 import re
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,15 +18,21 @@ from mdlm.errors import UserError
 from mdlm.loss import CutCrossEntropy, cut
 from mdlm.models.attention import block_mask
 from mdlm.parallel import kernels
-from mdlm.parallel.dims import ParallelDims
-from mdlm.parallel.plan import ExecutionPlan, fit_to_memory, with_hoped_kernels, with_working_kernels
-from mdlm.parallel.world import DistContext
+from mdlm.parallel.hardware import PlannedDevice
+from mdlm.parallel.mesh import ParallelDims
+from mdlm.parallel.plan import make_plan, with_working_kernels
 from mdlm.training import dry_run
 from mdlm.training.build import choose_plan
 from mdlm.training.spec import workload
-from tests.toys import full_size_spec, rows_of, run_command, spec_of
+from tests.parallel import forks
+from tests.toys import CPU, command_line, full_size_spec, rows_of, spec_of, train
 
-CPU = DistContext(torch.device("cpu"))
+pytestmark = pytest.mark.slow
+
+
+def plan_of(spec, gib=80, device="cuda"):
+    planned = PlannedDevice(torch.device(device), torch.bfloat16, gib * 2**30)
+    return make_plan(spec.hardware, spec.meta_model, workload(spec), planned)
 
 
 @pytest.fixture
@@ -35,14 +43,12 @@ def warnings(monkeypatch):
 
 
 def kernels_for(*overrides, as_if="cuda"):
-    """Hope for what that device would get, then try it here."""
+    """Choose the kernels that such a device would get, then try them here."""
     spec = spec_of(*overrides)
-    hoped = ExecutionPlan(torch.bfloat16, "none", 64)
-    hoped = with_hoped_kernels(hoped, spec.hardware, workload(spec), as_if)
-    return with_working_kernels(hoped, spec.hardware, CPU, spec.meta_model)
+    return with_working_kernels(plan_of(spec, device=as_if), spec.hardware, CPU, spec.meta_model)
 
 
-def test_an_adapter_that_agrees_is_kept_if_it_is_exact(monkeypatch, warnings):
+def test_a_kernel_that_agrees_is_kept_if_it_is_exact(monkeypatch, warnings):
     pytest.importorskip("cut_cross_entropy")
     monkeypatch.setattr(cut, "has_exact_kernel", lambda: False)
     assert not kernels_for().cut_loss
@@ -52,7 +58,7 @@ def test_an_adapter_that_agrees_is_kept_if_it_is_exact(monkeypatch, warnings):
     assert not warnings
 
 
-def test_an_adapter_that_disagrees_is_dropped_or_refused(monkeypatch, warnings):
+def test_a_kernel_that_disagrees_is_dropped_or_refused(monkeypatch, warnings):
     def wrong(self, hidden, matrix, targets, weights):
         losses = torch.nn.functional.cross_entropy(hidden.float() @ matrix.T, targets, reduction="none")
         return 1.1 * losses @ weights, losses  # the right values, and a gradient that is too large
@@ -67,10 +73,8 @@ def test_an_adapter_that_disagrees_is_dropped_or_refused(monkeypatch, warnings):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_an_adapter_that_cannot_run_is_dropped_or_refused(warnings):
-    assert not kernels_for(
-        "objective=block", "hardware.loss=chunked"
-    ).flex  # it has no backward pass on a CPU
+def test_a_kernel_that_cannot_run_is_dropped_or_refused(warnings):
+    assert not kernels_for("objective=block", "hardware.loss=chunked").flex  # no backward pass on a CPU
     assert "uses hardware.attention=sdpa" in warnings[0]
     with pytest.raises(UserError, match=r"hardware.attention=flex does not work here"):
         kernels_for("hardware.attention=flex", as_if="cpu")
@@ -86,9 +90,7 @@ def test_an_adapter_that_cannot_run_is_dropped_or_refused(warnings):
 )
 def test_flex_attention_and_cuda_graphs_are_never_paired(keys, flex, graphed):
     spec = spec_of("hardware=a100", "hardware.compile=true", "dry_run=true", *keys.split())
-    work = workload(spec)
-    plan = fit_to_memory(spec.hardware, spec.meta_model, work, "cuda", torch.bfloat16, 80 * 2**30)
-    plan = with_hoped_kernels(plan, spec.hardware, work, "cuda")
+    plan = plan_of(spec)
     assert (plan.flex, plan.graphed) == (flex, graphed)
 
 
@@ -99,29 +101,36 @@ def test_flex_attention_with_cuda_graphs_is_refused():
 
 def test_a_larger_gpu_takes_larger_chunks_of_logits():
     spec = spec_of()
-    work = workload(spec)
-    small, large = (
-        fit_to_memory(spec.hardware, spec.meta_model, work, "cuda", torch.bfloat16, gib * 2**30)
-        for gib in (20, 80)
-    )
+    small, large = plan_of(spec, gib=20), plan_of(spec, gib=80)
     assert large.chunk_logits == pytest.approx(4 * small.chunk_logits)
     assert large.chunk_logits // 49_152 > 4096  # positions
 
 
-def test_a_long_run_without_a_compiler_goes_on_uncompiled(tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
-    done = run_command("trainer.steps=1e8", "trainer.max_hours=1e-9", cwd=tmp_path)
-    assert done.returncode == 75, done.stderr
-    assert "uses hardware.compile=false" in done.stderr
-    assert "Saved step 1" in done.stdout
+def train_without_a_compiler(folder):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "cache")
+    torch._inductor.config.cpp.cxx = (str(folder / "no-compiler"),)
+    with mock.patch.object(kernels.log, "warning") as warning:
+        return train(folder / "run", "trainer.steps=1e8", "trainer.max_hours=1e-9"), warning.call_args.args[0]
+
+
+def test_a_long_run_without_a_compiler_goes_on_uncompiled(tmp_path):
+    outcome, warning = forks.call(train_without_a_compiler, tmp_path)
+    assert not outcome["finished"]
+    assert "uses hardware.compile=false" in warning
+    assert (tmp_path / "run/checkpoints/step_00000001").is_dir()
+
+
+def test_a_dense_mask_counts_towards_whether_a_sequence_fits():
+    keys = "objective=block trainer.seq_len=65536 trainer.batch_size=1 hardware=a100 dry_run=true"
+    assert plan_of(spec_of(*keys.split()), gib=60).fits
+    assert not plan_of(spec_of(*keys.split(), "hardware.attention=sdpa"), gib=60).fits
 
 
 @pytest.mark.parametrize(("gib", "recompute"), [(2.0, "none"), (1.0, "none"), (0.5, "full")])
-def test_auto_picks_a_pass_that_fits(gib, recompute):
+def test_auto_picks_a_micro_batch_that_fits(gib, recompute):
     size = "model.dim=256 model.heads=4 model.layers=8 model.ff_dim=704 trainer.seq_len=2048 trainer.batch_size=8"
     spec = spec_of(*size.split())
-    plan = fit_to_memory(spec.hardware, spec.meta_model, workload(spec), "cuda", torch.bfloat16, gib * 2**30)
+    plan = plan_of(spec, gib).eager()
     assert plan.recompute == recompute
     assert 0.2 * gib < dry_run.peak_memory(spec, plan).bytes / 2**30 < gib
 
@@ -138,17 +147,14 @@ def test_a_dry_runs_peak_is_a_real_runs(layout):
     ]
     spec = measure.spec_of(keys)
     plan = choose_plan(spec, CPU)
-    real = measure.on_ranks(measure.memory, keys)["peak"]
+    real = forks.call(measure.on_ranks, measure.memory, keys)["peak"]
     assert dry_run.peak_memory(spec, plan).bytes == pytest.approx(real, rel=0.15)
 
 
-def test_sixty_four_gpus_are_planned_with_no_gpu_and_no_download(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+def test_sixty_four_gpus_are_planned_with_no_gpu_and_no_download(tmp_path):
     keys = "recipe=slm388 hardware=a100x64 hardware.precision=auto trainer.steps=85000 trainer.batch_size=512"
-    done = run_command(
-        *keys.split(), "trainer.seq_len=2048", "data.tokenizer=null", "dry_run=true", cwd=tmp_path
-    )
-    assert done.returncode == 0, done.stderr
+    line = command_line(*keys.split(), "trainer.seq_len=2048", "data.tokenizer=null", "dry_run=true")
+    output = forks.finish(forks.Command(line, tmp_path))
     for expected in (
         "64 × A100",
         "shard 64",
@@ -158,11 +164,11 @@ def test_sixty_four_gpus_are_planned_with_no_gpu_and_no_download(tmp_path, monke
         "40% MFU",
         "fineweb-edu 3.99",  # epochs: 46.5% of all but the 3.3B tokens of chat, over the stand-in's 10B
     ):
-        assert expected in done.stdout
+        assert expected in output
     assert not list(tmp_path.iterdir())
 
 
-def test_the_36b_recipe_is_split_until_a_row_fits():
+def test_the_36b_recipe_is_split_until_a_sequence_fits():
     spec = full_size_spec("recipe=sft_36b", "hardware=a100x64", "dry_run=true")
     assert sum(parameter.numel() for parameter in spec.meta_model.parameters()) == pytest.approx(
         36.15e9, rel=1e-3
@@ -175,15 +181,16 @@ def test_the_36b_recipe_is_split_until_a_row_fits():
 
 
 @pytest.mark.parametrize("mesh", ["context=4", "pipeline=2 tensor=2"])
-def test_long_packed_rows_are_planned_without_a_square_of_their_length(mesh):
+def test_long_packed_sequences_are_planned_without_a_square_of_their_length(mesh):
     keys = (
         "data.path=null data.pack_conversations=true trainer.seq_len=131072 trainer.batch_size=4 dry_run=true"
     )
     keys += " hardware=a100x4 hardware.precision=bf16 model.shift=true model.kv_heads=2 model.heads=4"
     spec = spec_of(*keys.split(), *(f"hardware.mesh.{axis}" for axis in mesh.split()))
-    plan = fit_to_memory(spec.hardware, spec.meta_model, workload(spec), "cuda", torch.bfloat16, 2**36)
-    assert dry_run.peak_memory(spec, dataclasses.replace(plan, flex=True)).largest <= 257 * 131_072
-    assert dry_run.peak_memory(spec, plan).largest >= 131_072**2 // 4  # a dense mask would be seen
+    plan = plan_of(spec, gib=64).eager()
+    assert dry_run.peak_memory(spec, plan).largest <= 257 * 131_072
+    dense = dataclasses.replace(plan, flex=False)
+    assert dry_run.peak_memory(spec, dense).largest >= 131_072**2 // 4  # a dense mask would be seen
 
 
 def test_a_span_of_queries_sees_the_same_under_flex_attention():

@@ -12,17 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mdlm.errors import UserError
 from mdlm.parallel import kernels, simulation
 from mdlm.parallel.devices import GIB
-from mdlm.parallel.dims import ParallelDims
-from mdlm.parallel.hardware import Hardware
-from mdlm.parallel.plan import fit_to_memory
-from mdlm.parallel.world import DistContext
+from mdlm.parallel.hardware import Hardware, PlannedDevice
+from mdlm.parallel.mesh import ParallelDims
+from mdlm.parallel.plan import make_plan
 from mdlm.training.build import build_trainer
 from mdlm.training.loader import BatchLoader
 from mdlm.training.spec import workload
 from mdlm.training.trainer import Trainer
-from tests.toys import spec_of, train, trainer_of
+from tests.toys import CPU, spec_of, train, trainer_of
 
-CPU = DistContext(torch.device("cpu"))
+pytestmark = pytest.mark.slow
 
 
 class Operations(TorchDispatchMode):
@@ -94,13 +93,12 @@ def test_no_tensor_is_read_between_logged_steps(tmp_path, monkeypatch):
 
 @functools.cache
 def collectives(*keys):
-    """On rank 0 of 4: the gathers and reductions of a step's passes, and all collectives of the optimiser."""
+    """Count a step's gathers and reductions on rank 0 of 4, and all collectives of the optimiser."""
     spec = spec_of("hardware.processes=4", "trainer.batch_size=12", "hardware.micro_batch_size=1", *keys)
-    stream = spec.stream
-    plan = fit_to_memory(spec.hardware, spec.meta_model, workload(spec), "cpu", torch.float32, 8 * GIB)
-    batches = BatchLoader(stream, spec.objective, 0, dataclasses.replace(CPU, dims=spec.dims), plan).batches(
-        1
-    )
+    device = PlannedDevice(CPU.device, torch.float32, 8 * GIB)
+    plan = make_plan(spec.hardware, spec.meta_model, workload(spec), device)
+    world = dataclasses.replace(CPU, dims=spec.dims)
+    batches = BatchLoader(spec.stream, spec.objective, 0, world, plan).batches(1)
     with simulation.simulated(spec.dims) as run:
         trainer = build_trainer(spec, run.world, plan, initialise=())
         with Operations() as passes:
@@ -114,23 +112,23 @@ def test_the_optimiser_talks_twice_at_any_depth():
     assert collectives("model.layers=2")[2] == collectives("model.layers=5")[2] == 2
 
 
-def test_three_passes_gather_and_reduce_once_where_memory_allows():
+def test_three_micro_batches_gather_and_reduce_once_where_memory_allows():
     assert collectives("model.layers=2")[:2] == (3, 3)  # two layers, and the rest
     assert collectives("hardware.defer_reduction=false")[:2] == (3 * 5, 3 * 3)
 
 
 def test_auto_defers_and_graphs_only_where_it_pays():
-    def chosen(model, ranks, memory, rows=8):
-        spec = spec_of(f"trainer.batch_size={rows}", "trainer.seq_len=512", *model.split())
-        hardware, work = (
-            Hardware(device="cuda", processes=ranks),
-            workload(dataclasses.replace(spec, dims=ParallelDims(shard=ranks))),
+    def chosen(spec, ranks, gib):
+        work = workload(dataclasses.replace(spec, dims=ParallelDims(shard=ranks)))
+        device = PlannedDevice(torch.device("cuda"), torch.bfloat16, gib * GIB)
+        plan = make_plan(
+            Hardware(device="cuda", processes=ranks, compile=True), spec.meta_model, work, device
         )
-        plan = fit_to_memory(hardware, spec.meta_model, work, "cuda", torch.bfloat16, memory * GIB)
         return plan.defer_reduction, plan.graphed
 
-    wide = "model.dim=4096 model.ff_dim=11008 model.layers=16"
-    assert chosen("", 1, 80) == (False, True)
+    batch = ["trainer.batch_size=8", "trainer.seq_len=512"]
+    wide = spec_of(*batch, "model.dim=4096", "model.ff_dim=11008", "model.layers=16")
+    assert chosen(spec_of(*batch), 1, 80) == (False, True)
     assert chosen(wide, 1, 80) == (False, False)
     assert chosen(wide, 8, 140) == (True, False)
     assert chosen(wide, 8, 40) == (False, False)

@@ -1,0 +1,28 @@
+"""What the process that forks.py forks from does first, so that its children need not."""
+
+import gc
+import importlib
+import logging
+from contextlib import suppress
+from unittest import mock
+
+import torch
+from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+
+from tests.parallel import forks, ranks
+from tests.toys import trainer_of
+
+gc.set_threshold(50_000)
+logging.disable(logging.WARNING)
+for name in ("mdlm.train", "torch.distributed.run", "torch._inductor.compile_fx", "torchao.float8"):
+    with suppress(ImportError):
+        importlib.import_module(name)
+with mock.patch.object(torch, "compile", ranks.compile_without_codegen):
+    trainer = trainer_of("hardware.compile=true", "model.layers=1")
+    trainer.update(1, trainer.loader.batches(1))
+torch.compiler.reset()
+logging.disable(logging.NOTSET)
+
+mock.patch("mdlm.tracking.curves.draw_curves").start()
+SubprocessHandler._popen = forks.fork_instead_of_exec
+gc.freeze()
