@@ -8,7 +8,7 @@ from pathlib import Path
 
 MODEL = "model.dim=256 model.layers=2 model.heads=4 model.ff_dim=704"
 COMMON = "hardware=cpu hardware.compile=false masking=linear warmup=2 timed=3"
-SIZES = {  # rows, their length, the vocabulary
+SIZES = {  # batch size, sequence length, vocabulary size
     "base": (8, 256, 4096),
     "10 × batch": (80, 256, 4096),
     "10 × length": (8, 2560, 4096),
@@ -16,18 +16,20 @@ SIZES = {  # rows, their length, the vocabulary
 }
 
 
-def bench(rows: int, length: int, vocabulary: int) -> dict[str, float]:
+def bench(batch_size: int, length: int, vocabulary: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        keys = f"{MODEL} {COMMON} trainer.batch_size={rows} trainer.seq_len={length} data.vocab_size={vocabulary}"
+        keys = f"{MODEL} {COMMON} trainer.batch_size={batch_size} trainer.seq_len={length} data.vocab_size={vocabulary}"
         line = [sys.executable, "-m", "mdlm.bench", *keys.split(), "output=bench.json"]
         subprocess.run(line, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         result = json.loads(Path(folder, "bench.json").read_text())
     # Forward and backward: the layers' matrices, attention, and the head at half of the positions.
     flops = (
-        rows * length * (6 * 2 * (4 * 256**2 + 3 * 256 * 704) + 12 * 2 * 256 * length + 3 * 256 * vocabulary)
+        batch_size
+        * length
+        * (6 * 2 * (4 * 256**2 + 3 * 256 * 704) + 12 * 2 * 256 * length + 3 * 256 * vocabulary)
     )
     return {
-        "seconds": rows * length / result["tokens_per_s"],
+        "seconds": batch_size * length / result["tokens_per_s"],
         "flops": flops,
         "memory": result["peak_memory_bytes"],
     }

@@ -41,8 +41,10 @@ def on_ranks(function: Any, keys: list[str]) -> Any:
 
 
 def allocator_peak(events: list[dict[str, Any]]) -> int:
-    """From the profiler's record of every allocation. It does not see gloo's threads free their scratch
-    buffers, so those count only at the moment when they are made."""
+    """Return the peak bytes in the profiler's record of every allocation.
+
+    It does not see gloo's threads free their scratch buffers, so those count only at the moment when they are made.
+    """
     collectives = [(e["ts"], e["ts"] + e["dur"]) for e in events if e.get("name", "").startswith("c10d::")]
     live: dict[int, int] = {}
     peak = 0
@@ -56,7 +58,7 @@ def allocator_peak(events: list[dict[str, Any]]) -> int:
 
 
 def memory(keys: list[str]) -> dict[str, Any]:
-    """The fullest rank's bytes of state, and the peak of its allocator over building the model and two steps."""
+    """Return the fullest rank's bytes of state, and the peak of its allocator over building the model and two steps."""
     spec = spec_of(keys)
     with joined(spec.hardware, spec.dims) as world, tempfile.NamedTemporaryFile(suffix=".json") as trace:
         plan = choose_plan(spec, world)
@@ -92,10 +94,8 @@ def dry_peak() -> None:
     ):
         spec = spec_of(line.split())
         plan = choose_plan(spec, DistContext(torch.device("cpu")))
-        planned, real = (
-            dry_run.peak_memory(spec, plan).bytes,
-            on_ranks(memory, line.split())["peak"],
-        )
+        planned = dry_run.peak_memory(spec, plan).bytes
+        real = on_ranks(memory, line.split())["peak"]
         print(
             f"{line}: planned {planned / 2**20:.0f} MiB, real {real / 2**20:.0f} MiB, {planned / real - 1:+.1%}",
             flush=True,

@@ -1,4 +1,4 @@
-"""Schedules, time sampling, complementary masks and weightings, one at a time, by the final bound.
+"""Schedules, time sampling, complementary masks and weightings, one at a time, by the final NELBO.
 
 python -m experiments.masking.run cpu hydra/launcher=joblib
 """

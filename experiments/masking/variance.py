@@ -23,7 +23,7 @@ BATCHES = 64
 
 
 def variance(keys: list[str], model: Path) -> float:
-    """Summed over all weights, between batches of other rows and masks.
+    """Summed over all weights, between batches of other sequences and masks.
 
     Each arm's loss is first scaled to give a token a mean weight of 1, which the ELBO's does already.
     """
@@ -32,14 +32,14 @@ def variance(keys: list[str], model: Path) -> float:
     with joined(spec.hardware) as world:
         trainer = build_trainer(spec, world, choose_plan(spec, world))
         load_weights(trainer.state, model)
-        total, squares, weight, tokens = 0.0, 0.0, 0.0, 0.0
+        weights = trainer.state.model.weights.values()
+        total = squares = weight = tokens = 0.0
         for batches in map(trainer.loader.batches, range(1, BATCHES + 1)):
             trainer.backward(batches)
-            gradient = torch.cat(
-                [each.grad.flatten() for each in trainer.state.model.weights.values()]
-            ).double()
+            gradient = torch.cat([each.grad.flatten() for each in weights]).double()
             trainer.state.optimizer.zero_grad()
-            total, squares = total + gradient, squares + gradient @ gradient
+            total += gradient
+            squares += gradient @ gradient
             weight += sum(batch.weights.sum() for batch in batches)
             tokens += sum(batch.counts[0] for batch in batches)
     scale = 1.0 if "weighting=elbo" in keys else float(tokens / weight)

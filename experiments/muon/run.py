@@ -1,4 +1,4 @@
-"""Muon against AdamW, each at its best rate, and then Muon's settings one at a time.
+"""Muon against AdamW, each at its best learning rate, and then Muon's settings one at a time.
 
 python -m experiments.muon.run cpu hydra/launcher=joblib
 """
@@ -20,7 +20,7 @@ def main() -> None:
     study.tune("optimizer=adamw", study.size.rate / 2)
     for arms in AT_MUONS_RATE:
         study.sweep(f"{arms} optimizer.lr={rate}")
-    # The rate at which these rules give a square matrix the baseline's update.
+    # The learning rate at which these rules give a square matrix the baseline's update.
     study.sweep(f"optimizer.scaling=original,spectral optimizer.lr={rate * 0.2 * study.size.width**0.5:.2g}")
     study.report()
 

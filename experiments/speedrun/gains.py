@@ -32,7 +32,9 @@ def main() -> None:
     shakespeare = resources.files("mdlm").joinpath("assets/tinyshakespeare.txt").read_bytes()
     options.folder.mkdir(parents=True, exist_ok=True)
     (split := options.folder / "split.txt").write_bytes(shakespeare[: len(shakespeare) * 9 // 10])
-    results, keys = {}, f"{SHORT} hub.repo_id=null"
+    results = {}
+    # The recipe is named, since a data.path would otherwise choose recipe=auto.
+    keys = f"recipe=shakespeare {SHORT} hub.repo_id=null"
     for number, (change, more) in enumerate(CHANGES.items()):
         keys += f" {more}"
         for name, text in (("split", split), ("second text", options.second_text)):

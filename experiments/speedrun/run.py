@@ -15,13 +15,15 @@ import tempfile
 import time
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
 from mdlm.tracking import read_metrics
 
 TARGET, SEEDS, THREADS = 1.90, (0, 1, 2), 2
 HERE = Path(__file__).parent
 ARMS = {
     "speedrun": "recipe=speedrun trainer.eval_every=null",
-    # MDLM's published recipe: AdamW at a constant rate after warm-up, linear masking, and averaged weights.
+    # MDLM's published recipe: AdamW at a constant learning rate after warm-up, linear masking, and averaged weights.
     "baseline": """model=tiny optimizer=adamw optimizer.lr=1e-3 masking=linear lr_schedule=constant
         lr_schedule.warmup_steps=100 trainer.ema_decay=0.998 trainer.steps=40000 trainer.eval_every=500""",
 }
@@ -40,10 +42,8 @@ def race(keys: str, seed: int, limit: float) -> dict:
             f"run_dir={run_dir}",
         ]
         environment = os.environ | {"OMP_NUM_THREADS": str(THREADS), "TORCHINDUCTOR_CACHE_DIR": cache}
-        started, process = (
-            time.monotonic(),
-            subprocess.Popen(line, env=environment, stdout=subprocess.DEVNULL),
-        )
+        started = time.monotonic()
+        process = subprocess.Popen(line, env=environment, stdout=subprocess.DEVNULL)
         try:
             while not read_metrics(run_dir) and process.poll() is None:
                 time.sleep(0.05)
@@ -60,8 +60,9 @@ def race(keys: str, seed: int, limit: float) -> dict:
 
 
 def _curve(run_dir: Path, first_record: float) -> list[dict]:
-    records, seconds, curve = read_metrics(run_dir), first_record, []
-    for before, record in itertools.pairwise(records):
+    seconds = first_record
+    curve = []
+    for before, record in itertools.pairwise(read_metrics(run_dir)):
         seconds += (record["tokens"] - before["tokens"]) / record["perf/tokens_per_s"]
         if "val/nelbo" in record:
             curve.append(
@@ -83,8 +84,6 @@ def _is_over(curve: list[dict], limit: float) -> bool:
 
 
 def plot(results: dict, path: Path) -> None:
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(6.4, 3.6), layout="constrained")
     axes = figure.subplots()
     for index, (arm, runs) in enumerate(results.items()):
