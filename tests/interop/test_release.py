@@ -45,7 +45,7 @@ def export(checkpoint, output, dtype="float32"):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("private")
-    (folder / "diary.txt").write_text("Dear diary, nothing happened today. " * 60)
+    (folder / "diary.txt").write_text("".join(f"Dear diary, day {n} was quiet. " for n in range(70)))
     mdlm.data.load_tokenizer("bytes").save(folder / "words")
     (folder / "words" / "tokenizer_config.json").unlink()  # it is then known by its path
     keys = [f"data.path={folder / 'diary.txt'}", f"data.tokenizer={folder / 'words'}"]
