@@ -9,14 +9,14 @@ trust_code: false  # let its config.json name classes from outside mdlm
 device: auto  # cpu, cuda, cuda:1 or mps; auto: a GPU if there is one
 precision: fp32  # of matrix products: fp32 or bf16
 seed: 0  # of the maskings and the samples
-batch_size: null  # rows a pass; null: about 8,192 tokens
+batch_size: null  # sequences in a forward pass; null: about 8,192 tokens
 output: null  # a JSON file for the result; null only prints
 
-# The bound, over every token of data.path.
+# The NELBO, over every token of data.path.
 data:
   path: null  # the data to score; required
-draws: 8  # maskings of each row
-seq_len: null  # tokens in a row; null: the length that the model was trained on
+draws: 8  # maskings of each sequence
+seq_len: null  # the sequence length; null: the length that the model was trained on
 
 # Generative perplexity and entropy, of samples and of as many passages of data.path.
 samples: 0  # how many to draw for generative perplexity and entropy

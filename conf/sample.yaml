@@ -26,7 +26,7 @@ length: null  # tokens after the prompt, or auto to grow until the text ends; nu
 truncate: false  # let a prompt that does not fit the context lose its start; false: refuse it
 count: 1  # samples for each prompt or label
 seed: 0  # a sample depends on it and on the sample's index alone
-batch_size: null  # rows a pass; null: about 8,192 tokens
+batch_size: null  # sequences in a forward pass; null: about 8,192 tokens
 
 output: null  # JSON lines, or for images a PNG; null only prints
 gif: null  # save the unmasking of the first text, or of all images

@@ -1,7 +1,9 @@
 """A trained model in Python: `mdlm.load("runs/demo")`."""
 
+import inspect
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +15,7 @@ from mdlm.checkpoint.model import StoredModel, load_model
 from mdlm.config.instantiate import checked
 from mdlm.data import Tokenizer, load_tokenizer
 from mdlm.diffusion import Factorization
-from mdlm.errors import Count, Natural, Seed, UserError
+from mdlm.errors import Count, Natural, Seed, UserError, did_you_mean
 from mdlm.evals.bound import NATS, TOKENS, BoundEstimator
 from mdlm.interop.locate import locate
 from mdlm.loss import ChunkedCrossEntropy, Scorer
@@ -27,12 +29,12 @@ log = logging.getLogger(__name__)
 
 Length = Natural | Literal["auto"] | None
 Precision = Literal["fp32", "bf16"]
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+Messages = Sequence[Mapping[str, Any]]
 _LONGEST_SAMPLE = 2**20
 
 
 class LanguageModel:
-    """It changes nothing in `model`. Without a tokenizer, text is ids with spaces between them."""
+    """Generates and scores with a denoiser, and never changes it. Without a tokenizer, text is spaced ids."""
 
     def __init__(
         self,
@@ -43,93 +45,32 @@ class LanguageModel:
         dtype: torch.dtype = torch.float32,
         trained_length: int | None = None,
     ) -> None:
-        """`trained_length`, by default the context, is the longest sequence that the model has denoised."""
-        self.model, self.factorization = model, factorization
-        self.tokenizer, self.context = tokenizer, context
-        self.trained_length = trained_length or context
+        self.model = model
+        self.factorization = factorization
+        self.tokenizer = tokenizer
+        self.context = context
+        self.trained_length = trained_length or context  # the longest sequence that the model has denoised
         self.network = Network(model, factorization, context, dtype, tokenizer.stop_ids if tokenizer else ())
-        self.mask_id, self.vocab_size = model.vocabulary.mask_id, model.vocabulary.size
+        self.mask_id = model.vocabulary.mask_id
+        self.vocab_size = model.vocabulary.size
         self.batch_size = max(1, TOKENS_A_PASS // self.trained_length)
         self.origin: dict[str, Any] = {}  # the folder, training step and device of loaded weights
-
-    @torch.no_grad()
-    def logits(self, ids: Any, t: Any = None, blocks: Any = None) -> Tensor:
-        """(batch, length) to (batch, length, vocab_size) in float32. Position i predicts token i.
-
-        `t` and `blocks` are for a network that reads the noise level; `t` changes nothing in any other.
-        `t` is (batch,) masking rates, by default the masked share of each row's last block. `blocks` numbers
-        the positions, (length,), and each sees those of its own and lower numbers; by default all see all.
-        """
-        tokens = self._checked(ids, below=self.model.vocabulary.inputs)
-        self.model.check_length(tokens.shape[1])
-        if self.model.reads_time:
-            return self._logits_at(tokens, t, blocks)
-        if blocks is not None:
-            raise UserError("blocks is only for a network that reads the noise level. Leave it out.")
-        length = tokens.shape[1]
-        feeds = [
-            DecodeRequest(0, row, row == self.mask_id, range(length), np.arange(length)) for row in tokens
-        ]
-        with autocast(self.network.device, self.network.dtype):
-            return self.network.logits(self.network.hidden(feeds)).unflatten(0, tokens.shape)
-
-    def _logits_at(self, tokens: np.ndarray, t: Any, blocks: Any) -> Tensor:
-        device, (rows, length) = self.network.device, tokens.shape
-        turns = np.zeros(length) if blocks is None else _array(blocks)
-        if turns.shape != (length,):
-            raise UserError(
-                f"blocks must have a number for each of the {length} positions, not {turns.shape}."
-            )
-        time = (tokens == self.mask_id)[:, turns == turns.max()].mean(axis=1) if t is None else _array(t)
-        if time.shape not in ((), (rows,)) or not ((time >= 0) & (time <= 1)).all():
-            raise UserError(f"t must be a masking rate from 0 to 1, or one for each of the {rows} rows.")
-        sees = torch.from_numpy(turns <= turns[:, None]).to(device).expand(rows, 1, -1, -1)
-        with autocast(device, self.network.dtype):
-            hidden = self.model(torch.from_numpy(tokens).to(device), mask=sees, time=np.resize(time, rows))
-        return self.network.logits(hidden)
-
-    def nelbo(self, ids: Any, draws: int = 64, seed: int = 0) -> Tensor:
-        """(batch,) nats a token: in expectation, an upper bound on each row's negative log-likelihood.
-
-        An image's is in nats a pixel, given its label.
-        """
-        image = self.model.vocabulary.image
-        tokens = self._checked(ids, below=self.model.vocabulary.inputs if image else self.vocab_size)
-        loss_mask = (tokens < self.vocab_size) & (tokens != self.mask_id)
-        if image and (loss_mask[:, 0].any() or not loss_mask[:, 1:].all()):
-            raise UserError(
-                "A row of an image is its label's id, and then its pixels. "
-                "Make it with lm.model.vocabulary.image.encode(images, labels)."
-            )
-        if tokens.shape[1] > self.context:
-            raise UserError(
-                f"Rows of {tokens.shape[1]} tokens are longer than the model's context of {self.context}. "
-                "Cut them, or score a whole file with mdlm evaluate."
-            )
-        rows = Rows(tokens, loss_mask)
-        same_masks = np.zeros(len(rows), np.int64)  # so that a row's value does not depend on its place
-        tally = self.estimator(draws, seed).tally(rows, same_masks, self.batch_size)
-        return torch.from_numpy(tally[:, NATS] / tally[:, TOKENS]).float()
-
-    def estimator(self, draws: Count, seed: Seed) -> BoundEstimator:
-        draws, seed = checked(self.estimator, {"draws": draws, "seed": seed}).values()
-        scorer = Scorer(self.model, ChunkedCrossEntropy(), self.network.dtype)
-        byte_lengths = self.tokenizer.byte_lengths if self.tokenizer else None
-        return BoundEstimator(scorer, self.factorization, draws, seed, byte_lengths)
 
     def generate(
         self,
         prompt: str = "",
         length: Length = None,
-        seed: int = 0,
+        seed: Seed = 0,
         sampler: Sampler | None = None,
         truncate: bool = False,
+        **sampler_keys: Any,
     ) -> str:
-        """Return the continuation alone: at most `length` tokens, by default as many as the model was trained on.
+        """Return the continuation alone: at most `length` tokens, by default up to the trained length.
 
-        A prompt that does not fit the context is refused, unless `truncate` lets it lose its start.
+        `sampler_keys`, such as `temperature`, `top_p` or `steps`, override those of `sampler`. A prompt that
+        does not fit the context is refused, unless `truncate` lets it lose its start.
         """
-        return self.generate_all([prompt], length, seed, sampler, truncate)[0]
+        return self.generate_all([prompt], length, seed, sampler, truncate, **sampler_keys)[0]
 
     def generate_all(
         self,
@@ -138,48 +79,119 @@ class LanguageModel:
         seed: Seed = 0,
         sampler: Sampler | None = None,
         truncate: bool = False,
+        **sampler_keys: Any,
     ) -> list[str]:
-        """A continuation for each prompt, which depends on the seed and its index, not on the others."""
-        length, seed = checked(self.generate_all, {"length": length, "seed": seed}).values()
+        """Return a continuation for each prompt. It depends on the seed and its index, not on the others."""
+        length, seed = checked(self.generate, {"length": length, "seed": seed}).values()
+        sampler = _with_keys(sampler, sampler_keys, self.generate)
         if isinstance(prompts, str) or not all(isinstance(prompt, str) for prompt in prompts):
             raise UserError("generate takes one prompt as a str, and generate_all takes a list of them.")
         canvases = [
-            self.canvas(self.encode(self.before_word(prompt)), length, index, truncate)
+            self.canvas(self.encode_prompt(prompt), length, index, truncate)
             for index, prompt in enumerate(prompts)
         ]
-        self._fill(canvases, seed, sampler)
+        for start in range(0, len(canvases), self.batch_size):
+            sampler.fill(self.network, canvases[start : start + self.batch_size], seed)
         return [self.continuation(prompt, canvas) for prompt, canvas in zip(prompts, canvases, strict=True)]
 
     def chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Messages,
         length: Length = "auto",
         seed: Seed = 0,
         sampler: Sampler | None = None,
         truncate: bool = False,
-        **variables: Any,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampler_keys: Any,
     ) -> str:
-        """Return the assistant's next turn. `variables`, such as `tools`, go to the chat template."""
-        length, seed = checked(self.generate_all, {"length": length, "seed": seed}).values()
-        if self.tokenizer is None:
-            raise UserError("Chat needs a tokenizer, and the model has none. Name one with tokenizer=.")
-        canvas = self.canvas(self.tokenizer.chat_prompt(messages, **variables), length, truncate=truncate)
-        self._fill([canvas], seed, sampler)
+        """Return the assistant's next turn, as `mdlm sample chat=true` does. The arguments are `generate`'s.
+
+        `tools` and `chat_template_kwargs` go to the chat template, as they do from a training record.
+        """
+        length, seed = checked(self.generate, {"length": length, "seed": seed}).values()
+        sampler = _with_keys(sampler, sampler_keys, self.chat)
+        variables = dict(chat_template_kwargs or {})
+        if tools:
+            variables["tools"] = tools
+        canvas = self.chat_canvas(messages, length, 0, truncate, variables)
+        sampler.fill(self.network, [canvas], seed)
         return self.reply(canvas)
+
+    @torch.no_grad()
+    def logits(self, ids: Any, t: Any = None, blocks: Any = None) -> Tensor:
+        """Map (batch, length) ids to (batch, length, vocab_size) float32 logits. Position i predicts token i.
+
+        `t` and `blocks` are for a network that reads the noise level; `t` changes nothing in any other.
+        `t` is (batch,) masking rates, by default the masked share of each sequence's last block. `blocks` numbers
+        the positions, (length,), and each sees those of its own and lower numbers; by default all see all.
+        """
+        tokens = _checked_ids(ids, below=self.model.vocabulary.inputs)
+        self.model.check_length(tokens.shape[1])
+        if self.model.reads_time:
+            return self._logits_at(tokens, t, blocks)
+        if blocks is not None:
+            raise UserError("blocks is only for a network that reads the noise level. Leave it out.")
+        requests = [DecodeRequest(each, each == self.mask_id, np.arange(len(each))) for each in tokens]
+        with autocast(self.network.device, self.network.dtype):
+            return self.network.logits(self.network.hidden(requests)).unflatten(0, tokens.shape)
+
+    def _logits_at(self, tokens: np.ndarray, t: Any, blocks: Any) -> Tensor:
+        count, length = tokens.shape
+        blocks = np.zeros(length) if blocks is None else _array(blocks)
+        if blocks.shape != (length,):
+            raise UserError(f"blocks must have a number for each of {length} positions, not {blocks.shape}.")
+        time = (tokens == self.mask_id)[:, blocks == blocks.max()].mean(axis=1) if t is None else _array(t)
+        if time.shape not in ((), (count,)) or not ((time >= 0) & (time <= 1)).all():
+            raise UserError(f"t must be a masking rate from 0 to 1, or one for each of {count} sequences.")
+        device = self.network.device
+        mask = torch.from_numpy(blocks <= blocks[:, None]).to(device).expand(count, 1, -1, -1)
+        with autocast(device, self.network.dtype):
+            hidden = self.model(torch.from_numpy(tokens).to(device), mask=mask, time=np.resize(time, count))
+        return self.network.logits(hidden)
+
+    def nelbo(self, ids: Any, draws: int = 64, seed: int = 0) -> Tensor:
+        """Return each sequence's NELBO in nats a token, or an image's in nats a pixel, given its label."""
+        image = self.model.vocabulary.image
+        tokens = _checked_ids(ids, below=self.model.vocabulary.inputs if image else self.vocab_size)
+        loss_mask = (tokens < self.vocab_size) & (tokens != self.mask_id)
+        if image and (loss_mask[:, 0].any() or not loss_mask[:, 1:].all()):
+            raise UserError(
+                "An image's sequence is its label's id, and then its pixels. "
+                "Make it with lm.model.vocabulary.image.encode(images, labels)."
+            )
+        if tokens.shape[1] > self.context:
+            raise UserError(
+                f"Sequences of {tokens.shape[1]} tokens are longer than the model's context of {self.context}. "
+                "Cut them, or score a whole file with mdlm evaluate."
+            )
+        same_masks = np.zeros(
+            len(tokens), np.int64
+        )  # so that a sequence's value does not depend on its place
+        tally = self.estimator(draws, seed).tally(Rows(tokens, loss_mask), same_masks, self.batch_size)
+        return torch.from_numpy(tally[:, NATS] / tally[:, TOKENS]).float()
+
+    def estimator(self, draws: Count, seed: Seed) -> BoundEstimator:
+        draws, seed = checked(self.estimator, {"draws": draws, "seed": seed}).values()
+        scorer = Scorer(self.model, ChunkedCrossEntropy(), self.network.dtype)
+        byte_lengths = self.tokenizer.byte_lengths if self.tokenizer else None
+        return BoundEstimator(scorer, self.factorization, draws, seed, byte_lengths)
 
     def canvas(
         self, prompt: Sequence[int | None], length: Length = None, index: int = 0, truncate: bool = False
     ) -> Canvas:
-        """Return the prompt, with None in its gaps, and room for `length` tokens after it."""
+        """Return a canvas of the prompt, with None in its gaps, and room for `length` tokens after it."""
+        if length == "auto" and truncate:  # a quarter of the context is kept for the answer
+            prompt = prompt[-max(1, self.context * 3 // 4) :]
+        room = min(self.context - len(prompt), self.trained_length)
         if length == "auto":
-            if truncate:  # a quarter of the context is kept for the answer
-                prompt = prompt[-max(1, self.context * 3 // 4) :]
-            if len(prompt) >= self.context:
+            if room < 1:
                 raise self._too_long(len(prompt))
-            return Canvas(prompt, index, room=min(self.context - len(prompt), self.trained_length))
+            return Canvas(prompt, index, room=room)
         if length is None:  # a long prompt leaves the window as the text grows
-            rooms = (self.trained_length - len(prompt), min(self.context - len(prompt), self.trained_length))
-            length = next((room for room in rooms if room > 0), (self.context + 1) // 2)
+            choices = (self.trained_length - len(prompt), room, (self.context + 1) // 2)
+            length = next(choice for choice in choices if choice > 0)
         if not 0 <= length <= _LONGEST_SAMPLE:
             raise UserError(f"length={length} is not allowed: it must be from 0 to {_LONGEST_SAMPLE:,}.")
         canvas = Canvas([*prompt, *[None] * length], index)
@@ -188,45 +200,47 @@ class LanguageModel:
             raise self._too_long(len(prompt))
         return canvas
 
-    def _too_long(self, prompt_length: int) -> UserError:
-        room = self.context - prompt_length
-        return UserError(
-            f"The model sees {self.context:,} tokens at a time, so a prompt of {prompt_length:,} would lose its "
-            f"start. Shorten it, {f'set length={room} or less, ' if room > 0 else ''}or allow that with truncate=true."
-        )
+    def chat_canvas(
+        self,
+        messages: Messages,
+        length: Length,
+        index: int,
+        truncate: bool,
+        variables: Mapping[str, Any] = {},
+    ) -> Canvas:
+        """Return a canvas for the assistant's next turn. Without a length, it grows until the answer ends."""
+        if isinstance(messages, str | Mapping) or not messages:
+            raise UserError('chat takes a list of messages, as in [{"role": "user", "content": "Hello"}].')
+        prompt = self.chat_tokenizer().chat_prompt(messages, **variables)
+        return self.canvas(prompt, "auto" if length is None else length, index, truncate)
 
-    def _fill(self, canvases: Sequence[Canvas], seed: int, sampler: Sampler | None) -> None:
-        if not hasattr(sampler := sampler or Sampler(), "fill"):
-            raise UserError(f"sampler={sampler} must be an object: mdlm.sampling.Sampler(temperature=0.8).")
-        for start in range(0, len(canvases), self.batch_size):
-            sampler.fill(self.network, canvases[start : start + self.batch_size], seed)
-
-    def before_word(self, text: str) -> str:
-        """Return text that a generated word follows, less a last space if the word's own token will bring one."""
-        is_spaced = text.endswith(" ") and self.tokenizer and self.tokenizer.words_carry_space
-        return text[:-1] if is_spaced else text
-
-    def continuation(self, prompt: str, canvas: Canvas) -> str:
-        """Return the text that follows `prompt`, for a canvas that was made from `before_word(prompt)`."""
-        return self.text(canvas).removeprefix(prompt[len(self.before_word(prompt)) :])
-
-    def reply(self, canvas: Canvas) -> str:
-        """Return the answer on a filled canvas of chat."""
-        assert self.tokenizer
-        return self.tokenizer.reply(self.text(canvas))
+    def chat_tokenizer(self) -> Tokenizer:
+        self._require_text()
+        if self.tokenizer is None:
+            raise UserError("The model has no tokenizer, and so no chat template. Name one with tokenizer=.")
+        return self.tokenizer
 
     def text(self, canvas: Canvas) -> str:
-        """A filled canvas's continuation."""
-        # Decoded behind the prompt, since some tokenizers drop the space that a text starts with.
-        prompt, whole = self.decode(canvas.tokens[: canvas.prompt_length]), self.decode(canvas.tokens)
+        """Return the text after a filled canvas's last given token."""
+        # It is decoded behind the prompt, since some tokenizers drop the space that a text starts with.
+        prompt = self.decode(canvas.tokens[: canvas.prompt_length])
+        whole = self.decode(canvas.tokens)
         if self.tokenizer and whole.startswith(prompt):
             return whole[len(prompt) :]
         return self.decode(canvas.tokens[canvas.prompt_length :])
 
+    def continuation(self, prompt: str, canvas: Canvas) -> str:
+        """Return the text that follows `prompt`, on a canvas that was made from `encode_prompt(prompt)`."""
+        text = self.text(canvas)
+        return text.removeprefix(" ") if self._leaves_space(prompt) else text
+
+    def reply(self, canvas: Canvas) -> str:
+        """Return the answer on a filled canvas of chat, without the template's markup."""
+        return self.chat_tokenizer().reply(self.text(canvas))
+
     def encode(self, text: str, is_start: bool = True) -> list[int]:
         """Return the ids of `text`, which at the start of a document follow the tokenizer's start token."""
-        if self.model.vocabulary.image:
-            raise UserError("This is a model of images, and writes no text. Draw with mdlm.sampling.Painter.")
+        self._require_text()
         if any("\ud800" <= character <= "\udfff" for character in text):
             raise UserError(f"The prompt {text[:40]!a} is not valid Unicode. Pass it as UTF-8.")
         if self.tokenizer and is_start:
@@ -240,27 +254,76 @@ class LanguageModel:
             )
         return [int(word) for word in text.split()]
 
+    def encode_prompt(self, text: str, is_start: bool = True) -> list[int]:
+        """Encode text that a generated token will follow."""
+        return self.encode(text[:-1] if self._leaves_space(text) else text, is_start)
+
+    def encode_gaps(self, text: str, gap: str) -> list[int | None]:
+        """Encode text in which each `gap` stands for one missing token, which becomes None."""
+        *parts, last = text.split(gap)
+        if not parts:
+            raise UserError(f"The prompt {text[:40]!r} has no {gap!r} to fill. Mark a gap, or drop gap=.")
+        template: list[int | None] = []
+        for part in parts:
+            template += [*self.encode_prompt(part, is_start=not template), None]
+        return [*template, *self.encode(last, is_start=False)]
+
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         return self.tokenizer.decode(ids) if self.tokenizer else " ".join(map(str, ids))
 
-    def _checked(self, ids: Any, below: int) -> np.ndarray:
-        tokens = _array(ids)
-        if tokens.ndim != 2 or not tokens.size or tokens.dtype.kind not in "iu":
-            raise UserError(
-                f"ids must be integers of shape (batch, length), not {tokens.dtype} {tokens.shape}."
-            )
-        if tokens.min() < 0 or tokens.max() >= below:
-            raise UserError(
-                f"ids must lie in 0 to {below - 1}, and these span {tokens.min()} to {tokens.max()}."
-            )
-        return tokens.astype(np.int64)
+    def _leaves_space(self, prompt: str) -> bool:
+        """Return whether the prompt's last space is left to the next word's token, which brings its own."""
+        return prompt.endswith(" ") and self.tokenizer is not None and self.tokenizer.words_carry_space
+
+    def _require_text(self) -> None:
+        if self.model.vocabulary.image:
+            raise UserError("This is a model of images, and writes no text. Draw with mdlm.sampling.Painter.")
+
+    def _too_long(self, prompt_length: int) -> UserError:
+        room = self.context - prompt_length
+        fixes = f"Shorten it, set length={room} or less" if room > 0 else "Shorten it"
+        return UserError(
+            f"The model sees {self.context:,} tokens at a time, so a prompt of {prompt_length:,} would lose its "
+            f"start. {fixes}, or allow that with truncate=true."
+        )
+
+
+def _with_keys(sampler: Sampler | None, keys: Mapping[str, Any], method: Callable[..., Any]) -> Sampler:
+    """Return the sampler with other values for its own keys and its pace's, checked as a config's are."""
+    sampler = sampler or Sampler()
+    if not hasattr(sampler, "fill"):
+        raise UserError(f"sampler={sampler} must be an object: mdlm.sampling.Sampler(temperature=0.8).")
+    if not keys:
+        return sampler
+    own = {name: value for name, value in keys.items() if name in vars(sampler)}
+    sampler = replace(sampler, **checked(type(sampler), own))
+    pace: Any = sampler.pace
+    of_pace = {name: value for name, value in keys.items() if name not in own}
+    for name in of_pace:
+        if name in ("steps", "threshold", "cap", "rescale") and name not in vars(pace):
+            raise UserError(f"{name}= is not a key of the pace {pace}. Drop it, or pass another pace=.")
+        if name not in vars(pace):
+            known = {*vars(sampler), *vars(pace), *inspect.signature(method).parameters} - {"sampler_keys"}
+            raise UserError(f"Unknown key {name}. {did_you_mean(name, known)}")
+    return replace(sampler, pace=replace(pace, **checked(type(pace), of_pace))) if of_pace else sampler
+
+
+def _checked_ids(ids: Any, below: int) -> np.ndarray:
+    tokens = _array(ids)
+    if tokens.ndim != 2 or not tokens.size or tokens.dtype.kind not in "iu":
+        raise UserError(f"ids must be integers of shape (batch, length), not {tokens.dtype} {tokens.shape}.")
+    if tokens.min() < 0 or tokens.max() >= below:
+        raise UserError(f"ids must lie in 0 to {below - 1}, and these span {tokens.min()} to {tokens.max()}.")
+    return tokens.astype(np.int64)
 
 
 def _array(values: Any) -> np.ndarray:
     try:
         return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
     except ValueError:
-        raise UserError("The rows differ in length. Pass rows of one length, or one row at a time.") from None
+        raise UserError(
+            "The sequences differ in length. Pass those of one length, or one at a time."
+        ) from None
 
 
 def load(
@@ -277,35 +340,38 @@ def load(
     """
     keys = {"checkpoint": checkpoint, "trust_code": trust_code, "precision": precision}
     checkpoint, trust_code, precision = checked(load, keys).values()
-    target, folder = usable_device(device), locate(checkpoint)
+    target = _usable_device(device)
+    folder = locate(checkpoint)
     stored = load_model(folder, target, trust_code)
     if stored.model.load_warning:
         log.warning(f"{checkpoint} {stored.model.load_warning}")
-    words = stored.tokenizer if tokenizer is None else _fitting_tokenizer(tokenizer, stored)
+    chosen = stored.tokenizer if tokenizer is None else _fitting_tokenizer(tokenizer, stored)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     lm = LanguageModel(
-        stored.model, stored.factorization, words, stored.context, _DTYPES[precision], stored.trained_length
+        stored.model, stored.factorization, chosen, stored.context, dtype, stored.trained_length
     )
     lm.origin = {"folder": folder.resolve(), "step": stored.step, "device": str(target)}
     return lm
 
 
 def _fitting_tokenizer(name: str, stored: StoredModel) -> Tokenizer:
-    named, size = load_tokenizer(name), stored.model.vocabulary.size
-    if stored.tokenizer and not named.same_ids(stored.tokenizer):
+    tokenizer = load_tokenizer(name)
+    if stored.tokenizer and not tokenizer.same_ids(stored.tokenizer):
         raise UserError(
             f"tokenizer={name} is not the model's own, which is stored with it. Leave the key out."
         )
-    sizes = f"tokenizer={name} has {named.vocab_size:,} ids, and the model has {size:,}."
-    if named.vocab_size > size:
+    size = stored.model.vocabulary.size
+    sizes = f"tokenizer={name} has {tokenizer.vocab_size:,} ids, and the model has {size:,}."
+    if tokenizer.vocab_size > size:
         raise UserError(f"{sizes} Name the tokenizer that its training data was made with.")
-    if size > 1.1 * named.vocab_size:  # more than the usual padding of a vocabulary
+    if size > 1.1 * tokenizer.vocab_size:  # more than the usual padding of a vocabulary
         log.warning(
             f"{sizes} Unless its training data was made with that tokenizer, the results mean nothing."
         )
-    return named
+    return tokenizer
 
 
-def usable_device(name: str | torch.device) -> torch.device:
+def _usable_device(name: str | torch.device) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:

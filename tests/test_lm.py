@@ -1,21 +1,25 @@
 import itertools
+import json
 import math
 
 import numpy as np
 import pytest
 import torch
+from hydra.core.global_hydra import GlobalHydra
 
 import mdlm
+from mdlm import sample
 from mdlm.core.pixels import NO_LABEL, ImageFormat
 from mdlm.diffusion import Blocks, NextToken, WholeRow
 from mdlm.errors import UserError
 from mdlm.lm import LanguageModel
 from mdlm.models import ImageTransformer
-from mdlm.sampling import Sampler
+from mdlm.sampling import Confidence, Even, Remasking, Sampler, Threshold
 from mdlm.vocabulary import Vocabulary
-from tests.sampling.toys import FACTORIZATIONS, opinionated, save
-from tests.toys import enumerated_nelbo
+from tests.sampling.toys import FACTORIZATIONS, config_of, opinionated, save, word_tokenizer
+from tests.toys import enumerated_nelbo, train_as_typed
 
+HELLO = [{"role": "user", "content": "Hello"}]
 IDS = torch.tensor([[3, 1, 4, 1, 5, 9], [2, 6, 5, 3, 5, 8]])
 
 
@@ -33,6 +37,7 @@ def enumerated(lm, row):
 
 
 @pytest.mark.parametrize("factorization", FACTORIZATIONS)
+@pytest.mark.slow
 def test_a_loaded_model_knows_its_objective_and_its_nelbo_agrees_with_enumeration(tmp_path, factorization):
     lm = mdlm.load(save(tmp_path / "model", factorization, tokenizer=None))
     assert (lm.factorization, lm.mask_id, lm.vocab_size) == (factorization, 11, 11)
@@ -51,7 +56,7 @@ def test_logits_are_the_stored_models_in_float32_whatever_the_time(tmp_path):
     assert 0 < (rounded - model.logits(model(noisy))).abs().max() < 0.2
 
 
-def test_a_rows_nelbo_depends_on_the_seed_and_not_on_its_neighbours():
+def test_a_sequences_nelbo_depends_on_the_seed_and_not_on_its_neighbours():
     lm = LanguageModel(opinionated(), Blocks(4), None, 8)
     torch.testing.assert_close(lm.nelbo(IDS, 4)[1:], lm.nelbo(IDS[1:], 4))
     assert lm.nelbo(IDS, 4, seed=1).tolist() != lm.nelbo(IDS, 4).tolist()
@@ -115,6 +120,90 @@ def test_an_images_nelbo_is_the_enumerated_bound_of_its_pixels_given_the_label()
         lm.nelbo(rows[:, 1:])
 
 
+@pytest.mark.parametrize(
+    ("given", "keys", "expected"),
+    [
+        (None, {"temperature": 0.3}, Sampler(temperature=0.3)),
+        (None, {"top_k": 2}, Sampler(top_k=2)),
+        (None, {"top_p": 0.5}, Sampler(top_p=0.5)),
+        (None, {"steps": 2}, Sampler(Even(2))),
+        (None, {"block_size": 3}, Sampler(block_size=3)),
+        (None, {"guidance": 2}, Sampler(guidance=2)),
+        (None, {"pace": Remasking(9, 0, 1), "cap": 0.5}, Sampler(Remasking(9, 0.5, 1))),
+        (Sampler(Even(3), top_k=1), {"top_k": None}, Sampler(Even(3))),
+        (Sampler(Threshold(1), Confidence()), {"threshold": 0.1}, Sampler(Threshold(0.1), Confidence())),
+    ],
+)
+def test_a_sampler_key_overrides_that_of_the_sampler_and_leaves_the_others(given, keys, expected):
+    lm = LanguageModel(opinionated(), WholeRow(), None, 16)
+    text = lm.generate("1 2", 12, sampler=given, **keys)
+    assert text == lm.generate("1 2", 12, 0, expected) != lm.generate("1 2", 12, 0, given)
+    assert lm.generate_all(["1 2", "3"], 12, sampler=given, **keys)[0] == text
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"temprature": 1}, r"Unknown key temprature\. Did you mean temperature\?"),
+        ({"lenght": 1}, r"Did you mean length\?"),
+        ({"step": 1}, r"Did you mean steps\?"),
+        ({"temperature": -1}, "^temperature=-1 is not allowed"),
+        ({"steps": 0}, "^steps=0 is not allowed"),
+        ({"stop_at_eos": "perhaps"}, "^stop_at_eos=perhaps is not allowed"),
+        ({"threshold": 0.5}, "threshold= is not a key of the pace Even"),
+        ({"order": "confidence"}, "pass an instance of mdlm.sampling.Order"),
+    ],
+)
+def test_a_wrong_sampler_key_is_refused_by_name(keys, message):
+    lm = LanguageModel(opinionated(), WholeRow(), None, 8)
+    for method, prompt in (lm.generate, "1"), (lm.generate_all, ["1"]), (lm.chat, HELLO):
+        with pytest.raises(UserError, match=message):
+            method(prompt, **keys)
+
+
+@pytest.mark.slow
+def test_chat_gives_the_learnt_answers_and_those_of_the_command(tmp_path, capfd):
+    answers = {"Up?": "Yes", "Down!": "No"}
+    (tmp_path / "chat.json").write_text(
+        json.dumps([{"question": q, "answer": answers[q]} for q in [*answers] * 50])
+    )
+    (tmp_path / "held_out.json").write_text(json.dumps([{"question": "-", "answer": "-"}]))
+    keys = f"""run_dir={tmp_path}/run data.path={tmp_path}/chat.json data.val_path={tmp_path}/held_out.json
+        data.tokenizer=bytes data.answer_tail=8 model.dim=32 model.layers=1 trainer.seq_len=64 trainer.steps=150
+        trainer.batch_size=4 optimizer.lr=0.02 trainer.log_every=150 trainer.prompts=[] hardware=cpu
+        hardware.precision=fp32 hardware.compile=false"""
+    train_as_typed(*keys.split())
+    capfd.readouterr()
+    lm = mdlm.load(tmp_path / "run")
+    for question, answer in answers.items():
+        assert lm.chat([{"role": "user", "content": question}], temperature=0.2) == answer
+    assert capfd.readouterr() == ("", "")
+    assert not GlobalHydra.instance().is_initialized()
+
+    # At this temperature an answer is noise, which any other prompt, canvas or random stream would change.
+    output, messages = tmp_path / "out.jsonl", [{"role": "system", "content": "S"}, *HELLO]
+    typed = {"checkpoint": str(tmp_path / "run"), "chat": True, "system": "S", "prompt": "Hello", "seed": 5}
+    sample.main(
+        config_of("sample", "sampler.temperature=9", "sampler.pace.steps=3", output=str(output), **typed)
+    )
+    text = json.loads(output.read_text())["text"]
+    assert text == lm.chat(messages, seed=5, temperature=9, steps=3)
+    assert text == lm.chat(messages, None, 5, Sampler(Even(3), temperature=9))
+    assert text != lm.chat(messages, seed=6, temperature=9, steps=3)
+
+
+@pytest.mark.slow
+def test_chat_gives_tools_and_other_variables_to_the_template():
+    template = "{{ tools | tojson if tools }}{{ mood }}{{ messages | join(attribute='content') }}"
+    tokenizer = word_tokenizer("Hello", template=template)
+    lm = LanguageModel(opinionated(tokenizer.vocab_size), WholeRow(), tokenizer, 64)
+    inputs = []
+    lm.model.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0][0]))
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    lm.chat(HELLO, 1, tools=tools, chat_template_kwargs={"mood": "calm"})
+    assert lm.decode(inputs[0][:-1]) == f"{json.dumps(tools)}calmHello"
+
+
 def test_mistakes_in_python_are_named():
     lm = LanguageModel(opinionated(), WholeRow(), None, 8)
     for mistake, message in [
@@ -122,6 +211,8 @@ def test_mistakes_in_python_are_named():
         (lambda: lm.generate_all("1 2"), "a list of them"),
         (lambda: lm.generate(seed=-1), "seed=-1"),
         (lambda: lm.generate(sampler="confidence"), "must be an object"),
+        (lambda: lm.chat(HELLO), "no tokenizer, and so no chat template"),
+        (lambda: lm.chat("Hello"), "takes a list of messages"),
         (lambda: lm.nelbo(IDS, seed=-1), "seed=-1"),
         (lambda: lm.logits([[1, 2], [3]]), "differ in length"),
         (lambda: Sampler(temperature=-1), "sampler.temperature=-1"),

@@ -43,10 +43,10 @@ def measure(keys: list[str]) -> dict:
         spans.append((start, time.perf_counter()))
         found["device"] = summary.describe_device(trainer.world.device)
 
-    def timed_attempt(guarded, call, trouble):
+    def timed_attempt(tracker, call, trouble):
         start = time.thread_time()
-        done = attempt(guarded, call, trouble)
-        threads.append((guarded.name, time.thread_time() - start))
+        done = attempt(tracker, call, trouble)
+        threads.append((tracker.name, time.thread_time() - start))
         return done
 
     def timing_hooks(owner, name):

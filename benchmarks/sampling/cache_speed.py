@@ -1,6 +1,6 @@
 """Time 512 tokens from a block model at model=small, with and without the key-value cache.
 
-python benchmarks/sampling/cache_speed.py VOCABULARY ROWS STEPS
+python benchmarks/sampling/cache_speed.py VOCABULARY BATCH_SIZE STEPS
 """
 
 import json
@@ -20,13 +20,13 @@ TOKENS, BLOCK_SIZE = 512, 16
 RESULTS = Path(__file__).with_suffix(".json")
 
 
-def timed(network: Network, sampler: Sampler, rows: int, length: int) -> tuple[float, list[list[int]]]:
-    canvases, start = [Canvas([None] * length, index) for index in range(rows)], time.perf_counter()
+def timed(network: Network, sampler: Sampler, batch_size: int, length: int) -> tuple[float, list[list[int]]]:
+    canvases, start = [Canvas([None] * length, index) for index in range(batch_size)], time.perf_counter()
     sampler.fill(network, canvases)
     return time.perf_counter() - start, [canvas.tokens.tolist() for canvas in canvases]
 
 
-def main(vocabulary: int, rows: int, steps: int) -> None:
+def main(vocabulary: int, batch_size: int, steps: int) -> None:
     model = instantiate(
         compose("model/small")["model"], "model", vocabulary=Vocabulary(vocabulary, vocabulary)
     )
@@ -35,8 +35,8 @@ def main(vocabulary: int, rows: int, steps: int) -> None:
     cached, uncached = (
         Sampler(Even(steps), cache=cache, block_size=None) for cache in (ExactCache(), NoCache())
     )
-    timed(network, cached, rows, BLOCK_SIZE)  # warms up
-    runs = [timed(network, sampler, rows, TOKENS) for sampler in (cached, uncached, cached)]
+    timed(network, cached, batch_size, BLOCK_SIZE)  # warms up
+    runs = [timed(network, sampler, batch_size, TOKENS) for sampler in (cached, uncached, cached)]
     (before, tokens), (slow, uncached_tokens), (after, _) = runs
     result = {
         "threads": torch.get_num_threads(),
@@ -47,7 +47,7 @@ def main(vocabulary: int, rows: int, steps: int) -> None:
     }
     print(result)
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    results[f"vocabulary {vocabulary}, rows {rows}, steps {steps}"] = result
+    results[f"vocabulary {vocabulary}, batch size {batch_size}, steps {steps}"] = result
     RESULTS.write_text(json.dumps(results, indent=2) + "\n")
 
 

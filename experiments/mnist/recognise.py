@@ -1,4 +1,4 @@
-"""How often a classifier takes a run's samples for their label, and the run's bound beside pixel frequencies.
+"""How often a classifier takes a run's samples for their label, and the run's NELBO beside pixel frequencies.
 
 python -m experiments.mnist.recognise RUN DATA
 """
@@ -16,7 +16,7 @@ from sklearn.svm import SVC
 
 import mdlm
 from mdlm.data import Images
-from mdlm.evals.held_out import bound_of
+from mdlm.evals.held_out import measure_nelbo
 from mdlm.sampling import Even, Painter, Sampler, pictures
 
 HERE = Path(__file__).parent
@@ -40,7 +40,7 @@ def main() -> None:
     (train,), held_out = corpus.sources.values(), corpus.validation
     seen, unseen = (format.encode(part.images, part.labels) for part in (train, held_out))
 
-    bound = bound_of(held_out, lm.estimator(DRAWS, seed=0), format.length, lm.batch_size)
+    scores = measure_nelbo(held_out, lm, format.length, DRAWS, seed=0)
     pixels, shades = np.arange(format.length - 1), unseen[:, 1:]
     overall = frequencies(seen[:, 1:], format.bins)
     by_class = np.stack(
@@ -50,8 +50,8 @@ def main() -> None:
         "step": lm.origin["step"],
         "images": {"trained": len(seen), "held_out": len(unseen)},
         "nats_per_pixel": {
-            "model": bound.nelbo,
-            "model_stderr": bound.stderr,
+            "model": scores["nelbo"],
+            "model_stderr": scores["nelbo_stderr"],
             "pixel_frequencies": -np.log(overall[pixels, shades]).mean(),
             "pixel_frequencies_by_class": -np.log(by_class[held_out.labels[:, None], pixels, shades]).mean(),
         },

@@ -1,4 +1,4 @@
-"""RoPE along the row against RoPE along lines and columns, in short runs that are paired by seed.
+"""RoPE along the sequence against RoPE along lines and columns, in short runs that are paired by seed.
 
 python -m experiments.mnist.rope DATA
 """
@@ -7,10 +7,8 @@ import argparse
 import json
 from pathlib import Path
 
-from mdlm.config.command import compose
-from mdlm.config.overrides import TRAIN_LITERAL_KEYS
+import mdlm
 from mdlm.reports import estimate
-from mdlm.training import fit
 
 KEYS = """recipe=mnist_laptop hardware=cpu hardware.precision=fp32 hardware.compile=false model.layers=2
     trainer.steps=150 trainer.batch_size=4 trainer.eval_tokens=78500 trainer.samples_per_class=0"""
@@ -23,20 +21,20 @@ def main() -> None:
     parser.add_argument("data", help="as data.path")
     data = parser.parse_args().data
 
-    def bound(axes: int, theta: int, seed: int) -> float:
+    def nelbo(axes: int, theta: int, seed: int) -> float:
         keys = [*KEYS.split(), f"model.rope_axes={axes}", f"model.rope_theta={theta}", f"seed={seed}"]
         keys += [f"data.path={data}", f"run_dir=multirun/mnist_rope/{axes}_{theta}_{seed}"]
-        return fit.train(compose("train", keys, TRAIN_LITERAL_KEYS), keys)["nelbo"]
+        return mdlm.fit(*keys).metrics["val/nelbo"]
 
-    bounds = {arm: [bound(*arm, seed) for seed in SEEDS] for arm in ARMS}
+    nelbos = {arm: [nelbo(*arm, seed) for seed in SEEDS] for arm in ARMS}
     results = [
         {
             "axes": axes,
             "theta": theta,
             "nelbo": values,
-            "difference": vars(estimate(a - b for a, b in zip(values, bounds[ARMS[0]], strict=True))),
+            "difference": vars(estimate(a - b for a, b in zip(values, nelbos[ARMS[0]], strict=True))),
         }
-        for (axes, theta), values in bounds.items()
+        for (axes, theta), values in nelbos.items()
     ]
     Path(__file__).with_name("rope.json").write_text(json.dumps(results, indent=2) + "\n")
 

@@ -15,8 +15,7 @@ import mdlm
 from mdlm.config.command import compose
 from mdlm.config.instantiate import instantiate
 from mdlm.data import Files
-from mdlm.evals.generation import Judge, quality
-from mdlm.evals.held_out import passages
+from mdlm.evals.generation import Judge, passages, quality
 
 SAMPLES, LENGTH, JUDGE = 48, 128, "openai-community/gpt2"
 RESULTS = Path(__file__).with_suffix(".json")
@@ -41,9 +40,9 @@ def measure(run: str, arms: list[str]) -> dict:
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     lm, judge = mdlm.load(run), Judge(JUDGE)
 
-    def record(name: str, rows: list, **more: float) -> None:
-        texts = [lm.decode(row) for row in rows]
-        results[name] = {**quality(judge, texts, rows), **more, "example": texts[0]}
+    def record(name: str, sequences: list, **more: float) -> None:
+        texts = [lm.decode(tokens) for tokens in sequences]
+        results[name] = {**quality(judge, texts, sequences), **more, "example": texts[0]}
         RESULTS.write_text(json.dumps(results, indent=2) + "\n")
         print(name, results[name])
 
@@ -64,9 +63,10 @@ def measure(run: str, arms: list[str]) -> dict:
 def plot(results: dict) -> None:
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
     for arm, points in ARMS.items():
-        rows = [results[point] for point in points if point in results]
+        found = [results[point] for point in points if point in results]
         passes, perplexity, stderr, entropy = (
-            [row[key] for row in rows] for key in ("passes", "perplexity", "perplexity_stderr", "entropy")
+            [entry[key] for entry in found]
+            for key in ("passes", "perplexity", "perplexity_stderr", "entropy")
         )
         left.errorbar(passes, perplexity, stderr, marker="o", capsize=2)
         right.plot(passes, entropy, marker="o", label=arm)

@@ -2,18 +2,47 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from mdlm.data import Source
 from mdlm.errors import UserError
+from mdlm.evals.held_out import progress
+from mdlm.sampling import Sampler
+from mdlm.sampling.canvas import entropy
+
+if TYPE_CHECKING:
+    from mdlm.lm import LanguageModel
 
 
-def entropy(tokens: np.ndarray) -> float:
-    """Of one sample's token frequencies, in nats."""
-    shares = np.unique(tokens, return_counts=True)[1] / len(tokens)
-    return float((shares * np.log(1 / shares)).sum())
+class SampleQuality:
+    """Compares unprompted samples with as many passages of real text. The constructor does all the checks."""
+
+    def __init__(
+        self, lm: "LanguageModel", sampler: Sampler, source: Source, length: int, count: int, judge: str
+    ) -> None:
+        if lm.tokenizer is None:
+            raise UserError(
+                "samples= are judged as text, and the model has no tokenizer. Add data.tokenizer=."
+            )
+        sampler.check(lm.network)
+        self.lm = lm
+        self.sampler = sampler
+        self.canvases = [lm.canvas([], length, index) for index in range(count)]
+        self.real = passages(source, length, count, lm.mask_id)
+        self.judge = Judge(judge, lm.network.device)
+
+    def measure(self, seed: int) -> dict[str, Any]:
+        lm = self.lm
+        for start in progress(range(0, len(self.canvases), lm.batch_size), "samples"):
+            self.sampler.fill(lm.network, self.canvases[start : start + lm.batch_size], seed)
+        texts = [lm.text(canvas) for canvas in self.canvases]
+        generated = quality(self.judge, texts, [canvas.tokens for canvas in self.canvases])
+        passes = sum(canvas.passes for canvas in self.canvases) / len(self.canvases)
+        real = quality(self.judge, [lm.decode(tokens) for tokens in self.real], self.real)
+        return {"generated": generated | {"passes": passes, "texts": texts}, "real": real}
 
 
 class Judge:
@@ -47,7 +76,7 @@ class Judge:
 
     @torch.no_grad()
     def score(self, text: str) -> tuple[float, int]:
-        """The nats of every token but the first, and their number. Windows overlap by one token."""
+        """Return the nats of every token but the first, and their number. Windows overlap by one token."""
         ids = torch.tensor(self.tokenizer(text, add_special_tokens=False).input_ids, device=self.model.device)
         nats = 0.0
         for start in range(0, len(ids) - 1, self.context - 1):
@@ -57,18 +86,29 @@ class Judge:
         return nats, max(0, len(ids) - 1)
 
 
-def quality(judge: Judge, texts: Sequence[str], rows: Sequence[np.ndarray]) -> dict[str, Any]:
-    """`rows` holds the same texts in the tokens of the model under test."""
-    nats, counts = np.array([judge.score(text) for text in texts]).T
+def quality(judge: Judge, texts: Sequence[str], sequences: Sequence[np.ndarray]) -> dict[str, Any]:
+    """Return the texts' perplexity under the judge, and the entropy of their `sequences` of the model's ids."""
+    nats, tokens = np.array([judge.score(text) for text in texts]).T
+    count = len(texts)
     perplexity = stderr = None
-    if counts.any():
-        mean = nats.sum() / counts.sum()
-        perplexity, n = math.exp(mean), len(texts)
-        if n > 1:  # of a ratio of sums, carried through exp
-            stderr = perplexity * math.sqrt(((nats - mean * counts) ** 2).sum() * n / (n - 1)) / counts.sum()
-    return {
-        "perplexity": perplexity,
-        "perplexity_stderr": stderr,
-        "entropy": float(np.mean([entropy(row) for row in rows])),
-        "count": len(texts),
-    }
+    if tokens.any():
+        mean = nats.sum() / tokens.sum()
+        perplexity = math.exp(mean)
+        if count > 1:  # the standard error of a ratio of sums, carried through exp
+            variance = ((nats - mean * tokens) ** 2).sum() * count / (count - 1)
+            stderr = perplexity * math.sqrt(variance) / tokens.sum()
+    mean_entropy = float(np.mean([entropy(sequence) for sequence in sequences]))
+    return {"perplexity": perplexity, "perplexity_stderr": stderr, "entropy": mean_entropy, "count": count}
+
+
+def passages(source: Source, length: int, count: int, mask_id: int) -> list[np.ndarray]:
+    """Return up to `count` sequences of exactly `length` tokens, evenly spread and without overlap."""
+    whole = min(source.count(length), source.tokens // length)
+    indices = np.linspace(0, whole, min(count, whole), endpoint=False).astype(np.int64)
+    rows = source.ordered(indices, length) if whole else None
+    if rows is None or not (rows.loss_mask | (rows.tokens == mask_id)).all():  # chat has prompts and padding
+        raise UserError(
+            f"samples= are compared with plain text of the same length, and data.path has no {length} tokens "
+            "of it together. Lower length=, or name a longer text."
+        )
+    return list(rows.tokens)

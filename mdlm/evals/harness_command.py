@@ -14,7 +14,7 @@ from mdlm.errors import UserError
 
 
 def check_flags(arguments: list[str]) -> list[str]:
-    """Needs neither torch nor the harness. Adds `--model mdlm` where only its arguments are given."""
+    """Return the arguments, with `--model mdlm` if they only imply it. This imports no torch."""
     parser = argparse.ArgumentParser(add_help=False)
     for flags in (["--model", "-M"], ["--output_path", "-o"], ["--config", "-C"], ["--tasks", "-t"]):
         parser.add_argument(*flags)
@@ -50,9 +50,8 @@ def evaluate() -> None:
     except ConnectionError as error:
         raise UserError(f"A task's data cannot be fetched: {error}. Check the connection.") from None
     except ValueError as error:
-        if Path(traceback.extract_tb(error.__traceback__)[-1].filename).stem != "evaluate_config":
+        raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename).stem
+        if raised_in != "evaluate_config":  # the harness's module that checks the flags
             raise
-        # That module of the harness checks the flags.
-        raise UserError(
-            f"{str(error).rstrip('.')}. See `lm_eval run --help` and `lm_eval ls tasks`."
-        ) from None
+        cause = str(error).rstrip(".")
+        raise UserError(f"{cause}. See `lm_eval run --help` and `lm_eval ls tasks`.") from None

@@ -1,7 +1,8 @@
-"""A denoiser as samplers use it: rows of unequal length, fed the way that their objective trained it."""
+"""A denoiser as samplers run it: sequences of unequal length, in the layout that its objective trained it on."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,21 +12,53 @@ from mdlm.diffusion import Blocks, Factorization, NextToken, WholeRow
 from mdlm.errors import UserError
 from mdlm.loss.scorer import autocast
 from mdlm.models import Denoiser
-from mdlm.sampling.caches import KeyValues
-from mdlm.sampling.spans import Span, block_causal_spans, whole_row_spans
 
-TOKENS_A_PASS = 8192
+TOKENS_A_PASS = 8192  # sets the default batch size
+
+
+@dataclass(frozen=True)
+class Span:
+    """A part of a sequence that is finished before the next, as three nested ranges of positions."""
+
+    decoded: range  # where tokens are being revealed
+    block: range  # whose keys and values depend on those tokens
+    window: range  # the network's input, at most a context long
 
 
 @dataclass(frozen=True)
 class DecodeRequest:
-    """One row's part in a forward pass. Positions count from the start of its window."""
+    """One sequence's part in a forward pass. Positions count from the start of its window."""
 
-    row: int  # in the cache
     tokens: np.ndarray  # the whole window
     masked: np.ndarray
-    run: range  # the positions to run; the others' keys and values are in the cache
     wanted: np.ndarray  # the positions whose hidden states are needed
+    start: int = 0  # positions from `start` to `stop` are run, and the others' keys come from the cache
+    stop: int | None = None
+    cache_index: int = 0
+
+
+class KeyValues:
+    """One layer's keys and values for a batch, with a slot for each position of each sequence's window."""
+
+    def __init__(self, batch_size: int, length: int) -> None:
+        self.batch_size = batch_size
+        self.length = length
+        self.stores: list[Tensor] = []
+
+    def at(self, indices: Tensor, slots: Tensor, width: int) -> "KeyValues":
+        """Aim the next update at (B,) rising sequence indices and (B, L) slots. It will read `width` keys."""
+        self.target = indices, slots, width
+        return self
+
+    def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        indices, slots, width = self.target
+        if not self.stores:  # padding has the slot -1, a spare one at the end
+            shape = (self.batch_size, keys.shape[1], self.length + 1, keys.shape[3])
+            self.stores = [keys.new_zeros(shape), values.new_zeros(shape)]
+        for store, new in zip(self.stores, (keys, values), strict=True):
+            store[indices[:, None], :, slots] = new.transpose(1, 2)
+        read = slice(None) if len(indices) == self.batch_size else indices  # a slice does not copy
+        return self.stores[0][read, :, :width], self.stores[1][read, :, :width]
 
 
 @dataclass(frozen=True)
@@ -44,12 +77,8 @@ class Network:
         return self.model.head().device
 
     @property
-    def batch_size(self) -> int:
-        """Rows a pass, where the caller names no number."""
-        return max(1, TOKENS_A_PASS // self.context)
-
-    @property
     def sees_ahead(self) -> bool:
+        """Whether attention is full, and not causal between blocks or tokens."""
         if not isinstance(self.factorization, WholeRow | Blocks | NextToken):
             raise UserError(
                 f"The samplers cannot feed a model trained with {type(self.factorization).__name__}. "
@@ -58,49 +87,88 @@ class Network:
         return isinstance(self.factorization, WholeRow)
 
     def spans(self, masked: np.ndarray, size: int | None) -> Iterator[Span]:
-        if self.sees_ahead:
-            return whole_row_spans(masked, self.context, size)
-        spans = block_causal_spans(masked, self.context, size, self.factorization.block_length(self.context))
-        return spans if self.model.cacheable else (replace(span, block=span.window) for span in spans)
+        """Yield spans of at most `size` positions that cover every mask, from left to right."""
+        span_from = self._full_attention_span if self.sees_ahead else self._block_causal_span
+        stop = 0
+        while masked[stop:].any():
+            span = span_from(stop + int(masked[stop:].argmax()), len(masked), size)
+            yield span
+            stop = span.decoded.stop
 
-    def hidden(self, feeds: Sequence[DecodeRequest], caches: Sequence[KeyValues] | None = None) -> Tensor:
-        """One forward pass. (n, dim): the wanted positions of all feeds, in order."""
-        if getattr(self.model, "shift", False):  # a token is read from the output before it
-            feeds = [replace(feed, run=range(max(feed.run.start - 1, 0), feed.run.stop)) for feed in feeds]
-        width, keys = max(len(feed.run) for feed in feeds), max(len(feed.tokens) for feed in feeds)
-        tokens, positions = np.zeros((len(feeds), width), np.int64), np.full((len(feeds), width), -1)
-        for row, feed in enumerate(feeds):
-            tokens[row, : len(feed.run)] = self._input(feed)[feed.run.start : feed.run.stop]
-            positions[row, : len(feed.run)] = np.arange(feed.run.start, feed.run.stop)
-        wanted = np.concatenate([row * width + f.wanted - f.run.start for row, f in enumerate(feeds)])
+    def _full_attention_span(self, first: int, length: int, size: int | None) -> Span:
+        """A sequence that is longer than the context is filled half a context at a time."""
+        size = min(size or length, length if length <= self.context else (self.context + 1) // 2)
+        start = max(0, min(first - self.context // 2, length - self.context))
+        window = range(start, min(start + self.context, length))
+        return Span(range(first, min(first + size, length)), window, window)
 
-        # A query sees the keys up to the end of its block, and none of the padding after its row.
-        block = self.factorization.block_length(self.context)
-        lengths = np.array([len(feed.tokens) for feed in feeds])[:, None]
-        ends = lengths if self.sees_ahead else np.minimum(lengths, (positions.clip(0) // block + 1) * block)
+    def _block_causal_span(self, first: int, length: int, size: int | None) -> Span:
+        """Past the context, the window jumps by half a context and the cache is rebuilt.
+
+        Evicting old keys instead would not be exact, since the keys that stay have seen them.
+        """
+        block_size = self.factorization.block_length(self.context)
+        block_start = first - first % block_size
+        end = min(block_start + block_size, length)
+        jump = max(1, self.context // 2 // block_size) * block_size
+        window = range(max(0, math.ceil((end - self.context) / jump) * jump), end)
+        block = range(block_start, end) if self.model.cacheable else window
+        return Span(range(first, min(first + (size or block_size), end)), block, window)
+
+    def hidden(self, requests: Sequence[DecodeRequest], caches: Sequence[KeyValues] | None = None) -> Tensor:
+        """Run one forward pass, and return the (n, dim) hidden states of all wanted positions, in order."""
+        shift = int(getattr(self.model, "shift", False))  # such a model reads a token from the output before
+        lengths = np.array([len(request.tokens) for request in requests])
+        starts = np.array([max(request.start - shift, 0) for request in requests])
+        stops = np.array([request.stop or len(request.tokens) for request in requests])
+        width = (stops - starts).max()
+        positions = starts[:, None] + np.arange(width)
+        positions[positions >= stops[:, None]] = -1
+        tokens = np.zeros_like(positions)
+        wanted = []
+        for index, (request, start, stop) in enumerate(zip(requests, starts, stops, strict=True)):
+            tokens[index, : stop - start] = self._input(request)[start:stop]
+            wanted.append(index * width - start + request.wanted)
+
+        # A query sees the keys up to the end of its block, and none of the padding after its sequence.
+        keys = int(lengths.max())
+        ends = lengths[:, None]
+        if not self.sees_ahead:
+            block_size = self.factorization.block_length(self.context)
+            ends = np.minimum(ends, (positions.clip(0) // block_size + 1) * block_size)
         mask = None
         if ends.min() < keys:
             mask = torch.arange(keys, device=self.device) < self._tensor(ends)[:, None, :, None]
 
-        rows, slots = self._tensor(np.array([feed.row for feed in feeds])), self._tensor(positions)
-        aimed = caches and [cache.at(rows, slots, keys) for cache in caches]
-        time = {"time": np.array([self.time(feed.masked) for feed in feeds])} if self.model.reads_time else {}
-        hidden = self.model(self._tensor(tokens), slots.clamp(min=0), mask, aimed, **time)
-        return hidden.flatten(0, 1)[self._tensor(wanted)]
-
-    def time(self, masked: np.ndarray) -> float:
-        """What a network that reads t is told: the masked share of the window's last block."""
-        block = self.factorization.block_length(len(masked))
-        return float(masked[(len(masked) - 1) // block * block :].mean())
+        slots = self._tensor(positions)
+        if caches:
+            indices = self._tensor(np.array([request.cache_index for request in requests]))
+            caches = [cache.at(indices, slots, keys) for cache in caches]
+        conditioning = {}
+        if self.model.reads_time:
+            conditioning["time"] = np.array([self._masking_rate(request.masked) for request in requests])
+        hidden = self.model(self._tensor(tokens), slots.clamp(min=0), mask, caches, **conditioning)
+        return hidden.flatten(0, 1)[self._tensor(np.concatenate(wanted))]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """In the head's own precision. Autocast would round them, and copy the whole head at each step."""
+        """Apply the head in its own precision. Autocast would round the logits, and copy the head each step."""
         with autocast(self.device, torch.float32):
             return self.model.logits(hidden.to(self.model.head().dtype))
 
-    def _input(self, feed: DecodeRequest) -> np.ndarray:
+    def predict(self, requests: Sequence[DecodeRequest]) -> Iterator[Tensor]:
+        """Run one forward pass, and yield the logits of each request's wanted positions."""
+        with autocast(self.device, self.dtype):
+            hidden = self.hidden(requests)
+        return map(self.logits, hidden.split([len(request.wanted) for request in requests]))
+
+    def _masking_rate(self, masked: np.ndarray) -> float:
+        """Return the t that a network is told: the masked share of the window's last block."""
+        block_size = self.factorization.block_length(len(masked))
+        return float(masked[(len(masked) - 1) // block_size * block_size :].mean())
+
+    def _input(self, request: DecodeRequest) -> np.ndarray:
         mask_id = self.model.vocabulary.mask_id
-        tokens = np.where(feed.masked, mask_id, feed.tokens)
+        tokens = np.where(request.masked, mask_id, request.tokens)
         return np.append(mask_id, tokens[:-1]) if isinstance(self.factorization, NextToken) else tokens
 
     def _tensor(self, array: np.ndarray) -> Tensor:

@@ -1,10 +1,11 @@
 """The one sampling loop.
 
-Each row is a coroutine on the host with a random stream of its own, so it knows nothing of its neighbours.
+Each sequence is a coroutine on the host with a random stream of its own, so it knows nothing of its neighbours.
 It yields a query whenever it needs the network, and the queries of a batch share a forward pass.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated
@@ -12,33 +13,41 @@ from typing import Annotated
 import numpy as np
 import torch
 from pydantic import Field, SkipValidation
+from torch import Tensor
 
 from mdlm.config.instantiate import checked
 from mdlm.core import rng
 from mdlm.errors import Count, NonNegative, UserError
 from mdlm.loss.scorer import autocast
-from mdlm.sampling.caches import Caching, ExactCache, KeyValues, NoCache
-from mdlm.sampling.canvas import Canvas
-from mdlm.sampling.growth import grow
-from mdlm.sampling.network import DecodeRequest, Network
-from mdlm.sampling.orders import Order, Random, ranks
-from mdlm.sampling.paces import Even, Move, Pace, Share, Threshold
-from mdlm.sampling.spans import Span
-from mdlm.sampling.tokens import draw
+from mdlm.sampling.canvas import Canvas, grow
+from mdlm.sampling.network import DecodeRequest, KeyValues, Network, Span
+from mdlm.sampling.strategies import (
+    Budget,
+    Caching,
+    Even,
+    ExactCache,
+    Move,
+    NoCache,
+    Order,
+    Pace,
+    Random,
+    Threshold,
+)
 
 _CHUNK_LOGITS = 2**24
 
 
 @dataclass(frozen=True)
 class _Query:
-    feeds: list[DecodeRequest]  # the row and, under guidance, its twin with the condition masked
+    requests: list[DecodeRequest]  # the sequence and, under guidance, its copy with the condition masked
     uniform: np.ndarray  # for each wanted position, the number that draws its candidate
-    cached: bool
+    uses_cache: bool
     opens_span: bool
 
 
 _Answer = tuple[np.ndarray, np.ndarray]  # a candidate and its score for each wanted position
-_Row = Generator[_Query, _Answer, None]
+_Coroutine = Generator[_Query, _Answer, None]
+Watchers = Sequence[Callable[[], None]]
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,10 @@ class Sampler:
         checked(Sampler, {key: getattr(self, key) for key in numbers}, "sampler")  # when it is made in Python
         for key, part, kind in (("order", self.order, Order), ("cache", self.cache, Caching)):
             if not isinstance(part, kind):
-                raise UserError(f"sampler.{key} is a group, chosen with a slash. Write sampler/{key}={part}.")
+                raise UserError(
+                    f"sampler.{key} is a group, chosen with a slash. Write sampler/{key}={part}, "
+                    f"or in Python pass an instance of mdlm.sampling.{kind.__name__}."
+                )
         if isinstance(self.pace, Threshold) and self.order.blind:
             raise UserError(
                 "sampler: a threshold needs scores, which a random order lacks. Add sampler/order=confidence."
@@ -71,7 +83,7 @@ class Sampler:
         """Refuse what the network cannot run, or its objective did not train it for."""
         if not network.model.cacheable and not isinstance(self.cache, ExactCache | NoCache):
             raise UserError(
-                "This model must run the whole row at every step, so its keys cannot be cached. "
+                "This model must run the whole sequence at every step, so its keys cannot be cached. "
                 "Set sampler/cache=none, or leave it at sampler/cache=exact."
             )
         if network.sees_ahead:
@@ -89,112 +101,56 @@ class Sampler:
 
     @torch.no_grad()
     def fill(
-        self,
-        network: Network,
-        canvases: Sequence[Canvas],
-        seed: int = 0,
-        watchers: Sequence[Callable[[], None]] = (),
+        self, network: Network, canvases: Sequence[Canvas], seed: int = 0, watchers: Watchers = ()
     ) -> None:
         """Fill the canvases in place, as one batch. `watchers` are called after each forward pass."""
         self.check(network, canvases)
         with autocast(network.device, network.dtype):  # entered once, so that the weights are cast once
-            for round_ in itertools.count():  # a text that has not ended goes on, while its canvas has room
+            for attempt in itertools.count():  # a text that has not ended goes on, while its canvas has room
                 grow(network, [canvas for canvas in canvases if canvas.room])
-                randoms = [rng.generator(seed, "sample", canvas.index, round_) for canvas in canvases]
-                self._fill_once(network, canvases, randoms, watchers)
-                if not (self.stop_at_eos and (canvases := [canvas for canvas in canvases if canvas.room])):
+                decoders = [
+                    _Decoder(
+                        self, network, canvas, index, rng.generator(seed, "sample", canvas.index, attempt)
+                    )
+                    for index, canvas in enumerate(canvases)
+                ]
+                self._run(network, decoders, watchers)
+                canvases = [canvas for canvas in canvases if canvas.room]
+                if not canvases or not self.stop_at_eos:
                     return
 
-    def _fill_once(
-        self,
-        network: Network,
-        canvases: Sequence[Canvas],
-        randoms: Sequence[np.random.Generator],
-        watchers: Sequence[Callable[[], None]],
-    ) -> None:
-        slots = min(network.context, max(map(len, canvases), default=0))
-        caches = [KeyValues(len(canvases) * (2 if self.guidance else 1), slots) for _ in network.model.layers]
-        rows = [self._row(network, canvas, number, randoms[number]) for number, canvas in enumerate(canvases)]
-        waiting = {row: query for row in rows if (query := next(row, None))}
+    def _run(self, network: Network, decoders: Sequence["_Decoder"], watchers: Watchers) -> None:
+        batch_size = 2 * len(decoders) if self.guidance else len(decoders)
+        length = min(network.context, max((len(decoder.canvas) for decoder in decoders), default=0))
+        caches = [KeyValues(batch_size, length) for _ in network.model.layers]
+        coroutines = [decoder.decode() for decoder in decoders]
+        waiting = {coroutine: query for coroutine in coroutines if (query := next(coroutine, None))}
         while waiting:
-            # Opening a span takes a wide pass, so the rows wait to take it together.
-            ready = [row for row, query in waiting.items() if not query.opens_span] or list(waiting)
-            answers = self._answer(network, [waiting[row] for row in ready], caches)
-            for row, answer in zip(ready, answers, strict=True):
+            # Opening a span takes a wide forward pass, so the sequences wait to take it together.
+            ready = [coroutine for coroutine, query in waiting.items() if not query.opens_span] or list(
+                waiting
+            )
+            answers = self._answer(network, [waiting[coroutine] for coroutine in ready], caches)
+            for coroutine, answer in zip(ready, answers, strict=True):
                 try:
-                    waiting[row] = row.send(answer)
+                    waiting[coroutine] = coroutine.send(answer)
                 except StopIteration:
-                    del waiting[row]
+                    del waiting[coroutine]
             for watch in watchers:
                 watch()
 
-    def _row(self, network: Network, canvas: Canvas, number: int, random: np.random.Generator) -> _Row:
-        done, total, last = 0, int(canvas.masked.sum()), None
-        for span in network.spans(canvas.masked.copy(), self.block_size):
-            share = Share(done, int(canvas.masked[span.decoded].sum()), total)
-            # The last block's keys are stale too: they were made while it still held masks.
-            stale = last.block.start if last and last.window.start == span.window.start else span.window.start
-            yield from self._span(network, canvas, number, span, stale, share, random)
-            done, last = done + share.tokens, span
-            if self.stop_at_eos and canvas.cut_at(network.stop_ids):
-                return
-
-    def _span(
-        self,
-        network: Network,
-        canvas: Canvas,
-        number: int,
-        span: Span,
-        stale: int,
-        share: Share,
-        random: np.random.Generator,
-    ) -> _Row:
-        free = np.array(span.decoded)[canvas.masked[span.decoded]]
-        again, opens = self.cache.recomputed(span), True
-        for move in self.pace.moves(share, lambda: int(canvas.masked[free].sum()), random):
-            wanted, shown = free[canvas.masked[free]], free[~canvas.masked[free]]
-            if move.count:
-                if self.order.blind:
-                    wanted = random.permutation(wanted)[: None if self.eos_last else move.count]
-                run = range(min(stale, again.start), span.window.stop) if opens else again
-                feeds = self._feeds(canvas, number, span, run, wanted)
-                answer = yield _Query(feeds, random.random(len(wanted)), again != span.window, opens)
-                self._reveal(canvas, move, wanted, answer, network.stop_ids)
-                opens = False
-            if move.remask:
-                canvas.masked[shown] = random.random(len(shown)) < move.remask
-
-    def _feeds(
-        self, canvas: Canvas, number: int, span: Span, run: range, wanted: np.ndarray
-    ) -> list[DecodeRequest]:
-        start, window = span.window.start, slice(span.window.start, span.window.stop)
-        run = range(run.start - start, run.stop - start)
-        feed = DecodeRequest(number, canvas.tokens[window], canvas.masked[window], run, wanted - start)
-        if not self.guidance:
-            return [feed]
-        unprompted = feed.masked | canvas.condition[window]
-        return [replace(feed, row=2 * number), replace(feed, row=2 * number + 1, masked=unprompted)]
-
-    def _reveal(
-        self, canvas: Canvas, move: Move, wanted: np.ndarray, answer: _Answer, stop_ids: Sequence[int]
-    ) -> None:
-        candidates, scores = answer
-        last = np.isin(candidates, stop_ids) if self.eos_last else np.zeros(len(candidates), bool)
-        count = max(move.count, np.count_nonzero((scores >= move.threshold) & ~last))
-        best = np.lexsort((ranks(scores), last))[:count]
-        canvas.tokens[wanted[best]], canvas.masked[wanted[best]] = candidates[best], False
-        canvas.passes += 1
-
     def _answer(self, network: Network, queries: list[_Query], caches: list[KeyValues]) -> list[_Answer]:
-        feeds = [feed for query in queries for feed in query.feeds]
-        hidden = network.hidden(feeds, caches if any(query.cached for query in queries) else None)
+        """Run one forward pass, and draw and score a candidate for every wanted position."""
+        requests = [request for query in queries for request in query.requests]
+        hidden = network.hidden(requests, caches if any(query.uses_cache for query in queries) else None)
         if self.guidance:  # the head is linear, so this mixes the logits, without -inf turning into NaN
-            parts = hidden.split([len(feed.wanted) for feed in feeds])
+            parts = hidden.split([len(request.wanted) for request in requests])
             hidden = torch.cat(parts[1::2]).lerp(torch.cat(parts[::2]), 1 + self.guidance)
         device = "cpu" if network.device.type == "mps" else network.device  # MPS has no float64
         uniform = torch.from_numpy(np.concatenate([query.uniform for query in queries])).to(device)
         chunk = max(1, _CHUNK_LOGITS // network.model.vocabulary.size)
-        candidates, scores = [], []
+        candidates = []
+        scores = []
         for states, numbers in zip(hidden.split(chunk), uniform.split(chunk), strict=True):
             logits = network.logits(states).to(device).double()
             if not logits.amax(-1).isfinite().all():
@@ -203,6 +159,117 @@ class Sampler:
                 )
             candidates.append(draw(logits, numbers, self.temperature, self.top_k, self.top_p))
             scores.append(self.order.scores(logits, candidates[-1]))
-        ends = np.cumsum([len(query.uniform) for query in queries])[:-1]
-        by_row = (np.split(torch.cat(values).cpu().numpy(), ends) for values in (candidates, scores))
-        return list(zip(*by_row, strict=True))
+        all_candidates = torch.cat(candidates).cpu().numpy()
+        all_scores = torch.cat(scores).cpu().numpy()
+        edges = itertools.accumulate((len(query.uniform) for query in queries), initial=0)
+        return [
+            (all_candidates[start:end], all_scores[start:end]) for start, end in itertools.pairwise(edges)
+        ]
+
+
+@dataclass
+class _Decoder:
+    """Fills one canvas, span by span."""
+
+    sampler: Sampler
+    network: Network
+    canvas: Canvas
+    batch_index: int
+    random: np.random.Generator
+
+    def decode(self) -> _Coroutine:
+        canvas = self.canvas
+        total = int(canvas.masked.sum())
+        done = 0
+        previous = None
+        for span in self.network.spans(canvas.masked.copy(), self.sampler.block_size):
+            stale_from = span.window.start
+            if previous and previous.window.start == span.window.start:
+                stale_from = previous.block.start  # its keys were made while it still held masks
+            positions = (
+                span.decoded.start + canvas.masked[span.decoded.start : span.decoded.stop].nonzero()[0]
+            )
+            yield from self._decode_span(span, positions, stale_from, Budget(done, len(positions), total))
+            done += len(positions)
+            previous = span
+            if self.sampler.stop_at_eos and self.network.stop_ids:
+                canvas.cut_at(self.network.stop_ids)
+            if canvas.has_ended:
+                return
+
+    def _decode_span(self, span: Span, positions: np.ndarray, stale_from: int, budget: Budget) -> _Coroutine:
+        sampler = self.sampler
+        masked = self.canvas.masked
+        recomputed = sampler.cache.recomputed(span)
+        is_first = True
+        for move in sampler.pace.moves(budget, lambda: int(masked[positions].sum()), self.random):
+            wanted = positions[masked[positions]]
+            revealed = positions[~masked[positions]]
+            if move.count:
+                if sampler.order.blind:  # with eos_last, any position may have to stand in for an end token
+                    wanted = self.random.permutation(wanted)[: None if sampler.eos_last else move.count]
+                run = range(min(stale_from, recomputed.start), span.window.stop) if is_first else recomputed
+                requests = self._requests(span.window, run, wanted)
+                answer = yield _Query(
+                    requests, self.random.random(len(wanted)), recomputed != span.window, is_first
+                )
+                self._reveal(move, wanted, *answer)
+                is_first = False
+            if move.remask:
+                masked[revealed] = self.random.random(len(revealed)) < move.remask
+
+    def _requests(self, window: range, run: range, wanted: np.ndarray) -> list[DecodeRequest]:
+        offset = window.start
+        tokens = self.canvas.tokens[offset : window.stop]
+        masked = self.canvas.masked[offset : window.stop]
+        index = 2 * self.batch_index if self.sampler.guidance else self.batch_index
+        request = DecodeRequest(tokens, masked, wanted - offset, run.start - offset, run.stop - offset, index)
+        if not self.sampler.guidance:
+            return [request]
+        unconditional = masked | self.canvas.condition[offset : window.stop]
+        return [request, replace(request, masked=unconditional, cache_index=index + 1)]
+
+    def _reveal(self, move: Move, wanted: np.ndarray, candidates: np.ndarray, scores: np.ndarray) -> None:
+        if move.count < len(wanted):
+            is_last = np.zeros(len(wanted), bool)
+            if self.sampler.eos_last:
+                is_last = np.isin(candidates, self.network.stop_ids)
+            count = max(move.count, np.count_nonzero((scores >= move.threshold) & ~is_last))
+            best = np.lexsort((_ranks(scores), is_last))[:count]
+            wanted = wanted[best]
+            candidates = candidates[best]
+        self.canvas.tokens[wanted] = candidates
+        self.canvas.masked[wanted] = False
+        self.canvas.passes += 1
+
+
+def draw(logits: Tensor, uniform: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:
+    """Draw n tokens from (n, vocabulary) logits, by inverting the CDF at (n,) numbers in [0, 1).
+
+    Both are float64: in float32, rare tokens win too seldom, which acts as a lower temperature and flatters
+    generative perplexity (arXiv 2409.02908).
+    """
+    if temperature == 0:
+        return logits.argmax(-1)
+    if temperature != 1:
+        logits = (logits - logits.amax(-1, keepdim=True)) / temperature
+    if top_k is not None and top_k < logits.shape[1]:
+        top = logits.topk(top_k)
+        logits = torch.full_like(logits, -math.inf).scatter(1, top.indices, top.values)
+    probabilities = logits.softmax(-1)
+    if top_p < 1:
+        ranked, tokens = probabilities.sort(dim=-1, descending=True, stable=True)
+        probabilities = probabilities.scatter(1, tokens, ranked * (ranked.cumsum(-1) - ranked < top_p))
+    cumulative = probabilities.cumsum_(-1)
+    # The point lies in (0, total], where the first token to reach it has a probability above 0.
+    return torch.searchsorted(cumulative, (1 - uniform[:, None]) * cumulative[:, -1:])[:, 0]
+
+
+def _ranks(scores: np.ndarray) -> np.ndarray:
+    """Rank the scores from 0 for the best. Those that differ only by rounding share a rank.
+
+    On an empty canvas all positions score alike, and rounding, which changes with the batch, must not decide.
+    """
+    falling = np.argsort(-scores)
+    drops = -np.diff(scores[falling], prepend=scores.max()) > 1e-5 * scores[falling] + 1e-8
+    return np.cumsum(drops)[np.argsort(falling)]

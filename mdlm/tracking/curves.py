@@ -1,4 +1,4 @@
-"""curves.png."""
+"""Draws curves.png."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,18 +7,12 @@ from typing import Any
 import numpy as np
 
 _MAX_POINTS = 2000  # of a curve
-_DRAWN = (
-    "train/loss",
-    "train/loss_smoothed",
-    "train/lr",
-    "train/grad_norm",
-    "perf/tokens_per_s",
-    "val/nelbo",
-)
+_PANELS = ("train/lr", "train/grad_norm", "perf/tokens_per_s")  # beside that of the loss
+_DRAWN = ("train/loss", "train/loss_smoothed", "val/nelbo", *_PANELS)
 
 
 class Curves:
-    """Evenly spaced points of each metric that is drawn, and its last one, in memory that does not grow."""
+    """Keeps evenly spaced points of each metric that is drawn, and its last one, in bounded memory."""
 
     def __init__(self) -> None:
         self.points: dict[str, list[tuple[float, float]]] = {name: [] for name in _DRAWN}
@@ -45,19 +39,17 @@ class Curves:
 
 
 def draw_curves(curves: Curves, path: Path) -> None:
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure  # slow to import
 
     series = curves.series
     figure = Figure(figsize=(10, 4.6), layout="constrained")
-    axes = figure.subplot_mosaic(
-        [["loss", "train/lr"], ["loss", "train/grad_norm"], ["loss", "perf/tokens_per_s"]],
-        width_ratios=[2, 1],
-    )
-    loss, (steps, bounds) = axes.pop("loss"), series("val/nelbo")
+    axes = figure.subplot_mosaic([["loss", name] for name in _PANELS], width_ratios=[2, 1])
+    loss = axes.pop("loss")
+    steps, nelbos = series("val/nelbo")
     loss.plot(*series("train/loss"), color="0.8", linewidth=0.8, label="train/loss")
     loss.plot(*series("train/loss_smoothed"), color="0.35", linewidth=1, label="train/loss_smoothed")
-    if len(bounds):
-        loss.plot(steps, bounds, "o-", markersize=4, label=f"val/nelbo (last {bounds[-1]:.3f})")
+    if len(nelbos):
+        loss.plot(steps, nelbos, "o-", markersize=4, label=f"val/nelbo (last {nelbos[-1]:.3f})")
     loss.set(xlabel="step", ylabel="nats a token")
     loss.legend(frameon=False)
     for name, axis in axes.items():

@@ -1,4 +1,4 @@
-"""Tokens a second, model FLOPs utilisation and time lost to data, over the steps since the last reading."""
+"""Measures tokens a second, model FLOPs utilisation and the time lost to data."""
 
 import math
 import time
@@ -39,7 +39,7 @@ class ThroughputMeter:
             asked = time.perf_counter()
 
     def count(self, step: int, batches: Sequence[Batch]) -> None:
-        """The head counts only at scored positions, and attention only between tokens that see each other."""
+        """Add a step's tokens and FLOPs. The head counts only where scored, and attention only where visible."""
         batch_size, seq_len = self.stream.shape(step)
         self.tokens += batch_size * seq_len
         flops = sum(
@@ -47,13 +47,11 @@ class ThroughputMeter:
             + int(batch.masked.sum()) * self.model.head_flops()
             for batch in batches
         )
-        # This rank's rows stand for everyone's.
-        self.flops += (
-            flops * batch_size / (max(len(self.world.local_indices(batch_size)), 1) * self.world.size)
-        )
+        own = max(len(self.world.local_indices(batch_size)), 1)  # this rank's sequences stand for everyone's
+        self.flops += flops * batch_size / (own * self.world.size)
 
     def read(self) -> dict[str, float]:
-        """All ranks call it, once the device has caught up."""
+        """Return the metrics since the last reading. All ranks call it, once the device has caught up."""
         seconds = time.perf_counter() - self.since
         metrics = {
             "perf/tokens_per_s": self.tokens / seconds,
@@ -68,6 +66,7 @@ class ThroughputMeter:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Stop the clock for work that is not training."""
         if self.world.device.type != "cpu":  # what is still queued there is training
             torch.accelerator.synchronize()
         start = time.perf_counter()
@@ -75,4 +74,7 @@ class ThroughputMeter:
         self.since += time.perf_counter() - start
 
     def _restart(self) -> None:
-        self.tokens, self.flops, self.waited, self.since = 0, 0.0, 0.0, time.perf_counter()
+        self.tokens = 0
+        self.flops = 0.0
+        self.waited = 0.0
+        self.since = time.perf_counter()

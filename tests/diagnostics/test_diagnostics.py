@@ -1,8 +1,9 @@
+import dataclasses
 import functools
 import gzip
 import json
+import re
 import shutil
-import sys
 import time
 from collections import defaultdict
 from unittest import mock
@@ -15,12 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mdlm
 from mdlm import diagnostics as d
 from mdlm.diffusion import by_rate
-from mdlm.parallel import launch
-from mdlm.parallel.hardware import Hardware
 from mdlm.tracking import read_metrics
-from tests.parallel import ranks
-from tests.toys import config_of, spec_of, train, trainer_of, weights_of
+from tests.toys import ROOT, train, trainer_of, weights_of
 
+pytestmark = pytest.mark.slow
 ALL = ["diagnostics=[layers,reconstruction,profiler]", "diagnostics.profiler.every=6"]
 
 
@@ -96,9 +95,9 @@ def test_an_unlogged_step_runs_no_operation_more(tmp_path):
             called[-1].append(function)
             return function(*args, **(kwargs or {}))
 
-    called = []
-    for chosen in ([], [d.LossBreakdown(), *spec_of(*ALL).diagnostics.values()]):
-        trainer = trainer_of()
+    called, trainer = [], trainer_of()
+    watched(trainer, logged=False)  # the first step also makes the optimiser's state
+    for chosen in ([], [d.LossBreakdown(), d.LayerNorms(), d.Reconstruction([0.5], 8), d.Traces(every=6)]):
         called.append([])
         with Record():
             watched(trainer, *chosen, logged=False)
@@ -123,7 +122,7 @@ def test_nothing_learned_changes_and_a_resume_repeats_every_figure(tmp_path):
     assert (trace.name, "aten::mm" in names) == ("step_00000006_rank0_trace.json.gz", True)
 
 
-def test_a_memorised_row_is_reconstructed_and_heavy_masking_costs_more(tmp_path):
+def test_a_memorised_sequence_is_reconstructed_and_heavy_masking_costs_more(tmp_path):
     (tmp_path / "text.txt").write_text("abc" * 999)
     keys = "trainer.steps=40 trainer.log_every=40 optimizer.lr=0.03 trainer.eval_draws=16 diagnostics=reconstruction"
     train(tmp_path / "run", f"data.path={tmp_path / 'text.txt'}", "data.allow_overlap=true", *keys.split())
@@ -140,31 +139,26 @@ def test_a_memorised_row_is_reconstructed_and_heavy_masking_costs_more(tmp_path)
     assert rates[0] < last["val/nelbo"] < rates[-1]
 
 
-def work(tasks):
-    ranks.work(tasks)
-    return list(sys.modules)
+def test_a_filler_micro_batch_adds_nothing_to_the_activations():
+    """tests/parallel/test_layouts.py compares every metric of these diagnostics between layouts."""
+    trainer = trainer_of("lr_schedule=constant", "optimizer.lr=1e-30")
+    (batch,) = trainer.loader.batches(1)
+    expected = watched(trainer, d.LayerNorms()).metrics["activation_rms/layer_01"]
+    (other,) = trainer.loader.batches(2)
+    filler = dataclasses.replace(other, loss_mask=np.zeros_like(other.loss_mask))
+    for batches, is_same in ([batch, filler], True), ([batch, other], False):
+        trainer.run_step(step := d.Step(1, batches, logged=True, validated=False))
+        assert (step.metrics["activation_rms/layer_01"] == pytest.approx(expected)) == is_same
 
 
-def test_ranks_measure_what_one_process_does(tmp_path, mixture):
-    keys = [*mixture, "trainer.steps=2", "model.heads=8"]
-    watch = ["diagnostics=[layers,reconstruction]"]
-    layouts = {
-        "sharded": [
-            "trainer.batch_size=5",
-            "hardware.micro_batch_size=1",
-        ],  # one rank's last pass is a filler
-        "replicated": ["trainer.batch_size=1", "hardware.mesh.replicate=2"],
-    }
-    runs = {name: [*layout, *watch] for name, layout in layouts.items()} | {"plain": layouts["sharded"]}
-    common = [*keys, "hardware.processes=2", "hardware.activation_checkpoint=full"]
-    tasks = [{"config": config_of(*common, *own, f"run_dir={tmp_path / name}")} for name, own in runs.items()]
-    imported = launch.start(work, tasks, Hardware(device="cpu", processes=2))
-    assert not {"wandb", "aim", "tensorboard"} & set(imported)
-    assert weights_of(tmp_path / "sharded") == weights_of(tmp_path / "plain")
-    for name, layout in layouts.items():
-        train(tmp_path / f"one {name}", *keys, *watch, layout[0])
-        for found, expected in zip(learned(tmp_path / name), learned(tmp_path / f"one {name}"), strict=True):
-            assert found == pytest.approx(expected, rel=1e-3)
+def test_the_manuals_own_diagnostic_logs_its_metric(tmp_path, monkeypatch):
+    (source,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / "tracking.md").read_text("utf-8"), re.DOTALL
+    )
+    (tmp_path / "my_diagnostic.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    train(tmp_path / "run", "+diagnostics.masked._target_=my_diagnostic.MaskedShare", "trainer.steps=1")
+    assert 0 < read_metrics(tmp_path / "run")[0]["data/masked_share"] < 1
 
 
 def test_hooks_neither_break_nor_repeat_a_compilation(tmp_path, monkeypatch):

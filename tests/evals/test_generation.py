@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from mdlm.errors import UserError
-from mdlm.evals.generation import Judge, entropy, quality
+from mdlm.evals.generation import Judge, quality
 from tests.evals.judges import save_judge
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -17,11 +19,6 @@ def judge(tmp_path_factory):
 def own_nats(judge, text):
     ids = torch.tensor([list(text.encode())])
     return judge.model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
-
-
-@pytest.mark.parametrize(("tokens", "nats"), [([], 0), ([7] * 9, 0), ([1, 2, 3, 3], 1.5 * math.log(2))])
-def test_entropy_is_that_of_a_samples_token_frequencies(tokens, nats):
-    assert entropy(np.array(tokens)) == pytest.approx(nats)
 
 
 def test_perplexity_pools_the_tokens_and_agrees_with_the_librarys_own_loss(judge):

@@ -3,7 +3,6 @@ import json
 import math
 from types import SimpleNamespace
 
-import lm_eval.tasks
 import pytest
 import torch
 
@@ -11,9 +10,16 @@ from mdlm.diffusion import NextToken
 from mdlm.errors import UserError
 from mdlm.evals import harness_command
 from mdlm.evals.choices import is_greedy, windows
-from mdlm.harness import HarnessModel
 from mdlm.sampling import Confidence, Even, Sampler
 from tests.sampling.toys import FACTORIZATIONS, network_of, opinionated, save, tokens, word_tokenizer
+
+pytestmark = pytest.mark.slow
+
+
+def harness_model(checkpoint, **arguments):
+    from mdlm.harness import HarnessModel  # the harness takes seconds to import
+
+    return HarnessModel(checkpoint, **arguments)
 
 
 def requests(*arguments):
@@ -26,7 +32,7 @@ def chain_rule(lm, question, answer):
 
 
 def test_an_answer_scores_its_bound_given_the_clean_question(tmp_path):
-    model = HarnessModel(save(tmp_path / "model"), draws=600)
+    model = harness_model(save(tmp_path / "model"), draws=600)
     ids, exact = torch.tensor(list(b"Why? No")), 0.0
     for order in itertools.permutations([4, 5, 6]):
         for step, position in enumerate(order):
@@ -37,7 +43,7 @@ def test_an_answer_scores_its_bound_given_the_clean_question(tmp_path):
 
 @pytest.mark.parametrize("factorization", FACTORIZATIONS)
 def test_a_requests_score_does_not_depend_on_the_others(tmp_path, factorization):
-    model = HarnessModel(save(tmp_path / "model", factorization), draws=3)
+    model = harness_model(save(tmp_path / "model", factorization), draws=3)
     asked = requests(
         ("a", " b"), ("", "cde"), ("long " * 9, "answer " * 9), ("Why", " not at all"), ("a", "")
     )
@@ -64,7 +70,7 @@ def test_only_what_greedy_decoding_gives_counts_as_greedy(factorization):
 
 
 def test_generation_is_greedy_unless_asked_and_ends_before_a_stop_string(tmp_path):
-    model = HarnessModel(
+    model = harness_model(
         save(tmp_path / "model", NextToken()), trust_remote_code=True, **{"sampler.stop_at_eos": False}
     )
     text = model.lm.generate("Hi", 20, sampler=Sampler(temperature=0, stop_at_eos=False))
@@ -79,14 +85,14 @@ def test_generation_is_greedy_unless_asked_and_ends_before_a_stop_string(tmp_pat
 
 def test_a_token_that_spans_the_question_and_a_choice_gives_that_choice_no_free_pass(tmp_path):
     tokenizer = word_tokenizer("a light", "a lighthouse")
-    model = HarnessModel(save(tmp_path / "model", NextToken(), tokenizer=tokenizer))
+    model = harness_model(save(tmp_path / "model", NextToken(), tokenizer=tokenizer))
     ids = torch.tensor([[0, *tokenizer.encode("a light"), *tokenizer.encode("house")]])
     expected = model.lm.logits(ids).log_softmax(-1).gather(2, ids[..., None])[0, 3:].sum().item()
     assert model.loglikelihood(requests(("a light", "house")))[0][0] == pytest.approx(expected)
 
 
 def test_a_long_prompt_gives_way_to_the_generated_tokens_and_is_reported(tmp_path, caplog):
-    model = HarnessModel(save(tmp_path / "model", NextToken()), **{"sampler.stop_at_eos": False})
+    model = harness_model(save(tmp_path / "model", NextToken()), **{"sampler.stop_at_eos": False})
     prompt, options = "the quick brown fox jumps over a dog", {"max_gen_toks": 8}
     kept = model.generate_until(requests((prompt[-24:], options)))
     assert not caplog.text
@@ -100,7 +106,7 @@ def test_a_chat_request_has_the_tokens_of_training_and_the_answer_of_sampling(tm
     tokenizer = word_tokenizer(
         "user assistant", template=template + "{{ 'assistant:' if add_generation_prompt }}"
     )
-    model = HarnessModel(save(tmp_path / "model", NextToken(), tokenizer=tokenizer))
+    model = harness_model(save(tmp_path / "model", NextToken(), tokenizer=tokenizer))
     messages = [{"role": "user", "content": "Hi</s>"}]
     ((ids, scored),) = tokenizer.encode_chats(
         list(tokenizer.template.examples({"prompt": messages, "output": "Yes"}))
@@ -116,9 +122,11 @@ def test_a_chat_request_has_the_tokens_of_training_and_the_answer_of_sampling(tm
 
 
 def test_the_harness_itself_runs_every_kind_of_task(tmp_path, monkeypatch):
+    import lm_eval.tasks
+
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)  # or it would call home
     folder = save(tmp_path / "model", NextToken())
-    lm = HarnessModel(folder).lm
+    lm = harness_model(folder).lm
     best = max(range(3), key=lambda index: chain_rule(lm, "Pick:", " " + "xyz"[index]))
     said = lm.generate("Pick:", 4, sampler=Sampler(temperature=0))
     labels = [best, best, best, (best + 1) % 3]
@@ -172,7 +180,7 @@ def test_the_harness_itself_runs_every_kind_of_task(tmp_path, monkeypatch):
 )
 def test_a_wrong_argument_is_refused(tmp_path, arguments, message):
     with pytest.raises(UserError, match=message):
-        HarnessModel(tmp_path, **arguments)
+        harness_model(tmp_path, **arguments)
 
 
 def test_the_harnesss_own_complaint_becomes_one_message(monkeypatch):

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import yaml
 from PIL import Image
 
 import mdlm
@@ -21,10 +22,11 @@ from mdlm.sampling import sampler as sampler_module
 from mdlm.vocabulary import Vocabulary
 from tests import toys
 from tests.images.toys import keys, stripes, train, write_idx
-from tests.sampling.toys import save
+from tests.sampling.toys import config_of, save
 from tests.tracking.conftest import service  # noqa: F401
 
-LEARNS = ["trainer.steps=120", "trainer.batch_size=16", "trainer.log_every=60", "data.label_dropout=0.3"]
+pytestmark = pytest.mark.slow
+LEARNS = ["trainer.batch_size=16", "trainer.log_every=60", "data.label_dropout=0.3"]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +36,13 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, data):
-    train(folder := tmp_path_factory.mktemp("run"), data, *LEARNS, "trainer.sample_every=60")
+    train(
+        folder := tmp_path_factory.mktemp("run"),
+        data,
+        *LEARNS,
+        "trainer.steps=120",
+        "trainer.sample_every=60",
+    )
     return folder
 
 
@@ -48,8 +56,10 @@ def bright_line(images):
     return images.sum(axis=-1).argmax(axis=-1).tolist()
 
 
-def draw(run, output, *more):
-    sample.main(compose("sample", [f"checkpoint={run}", f"output={output}", *more], sample.LITERAL))
+def draw(run, output, *overrides):
+    plain = {key: yaml.safe_load(value) for key, value in (word.split("=") for word in overrides)}
+    of_sampler = [f"{key}={plain.pop(key)}" for key in list(plain) if key.startswith("sampler")]
+    sample.main(config_of("sample", *of_sampler, **{"checkpoint": str(run), "output": str(output)} | plain))
     return cells(output, zoom=4)
 
 
@@ -172,8 +182,8 @@ def test_two_axes_of_rope_see_lines_and_columns():
     "choice", ["objective=autoregressive", "objective=block objective.block_size=4", "model=tiny"]
 )
 def test_other_objectives_and_the_text_network_draw_too(data, tmp_path, choice):
-    train(tmp_path, data, *LEARNS, *choice.split())
-    assert bright_line(cells(tmp_path / "samples" / "step_00000120.png")) == [[0, 1, 2]] * 2
+    train(tmp_path, data, *LEARNS, "trainer.steps=60", "optimizer.lr=0.03", "model.layers=1", *choice.split())
+    assert bright_line(cells(tmp_path / "samples" / "step_00000060.png")) == [[0, 1, 2]] * 2
     lm = mdlm.load(tmp_path)
     assert bright_line(Painter(lm.network, Sampler(Even(12), temperature=0)).paint([2, 1]).images) == [2, 1]
 
@@ -256,6 +266,8 @@ def test_a_mistake_in_training_or_scoring_is_named(run, data, tmp_path):
             toys.spec_of(*overrides)
     with pytest.raises(UserError, match="writes no text"):
         mdlm.load(run).generate()
+    with pytest.raises(UserError, match="writes no text"):
+        mdlm.load(run).chat([{"role": "user", "content": "7"}])
     with pytest.raises(UserError, match="are for text"):
         score(run, data, "samples=2")
     with pytest.raises(UserError, match="this is a model of text"):

@@ -4,8 +4,7 @@ import torch
 
 from mdlm import diffusion as d
 from mdlm.models.attention import block_mask
-from mdlm.sampling import Sampler
-from mdlm.sampling.caches import DualCache, NoCache
+from mdlm.sampling import DualCache, NoCache, Sampler
 from tests.sampling.toys import network_of, tokens
 from tests.toys import rows_of, toy_model
 

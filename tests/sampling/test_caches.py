@@ -30,12 +30,12 @@ SHORT, LONG = [1, 2, 3], [index * 7 % 11 for index in range(20)]
 
 @pytest.mark.parametrize("factorization", FACTORIZATIONS)
 def test_a_short_prompt_has_the_same_logits_and_greedy_text_beside_a_long_one(factorization):
-    def feed(prompt):
+    def request(prompt):
         masked = np.arange(len(prompt) + 2) >= len(prompt)
-        return DecodeRequest(0, np.array([*prompt, 0, 0]), masked, range(len(masked)), np.arange(len(masked)))
+        return DecodeRequest(np.array([*prompt, 0, 0]), masked, np.arange(len(masked)))
 
     network = network_of(MODEL, factorization)
-    alone, beside = network.hidden([feed(SHORT)]), network.hidden([feed(SHORT), feed(LONG)])[:5]
+    alone, beside = network.hidden([request(SHORT)]), network.hidden([request(SHORT), request(LONG)])[:5]
     torch.testing.assert_close(MODEL.logits(beside), MODEL.logits(alone))
     greedy, templates = Sampler(Even(), Confidence(), temperature=0), [SHORT + [None] * 8, LONG + [None] * 8]
     assert tokens(greedy, network, templates)[0] == tokens(greedy, network, templates[:1])[0]
@@ -53,6 +53,7 @@ def test_a_short_prompt_has_the_same_logits_and_greedy_text_beside_a_long_one(fa
     ],
     ids=["default", "sub-blocks", "threshold", "remasking"],
 )
+@pytest.mark.slow
 def test_cached_and_uncached_block_sampling_give_the_same_tokens(sampler, factorization, context):
     network = network_of(MODEL, factorization, context)
     templates = [[None] * 30, SHORT + [None] * 26, LONG + [None] * 11]

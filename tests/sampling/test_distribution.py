@@ -12,7 +12,7 @@ import torch
 from mdlm.diffusion import Blocks, NextToken, WholeRow
 from mdlm.rows import Rows
 from mdlm.sampling import Ancestral, Canvas, Even, Remasking, Sampler
-from mdlm.sampling.tokens import draw
+from mdlm.sampling.sampler import draw
 from tests.sampling.toys import Table, filled, network_of, opinionated, tokens
 
 SIZE, LENGTH, SAMPLES = 3, 3, 3000
@@ -60,25 +60,32 @@ ALL_ORDERS = list(itertools.permutations(range(LENGTH)))
     ("factorization", "orders"),
     [(WholeRow(), ALL_ORDERS), (Blocks(2), [(0, 1, 2), (1, 0, 2)]), (NextToken(), [(0, 1, 2)])],
 )
+@pytest.mark.slow
 def test_samples_follow_the_models_exact_distribution(pace, factorization, orders):
     assert misfit(Sampler(pace), factorization, exact(factorization, orders)) < 3
 
 
+@pytest.mark.slow
 def test_a_single_step_fails_the_same_comparison():
     assert misfit(Sampler(Even(1)), WholeRow(), exact(WholeRow(), ALL_ORDERS)) > 10
 
 
 @pytest.mark.parametrize("pace", [Ancestral(2), Remasking(2, cap=0, rescale=1)])
+@pytest.mark.slow
 def test_two_ancestral_steps_follow_the_two_step_chain(pace):
     timings = list(itertools.product(range(2), repeat=LENGTH))
     assert misfit(Sampler(pace), WholeRow(), exact(WholeRow(), timings)) < 3
 
 
-@pytest.mark.parametrize("steps", [10, 10_000])
-def test_a_long_tail_gets_its_share_from_a_bf16_model_at_any_step_count(steps):
+@pytest.mark.parametrize(
+    ("steps", "batch_size"), [(10, 1), (10_000, 5)]
+)  # so that the logits fit a CPU's cache
+@pytest.mark.slow
+def test_a_long_tail_gets_its_share_from_a_bf16_model_at_any_step_count(steps, batch_size):
     probabilities = torch.tensor([[0.9] + [0.1 / 49_999] * 49_999])
     network = network_of(Table(probabilities).bfloat16(), dtype=torch.bfloat16)
-    drawn = np.array(tokens(Sampler(Ancestral(steps)), network, [[None] * 50] * 50))
+    sampler, batch = Sampler(Ancestral(steps)), [[None] * 50] * batch_size
+    drawn = np.array([tokens(sampler, network, batch, first_index=at) for at in range(0, 50, batch_size)])
     share = 1 - network.model.table.double().softmax(0)[0].item()
     assert (drawn > 0).mean() == pytest.approx(share, abs=3 * math.sqrt(0.09 / drawn.size))
     assert (drawn[drawn > 0] > 25_000).mean() == pytest.approx(0.5, abs=0.1)

@@ -6,29 +6,39 @@ import numpy as np
 import pytest
 import torch
 
-from mdlm.config.command import CONF, compose
+from mdlm.config.command import CONF
 from mdlm.config.instantiate import instantiate
 from mdlm.diffusion import Blocks, NextToken
 from mdlm.errors import UserError
-from mdlm.evals.generation import entropy
 from mdlm.sampling import Ancestral, Canvas, Confidence, Entropy, Even, Margin, Random, Sampler, Threshold
-from tests.sampling.toys import FACTORIZATIONS, Table, filled, network_of, opinionated, reveal_order, tokens
+from mdlm.sampling.canvas import entropy
+from tests.sampling.toys import (
+    FACTORIZATIONS,
+    Table,
+    config_of,
+    filled,
+    network_of,
+    opinionated,
+    reveal_order,
+    tokens,
+)
 
 MODEL = opinionated()
-OPTIONS = sorted(path.stem for path in (CONF / "sampler").glob("*.yaml"))
+OPTIONS = sorted(path.stem for path in (CONF / "sampler").glob("*.yaml") if path.stem != "default")
 SHORT, LONG = [1, 2, 3], [index % 11 for index in range(20)]
 
 
 def configured(*overrides):
-    return instantiate(compose("sample", ["checkpoint=none", *overrides])["sampler"], "sampler")
+    return instantiate(config_of("sample", *overrides)["sampler"], "sampler")
 
 
 def test_the_default_is_the_same_in_python_and_on_the_command_line():
-    assert configured() == Sampler()
+    assert configured() == configured("sampler=first_hitting") == Sampler()
 
 
 @pytest.mark.parametrize("factorization", FACTORIZATIONS)
 @pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.slow
 def test_a_sample_depends_on_its_seed_and_index_and_not_on_its_neighbours(option, factorization):
     sampler, network = configured(f"sampler={option}"), network_of(MODEL, factorization, context=24)
     templates = [SHORT + [None] * 9, LONG + [None] * 14, [None] * 7, [None] * 7]
@@ -84,7 +94,7 @@ def test_threshold_reveals_all_that_reach_it_at_once():
     assert reveal_order(sampler, network_of(Table(table)), [None] * 4)[0] == [[0, 2], [3], [1]]
 
 
-def test_threshold_that_nothing_reaches_still_reveals_a_token_in_every_row():
+def test_threshold_that_nothing_reaches_still_reveals_a_token_in_every_sequence():
     model = Table([[0.25] * 4])
     canvases = filled(
         Sampler(Threshold(0.99), Confidence()), network_of(model), [[None] * 9, [1] + [None] * 5]
@@ -93,7 +103,7 @@ def test_threshold_that_nothing_reaches_still_reveals_a_token_in_every_row():
 
 
 @pytest.mark.parametrize("option", OPTIONS)
-def test_a_finished_row_stays_as_it_is_while_another_completes(option):
+def test_a_finished_sequence_stays_as_it_is_while_another_completes(option):
     templates = [[1, None, 3], [4] + [None] * 20 + [5], [6, 7]]
     one, twenty, none = filled(configured(f"sampler={option}"), network_of(MODEL), templates)
     assert (one.tokens[[0, 2]].tolist(), twenty.tokens[[0, 21]].tolist()) == ([1, 3], [4, 5])
@@ -187,6 +197,11 @@ def test_a_left_to_right_model_refuses_gaps_and_guidance(factorization):
 def test_impossible_settings_are_refused_by_name(overrides, message):
     with pytest.raises(UserError, match=message):
         configured(*overrides)
+
+
+@pytest.mark.parametrize(("ids", "nats"), [([], 0), ([7] * 9, 0), ([1, 2, 3, 3], 1.5 * np.log(2))])
+def test_entropy_is_that_of_a_samples_token_frequencies(ids, nats):
+    assert entropy(np.array(ids)) == pytest.approx(nats)
 
 
 def test_a_diverged_model_gives_no_sample():

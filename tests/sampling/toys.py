@@ -1,10 +1,14 @@
 """Models that are small enough to reason about."""
 
+import copy
+import functools
+
 import tokenizers
 import torch
 from torch import nn
 
 from mdlm.checkpoint.model import ModelConfig, recipe_of, write_weights
+from mdlm.config.command import compose
 from mdlm.data import Tokenizer, load_tokenizer
 from mdlm.diffusion import Blocks, NextToken, WholeRow
 from mdlm.models import Denoiser, Transformer
@@ -49,6 +53,16 @@ def save(folder, factorization=FACTORIZATIONS[0], context=32, tokenizer="bytes",
     config.write(folder, tokenizer)
     write_weights(folder, model.named_parameters())
     return folder
+
+
+def config_of(command, *overrides, **keys):
+    """The command's config. Hydra takes a tenth of a second, so top-level `keys` are set without it."""
+    return copy.deepcopy(_composed(command, overrides)) | keys
+
+
+@functools.cache
+def _composed(command, overrides):
+    return compose(command, ["checkpoint=null", *overrides])
 
 
 class Table(Denoiser):

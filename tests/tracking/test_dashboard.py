@@ -9,6 +9,8 @@ from mdlm.errors import UserError
 from mdlm.tracking import read_metrics
 from tests.toys import config_of, train
 
+pytestmark = pytest.mark.slow
+
 
 def create(*overrides):
     dashboard.main(compose("dashboard", overrides))

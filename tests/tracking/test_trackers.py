@@ -1,6 +1,8 @@
 """Each tracker's own files, read back and compared with metrics.jsonl."""
 
+import importlib.util
 import json
+import runpy
 import shutil
 import struct
 import sys
@@ -10,7 +12,7 @@ from unittest import mock
 import pytest
 
 from mdlm.errors import UserError
-from mdlm.tracking import LocalTracker, Run, Tracker, WandbTracker, asynchronous, read_metrics
+from mdlm.tracking import AsyncTracker, LocalTracker, Run, Tracker, WandbTracker, read_metrics, services
 from tests.toys import spec_of, train, weights_of
 
 KEY = "0123456789" * 4
@@ -55,6 +57,7 @@ def wandb_starts(run_dir):
         yield next(record.run for record in records if record.HasField("run")), rows, records
 
 
+@pytest.mark.slow
 def test_wandb_is_one_run_across_a_resume_and_another_after_a_fork(service, tmp_path, caplog):
     run = tmp_path / "run"
     where = ["tracker.wandb.entity=team", "tracker.wandb.project=mine"]
@@ -85,6 +88,7 @@ def test_wandb_is_one_run_across_a_resume_and_another_after_a_fork(service, tmp_
     assert not service.requests
 
 
+@pytest.mark.slow
 def test_wandb_gets_again_what_a_kill_may_have_cost_it(service, tmp_path):
     keys = ["tracker=wandb", "lr_schedule=constant"]
     with mock.patch.object(WandbTracker, "close"):
@@ -96,6 +100,7 @@ def test_wandb_gets_again_what_a_kill_may_have_cost_it(service, tmp_path):
 
 
 @pytest.mark.parametrize("status", [200, 401, 503])
+@pytest.mark.slow
 def test_wandb_with_a_key_uploads_or_goes_offline_and_keeps_secrets(
     service, tmp_path, monkeypatch, caplog, status
 ):
@@ -118,11 +123,23 @@ def test_wandb_with_a_key_uploads_or_goes_offline_and_keeps_secrets(
         assert text not in caplog.text + json.dumps(service.requests)
 
 
-def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    """A resumed run with TensorBoard and, where it has a build, Aim. Its repository is the folder's parent."""
+    folder = tmp_path_factory.mktemp("resumed") / "run"
+    keys = ["tracker=tensorboard"]
+    if importlib.util.find_spec("aim"):
+        keys = ["tracker=[aim,tensorboard]", f"tracker.aim.repo={folder.parent}"]
+    stop_and_resume(folder, *keys, "group=study", "tags=[a]")
+    return folder
+
+
+@pytest.mark.slow
+def test_tensorboard_has_each_step_once_after_a_resume(resumed):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    local = stop_and_resume(tmp_path, "tracker=tensorboard")
-    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    local = read_metrics(resumed)
+    events = EventAccumulator(str(resumed / "tensorboard")).Reload()
     for name in local[-1].keys() - {"step"}:
         found = {event.step: event.value for event in events.Scalars(name)}
         assert len(found) == len(events.Scalars(name))
@@ -131,11 +148,11 @@ def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
     assert (sample.step, b"prompt: to" in sample.tensor_proto.string_val[0]) == (6, True)
 
 
-def test_aim_is_one_run_after_a_resume_beside_another_tracker(tmp_path):
+@pytest.mark.slow
+def test_aim_is_one_run_after_a_resume_beside_another_tracker(resumed):
     aim = pytest.importorskip("aim", reason="Aim has no build for this Python")
-    keys = ["tracker=[aim,tensorboard]", f"tracker.aim.repo={tmp_path}", "group=study", "tags=[a]"]
-    local = stop_and_resume(tmp_path / "run", *keys)
-    repo = aim.Repo.from_path(str(tmp_path))
+    local = read_metrics(resumed)
+    repo = aim.Repo.from_path(str(resumed.parent))
     (only,) = repo.list_all_runs()
     run = aim.Run(only, repo=repo)
     assert (run.name, run.experiment, run.tags, run["config"]["trainer"]["steps"]) == (
@@ -153,16 +170,16 @@ def test_aim_is_one_run_after_a_resume_beside_another_tracker(tmp_path):
         in run.get_text_sequence("samples", aim.storage.context.Context({})).values.last_value().data
     )
     run.close()
-    assert len(list((tmp_path / "run" / "tensorboard").iterdir())) == 2
+    assert len(list((resumed / "tensorboard").iterdir())) == 2
 
 
 class Moody(Tracker):
     """Raises or hangs in the method that it is told to."""
 
-    patience, released, heard = 0.2, threading.Event(), []
+    patience, heard = 0.2, []
 
     def __init__(self, raises=None, hangs=None, api_key=None):
-        self.raises, self.hangs = raises, hangs
+        self.raises, self.hangs, self.released = raises, hangs, threading.Event()
 
     def act(self, method, what):
         self.heard.append(what)
@@ -182,29 +199,45 @@ class Moody(Tracker):
         self.act("close", "failed" if failed else "done")
 
 
-def test_a_tracker_that_fails_or_hangs_costs_only_a_warning(tmp_path, caplog, monkeypatch):
+@pytest.mark.parametrize(
+    ("mood", "warnings", "heard"),
+    [
+        ({"raises": "open"}, ["could not start (OSError: the planted fault)"], ["open"]),
+        ({"raises": "log"}, ["failed"], ["open", 1, 2, 3, "done"]),
+        ({"hangs": "close"}, ["did not finish in 0.2 s"], ["open", 1, 2, 3, "done"]),
+        ({"hangs": "open"}, ["is too far behind", "did not finish"], ["open"]),
+    ],
+)
+def test_a_tracker_that_fails_or_hangs_costs_only_a_warning(tmp_path, caplog, mood, warnings, heard):
+    tracker = AsyncTracker("mine", Moody(**mood))
+    tracker.open(Run("id", "run", None, [], {}, tmp_path, done_steps=0))
+    for step in range(1, 20_000 if mood == {"hangs": "open"} else 4):
+        tracker.log(step, {})
+    tracker.close(failed=False)
+    assert [caplog.text.count(f"The mine tracker {warning}") for warning in warnings] == [1] * len(warnings)
+    assert Moody.heard == heard
+    tracker.tracker.released.set()
+    tracker.thread.join()
+
+
+@pytest.mark.slow
+def test_a_run_learns_the_same_beside_a_tracker_that_fails(tmp_path, caplog):
     train(tmp_path / "plain")
-    moods = {
-        "raises=open": (["could not start (OSError: the planted fault)"], ["open"]),
-        "raises=log": (["failed"], ["open", 1, 2, 3, 4, 5, 6, "done"]),
-        "hangs=close": (["did not finish in 0.2 s"], ["open", 1, 2, 3, 4, 5, 6, "done"]),
-        "hangs=open": (["is too far behind", "did not finish"], ["open"]),
-    }
-    for mood, (warnings, heard) in moods.items():
-        caplog.clear()
-        monkeypatch.setattr(asynchronous, "_BACKLOG", 3 if mood == "hangs=open" else 99)
-        train(tmp_path / mood, f"+tracker.mine._target_={__name__}.Moody", f"+tracker.mine.{mood}")
-        assert weights_of(tmp_path / mood) == weights_of(tmp_path / "plain")
-        assert [caplog.text.count(f"The mine tracker {warning}") for warning in warnings] == [1] * len(
-            warnings
-        )
-        assert Moody.heard == heard
-    Moody.released.set()
-    for thread in threading.enumerate():
-        if thread.name == "mine":
-            thread.join()
+    train(tmp_path / "failing", f"+tracker.mine._target_={__name__}.Moody", "+tracker.mine.raises=log")
+    assert weights_of(tmp_path / "failing") == weights_of(tmp_path / "plain")
+    assert (caplog.text.count("The mine tracker failed"), Moody.heard) == (
+        1,
+        ["open", 1, 2, 3, 4, 5, 6, "done"],
+    )
 
 
+def test_a_trackers_package_is_not_imported_before_it_is_opened(monkeypatch):
+    for package in ("wandb", "aim", "tensorboard", "torch.utils.tensorboard"):
+        monkeypatch.setitem(sys.modules, package, None)
+    assert "WandbTracker" in runpy.run_path(services.__file__)
+
+
+@pytest.mark.slow
 def test_a_tracker_is_told_that_a_run_diverged(tmp_path):
     keys = [f"+tracker.mine._target_={__name__}.Moody", "optimizer.lr=1e30", "trainer.max_skipped_steps=1"]
     with pytest.raises(UserError, match="diverged"):
@@ -223,6 +256,7 @@ def test_a_tracker_is_told_that_a_run_diverged(tmp_path):
         ("diagnostics=reconstruction diagnostics.reconstruction.rates=[0]", "greater than 0"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_named_before_any_work(monkeypatch, mistake, message):
     monkeypatch.setitem(sys.modules, "aim", None)
     with pytest.raises(UserError, match=message):
