@@ -34,11 +34,12 @@ class Result:
     ending: Ending
     parent: Path | None = None  # of the arm's folder
     skipped: bool = False
+    dry_run: bool = False
 
     @property
     def label(self) -> str:
-        if self.ending.status == "finished" and self.ending.nelbo is None:
-            return "checked"  # a dry run
+        if self.ending.status == "finished" and self.dry_run:
+            return "checked"
         return f"{self.ending.status} earlier" if self.skipped else self.ending.status
 
 
@@ -72,7 +73,8 @@ class Trial:
                 if not self.config["dry_run"] and (ending := self._final_ending(arm, folder)):
                     return Result(name, ending, folder.parent, skipped=True)
                 log.info(f"=== {name}: {'dry run' if self.config['dry_run'] else folder}")
-                return Result(name, self._train(arm, folder, overrides, locks), folder.parent)
+                ending = self._train(arm, folder, overrides, locks)
+                return Result(name, ending, folder.parent, dry_run=bool(self.config["dry_run"]))
         except UserError as error:
             return Result(name, ending_of(error))
 

@@ -27,6 +27,7 @@ from mdlm.data.prepare import prepare
 from mdlm.errors import UserError
 from mdlm.training.dry_run import Peak
 from tests.hub.loopback import DROP, DROP_ANSWER, TOKEN, Repo, contents_of
+from tests.sweeps.commands import exit_status
 from tests.toys import ROOT, arguments, environment, spec_of, train, weights_of
 
 WANDB_KEY = "madeUpKeyForWandb0123456789"
@@ -36,16 +37,10 @@ WANDB_KEY = "madeUpKeyForWandb0123456789"
 def submit(hub, said, monkeypatch):
     """Runs the command in this process. Gives its exit status and all that it printed."""
     monkeypatch.setattr("mdlm.training.dry_run.peak_memory", lambda *_: Peak(0, 0))  # tested with dry runs
-    monkeypatch.setattr(sys, "path", list(sys.path))
 
     def run(*overrides, flags=()):
         said()
-        monkeypatch.setattr(sys, "argv", ["jobs", *flags, *arguments(*overrides)])
-        try:
-            jobs.main()
-        except SystemExit as ended:
-            return ended.code, said()
-        return 0, said()
+        return exit_status(jobs.main, [*flags, *arguments(*overrides)]), said()
 
     return run
 

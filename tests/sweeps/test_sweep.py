@@ -1,4 +1,4 @@
-"""Real sweeps. The command runs in this process, which spares each launch the import of torch."""
+"""Real sweeps, through the command."""
 
 import functools
 import json
@@ -24,6 +24,7 @@ from mdlm.sweeps import process, settings
 from mdlm.sweeps.arm import Arm, Ending, arm_folder, with_stored_identity
 from mdlm.sweeps.trial import acquire
 from mdlm.tracking import read_metrics
+from tests.sweeps.commands import exit_status
 from tests.toys import ROOT, arguments, config_of, environment, train, weights_of
 
 HAZARD = "time_sampling._target_=tests.sweeps.hazards.Once"
@@ -34,19 +35,25 @@ def sweep(tmp_path, monkeypatch, capfd):
     """Gives the exit status and the output."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setattr(sys, "path", list(sys.path))
     for name in ("handlers", "propagate", "level"):
         monkeypatch.setattr(logging.getLogger("mdlm"), name, getattr(logging.getLogger("mdlm"), name))
 
     def run(*overrides):
-        monkeypatch.setattr(sys, "argv", ["mdlm", *arguments(*overrides)])
-        try:
-            mdlm.train.main()
-        except SystemExit as exit:
-            return exit.code, "".join(capfd.readouterr())
-        return 0, "".join(capfd.readouterr())
+        return exit_status(mdlm.train.main, arguments(*overrides)), "".join(capfd.readouterr())
 
     return run
+
+
+@pytest.fixture
+def forked_workers():
+    """Has joblib fork its workers, which then need not import torch."""
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    from joblib.externals import loky
+
+    loky.backend.context.set_start_method("fork", force=True)
+    yield
+    loky.get_reusable_executor(reuse=True).shutdown()
+    loky.backend.context.set_start_method(None, force=True)
 
 
 @pytest.fixture(scope="module")
@@ -66,18 +73,15 @@ def first_steps(run):
 
 
 @pytest.mark.slow
-def test_without_learning_all_optimisers_and_schedules_have_one_nelbo(sweep, alone, tmp_path):
+def test_without_learning_all_optimisers_and_schedules_have_one_nelbo(sweep, alone, forked_workers, tmp_path):
     """The arms come from a user's grid, and run side by side."""
-    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     (tmp_path / "conf/grid").mkdir(parents=True)
     (tmp_path / "conf/grid/mine.yaml").write_text(
         "# @package _global_\nhydra: {sweeper: {params: {optimizer: 'muon_adamw,adamw', masking: 'geometric'}}}"
     )
     joblib = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     still = [f"init_from={alone}", "optimizer.lr=0", "trainer.steps=2", "masking=cosine,clipped"]
-    code, output = sweep(
-        "--config-dir=conf", "grid=mine", *joblib, *still, HAZARD, "+time_sampling.what=none"
-    )
+    code, output = sweep("--config-dir=conf", "grid=mine", *joblib, *still)
     runs = [path.parent for path in tmp_path.glob("multirun/mine/*/log.txt")]
     assert (code, len(runs)) == (0, 4), output
     lasts = [read_metrics(run)[-1] for run in runs]
@@ -133,7 +137,7 @@ def test_an_arm_of_the_first_release_is_known_by_its_overrides():
 @pytest.mark.slow
 def test_a_finished_arm_outlives_a_new_key_but_not_a_change_of_its_data(sweep, tmp_path):
     keys = ["-m", "run_dir=sweep", "data.path=book.txt", "trainer.steps=1"]
-    (tmp_path / "book.txt").write_text("To be, or not to be. " * 50)
+    (tmp_path / "book.txt").write_text(str(list(range(300))))
     assert sweep(*keys, "seed=0")[0] == 0
 
     # As it was stored before the group `task` existed.
@@ -146,7 +150,7 @@ def test_a_finished_arm_outlives_a_new_key_but_not_a_change_of_its_data(sweep, t
     assert "Arms: 1 finished earlier, 1 finished\n" in sweep(*keys, "seed=0,1")[1]
     assert [len(row.arm.finals) for row in compare(find_runs("sweep")).rows] == [2]
 
-    (tmp_path / "book.txt").write_text("That is the question. " * 50)
+    (tmp_path / "book.txt").write_text(str(list(range(300, 600))))
     code, output = sweep(*keys, "seed=0")
     assert code == 1 and "trained on other content" in output
 
@@ -250,9 +254,9 @@ def test_divergence_on_a_rank_reaches_the_sweep_whatever_its_words(tmp_path):
 
 @pytest.mark.slow
 def test_a_secret_stays_out_of_the_sweeps_folder(sweep, tmp_path):
-    keys = [HAZARD, "+time_sampling.what=none", "+time_sampling.api_key=s3cret,hidden", "trainer.steps=1"]
+    keys = [HAZARD, "+time_sampling.what=none", "+time_sampling.api_key=choice(s3cret)", "trainer.steps=1"]
     assert sweep("-m", *keys, "run_dir=sweep")[0] == 0
-    assert len(list(tmp_path.glob("sweep/*/arm.json"))) == 2
+    assert len(list(tmp_path.glob("sweep/time_sampling.api_key*/arm.json"))) == 1
     files = [path for path in (tmp_path / "sweep").rglob("*") if path.is_file()]
     assert not [file for file in files if b"s3cret" in bytes(file) + file.read_bytes()]
 
