@@ -24,6 +24,7 @@ from mdlm.reports.comparison import (
     usual_values,
     without,
 )
+from mdlm.reports.runs import Run
 from mdlm.sweeps.settings import is_under
 
 _FILES = ("report.md", "results.csv", "runs.csv", "final.png", "curves.png", "learning_rate.png")
@@ -205,17 +206,16 @@ def _weaknesses(comparison: Comparison) -> Iterator[str]:
         yield "The arms have different seeds. Trust the differences, which use only shared ones, over the means."
     if changed := [key for key in comparison.varied if is_under(key, _VALIDATION_KEYS)]:
         yield f"The arms differ in {', '.join(changed)}, so they may not be validated on the same tokens."
-    for run in (run for row in rows for run in row.arm.runs.values()):
-        curve = run.curve(comparison.metric)
-        if (
-            curve
-            and run.tokens_to(comparison.metric, comparison.target, comparison.maximize) == curve[0].tokens
-        ):
-            yield (
-                "Some runs were at the target when first measured, so their tokens to it are an upper bound. "
-                "Set another target, or lower trainer.eval_every."
-            )
-            return
+    if any(_starts_at_target(comparison, run) for row in rows for run in row.arm.runs.values()):
+        yield (
+            "Some runs were at the target when first measured, so their tokens to it are an upper bound. "
+            "Set another target, or lower trainer.eval_every."
+        )
+
+
+def _starts_at_target(comparison: Comparison, run: Run) -> bool:
+    tokens = run.tokens_to(comparison.metric, comparison.target, comparison.maximize)
+    return tokens is not None and tokens == run.curve(comparison.metric)[0].tokens
 
 
 def _lr_table(comparison: Comparison) -> list[list[str]]:
