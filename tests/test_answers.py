@@ -13,6 +13,8 @@ from mdlm.sampling import Confidence, Even, Sampler
 from tests.sampling.toys import save
 from tests.toys import full_size_spec, scorer_of, toy_model, train_as_typed
 
+pytestmark = pytest.mark.slow
+
 END = 256
 
 
@@ -45,8 +47,8 @@ def test_with_default_settings_each_answer_is_learnt_as_it_is_asked_for(tmp_path
     chat = tmp_path / "chat.json"
     chat.write_text(json.dumps(records * 20))
     (tmp_path / "held_out.json").write_text(json.dumps([{"question": "-", "answer": "-"}]))
-    keys = """data.tokenizer=bytes model.dim=32 model.layers=2 trainer.steps=250 trainer.batch_size=3 optimizer.lr=0.01
-        trainer.log_every=250 trainer.prompts=[] hardware=cpu hardware.precision=fp32 hardware.compile=false"""
+    keys = """data.tokenizer=bytes model.dim=32 model.layers=2 trainer.steps=200 trainer.batch_size=3 optimizer.lr=0.01
+        trainer.log_every=200 trainer.prompts=[] hardware=cpu hardware.precision=fp32 hardware.compile=false"""
     train_as_typed(
         f"run_dir={tmp_path}/run",
         f"data.path={chat}",

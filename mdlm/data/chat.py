@@ -116,6 +116,8 @@ def _conversation(fields: _Fields) -> Conversation:
             notes.append("an answer that is empty or follows nothing, which is not trained on")
         else:
             targets.append(number)
+    if targets and any(each["role"] == "user" and not each["content"].strip() for each in messages):
+        notes.append("a question that is empty or missing, whose answer is still trained on")
     if targets and messages[-1]["role"] != "assistant":
         notes.append("a last turn that has no answer, which is left out")
 

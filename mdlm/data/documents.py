@@ -68,7 +68,7 @@ class Reader:
         """Return the layout of the first record that has one, so that a broken one is reported as what it is."""
         if not holds_records(path) or self.text_field or "text" in (self.columns or ()):
             return "text"
-        kinds = self._parse(path, lambda record: [self._kind_of(_present(record))])
+        kinds = self._parse(path, lambda record: [self._kind_of(record)])
         return next(filter(None, itertools.islice(kinds, 100)), "text")
 
     def pieces(self, path: Path) -> Iterator[Piece | None]:
@@ -96,7 +96,8 @@ class Reader:
 
         return self._parse(path, parse, {"input_ids", "attention_mask", "labels", *_LOSS_MASKS})
 
-    def _kind_of(self, fields: Mapping[str, Any]) -> Kind | None:
+    def _kind_of(self, record: Any) -> Kind | None:
+        fields = _present(record)
         has_ids = "input_ids" in fields and self.version > 1
         if chat.is_chat(fields):
             return "chat"
@@ -104,7 +105,9 @@ class Reader:
             return "masked ids"
         if "text" in fields:
             return "text"
-        return "ids" if has_ids else None
+        if has_ids:
+            return "ids"
+        return "chat" if fields and chat.is_chat(chat.plain_keys(record)) else None  # with empty cells
 
     def _parse(self, path: Path, parse: Callable[[Any], Iterable], keys: Collection[str] = ()) -> Iterator:
         """Yield what `parse` finds in each record, whose `columns` are renamed first. An error gets its place."""

@@ -47,6 +47,7 @@ def records_in(path):
 
 
 @pytest.mark.parametrize("name", ["messages.jsonl", "sharegpt.json", "alpaca.json", "self_instruct.jsonl"])
+@pytest.mark.slow
 def test_public_chat_gives_its_published_values(shared_data, hub_tokenizer, name):
     row = re.search(rf"\| `{name}` \| (\d.*) \|", (shared_data / "chat/SOURCE.md").read_text())[1]
     records, answers, multi_turn, tokens, longest = map(int, re.findall(r"\d+", row.replace(",", ""))[:5])
@@ -64,6 +65,7 @@ def test_public_chat_gives_its_published_values(shared_data, hub_tokenizer, name
     assert (sum(lengths), max(lengths)) == (tokens, longest)
 
 
+@pytest.mark.slow
 def test_public_tool_calls_bad_answers_and_preference_pairs(shared_data):
     def answers(name):
         return [[answer for _, answer in examples(record)] for record in records_in(shared_data / name)]
@@ -231,3 +233,9 @@ def test_what_is_marked_as_bad_is_not_trained_on_and_all_that_is_left_out_is_cou
                 ("1", "the key"),
                 ("3", "no answer"),
             ]
+
+
+@pytest.mark.parametrize("question", [{"instruction": None}, {"instruction": " "}, {}])
+def test_a_lost_question_is_reported(question):
+    (example,) = load_tokenizer("bytes").template.examples({"input": "", "output": "Yes"} | question)
+    assert [note[:24] for note in example.notes] == ["a question that is empty"]

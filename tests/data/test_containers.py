@@ -19,6 +19,8 @@ from mdlm.data import Files
 from mdlm.data.prepare import prepare
 from mdlm.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 # What a reader that infers types, or splits lines by itself, would change.
 TRAPS = [
     "NA",

@@ -16,6 +16,8 @@ from mdlm.data.files import describe_download
 from mdlm.data.prepare import prepare
 from mdlm.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 ADDRESS = "hf://datasets/me/corpus"
 
 

@@ -112,6 +112,7 @@ def test_long_conversations_are_cut_or_wait_for_longer_rows(write, stream_of):
 @pytest.mark.parametrize("shift", [False, True])
 @pytest.mark.parametrize("factorization", [diffusion.WholeRow(), diffusion.Blocks(4), diffusion.NextToken()])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_conversation_scores_as_it_does_alone(packed, factorization, shift):
     model, row = toy_model(257, shift=shift), packed.open().validation.ordered(np.arange(1), 160)
     masked = row.loss_mask & (np.random.default_rng(0).random((1, 160)) < 0.6)
@@ -138,6 +139,7 @@ def test_a_conversation_scores_as_it_does_alone(packed, factorization, shift):
     assert not torch.allclose(scores(replace(row, segments=None), masked), torch.cat(alone), atol=1e-2)
 
 
+@pytest.mark.slow
 def test_validation_and_evaluate_give_the_likelihood_of_unpacked_rows(packed, tmp_path):
     data = [f"data.path={packed.path}", f"data.val_path={packed.val_path}", "data.pack_conversations=true"]
     tails = ["data.answer_tail=3", "data.vary_tail=false"]
@@ -169,6 +171,7 @@ def test_data_that_is_not_packed_keeps_the_fingerprint_that_checkpoints_hold(wri
         replace(text, pack_conversations=True).open()
 
 
+@pytest.mark.slow
 def test_a_dry_run_without_data_plans_with_synthetic_chat_and_a_real_run_is_refused():
     keys = ["data.path=null", "data.vocab_size=155136", "data.pack_conversations=true", "trainer.epochs=4"]
     keys += ["trainer.seq_len=131072", "trainer.batch_size=384"]
@@ -185,6 +188,7 @@ def test_a_dry_run_without_data_plans_with_synthetic_chat_and_a_real_run_is_refu
         spec_of(*keys)
 
 
+@pytest.mark.slow
 def test_the_synthetic_corpus_of_slm388_has_its_five_domains_and_sft():
     corpus = spec_of("recipe=slm388", "dry_run=true").corpus
     assert "fineweb-edu     46.5%" in corpus.describe() and "general" not in corpus.sources

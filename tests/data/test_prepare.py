@@ -28,6 +28,7 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_the_command_makes_shards_that_need_only_their_path(write, tmp_path, ids_of):
     write("a, b/dclm/0.jsonl", RECORDS)
     write("a, b/val.txt", "held out")
@@ -124,6 +125,7 @@ def test_prepared_data_is_held_against_its_manifest(run, write, tmp_path):
         files.open()
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_one_long_file(write, tmp_path, monkeypatch):
     monkeypatch.setattr(tokenise, "_BATCH_CHARACTERS", 2**18)
     path = write("long.txt", "some words and a line\n" * 2**20)

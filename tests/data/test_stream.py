@@ -71,6 +71,7 @@ def test_the_permutation_looks_uniform():
 
 
 @given(curricula, seeds, st.integers(1, 40), st.lists(st.integers(0, 9)))
+@pytest.mark.slow
 def test_any_split_of_a_step_gives_the_same_rows(numbered, stream_of, curriculum, seed, step, cuts):
     whole = batch(stream_of(numbered, curriculum, seed=seed, steps=40), step)
     edges = sorted({0, len(whole), *(min(cut, len(whole)) for cut in cuts)})
@@ -83,6 +84,7 @@ def test_any_split_of_a_step_gives_the_same_rows(numbered, stream_of, curriculum
 
 
 @given(curricula, seeds)
+@pytest.mark.slow
 def test_each_token_is_scored_once_an_epoch_whatever_the_lengths(numbered, stream_of, curriculum, seed):
     stream = stream_of(numbered, curriculum, seed=seed, steps=60, batch_size=8)
     seen = np.zeros(50_000, int)
@@ -114,6 +116,7 @@ def test_epochs_and_seeds_reshuffle_and_rows_stay_in_one_piece(write, stream_of)
 
 
 @given(st.lists(st.integers(0, 1000), min_size=2, max_size=8).filter(any), st.integers(1, 5))
+@pytest.mark.slow
 def test_running_shares_stay_within_a_row_of_the_weights(stream_of, weights, batch_size):
     stream = stream_of(
         weighted(**{f"s{n}": weight for n, weight in enumerate(weights)}), batch_size=batch_size
@@ -125,6 +128,7 @@ def test_running_shares_stay_within_a_row_of_the_weights(stream_of, weights, bat
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_running_shares_follow_ramps_between_very_uneven_weights(stream_of, seed):
     knots = [0, 700, 2100, 5000, 5001, 7000]
     shares = np.random.default_rng(seed).dirichlet([0.15] * 7, size=len(knots))

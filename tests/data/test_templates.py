@@ -20,7 +20,7 @@ TRL = importlib.util.find_spec("trl")
 FOLDER = Path(TRL.origin).parent / "chat_templates" if TRL else Path()
 OF_IMAGES = ("idefics", "llava", "smolvlm.", "smolvlm_training")  # these take no plain strings
 TEMPLATES = [file for file in sorted(FOLDER.glob("*.jinja")) if not file.name.startswith(OF_IMAGES)]
-pytestmark = pytest.mark.skipif(not TRL, reason="trl is not installed")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not TRL, reason="trl is not installed")]
 
 NAMED = {"bos_token": "<s>", "eos_token": "</s>"}
 PORT = {

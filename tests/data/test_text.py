@@ -121,6 +121,7 @@ def test_a_separator_splits_a_text_file(write, read):
         ("a.csv", "id,text\n1,a line end\nunquoted\n", "line 3: the row has 1 cells"),
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "line 2: unexpected end"),
         ("a.tsv", 'id\ttext\n1\t"Hi," she said\n', "line 2: .* twice"),
+        ("a.csv", "question,answer\nWhy?,\n", "no text or answers"),
         ("a.csv", "text,text\na,b\n", "two columns are named 'text'"),
         ("a.arrow", "not Arrow at all", "not Parquet or Arrow"),
         ("a.zip", "PK\x03\x04 and no more", "cannot be unpacked"),
@@ -163,12 +164,14 @@ def test_an_unwritable_cache_names_the_fix(write, read, monkeypatch):
         read(write("a.txt", "text"))
 
 
+@pytest.mark.slow
 def test_public_records_give_their_published_tokens(shared_data, hub_tokenizer, ids_of):
     tokenizer = hub_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
     ids = ids_of(Files(str(shared_data / "c4_sample/data.jsonl")).open_whole(tokenizer).validation)
     assert (len(ids), ids[:4]) == (311_828 + 657, [20990, 2776, 34014, 65])
 
 
+@pytest.mark.slow
 def test_a_long_text_read_in_pieces_gives_nanogpts_ids(shared_data, hub_tokenizer, ids_of):
     corpus = Files("bundled:tinyshakespeare").open_whole(hub_tokenizer("openai-community/gpt2"))
     theirs = [np.fromfile(shared_data / "shards_nanogpt" / name, "u2") for name in ("train.bin", "val.bin")]
@@ -190,6 +193,7 @@ def test_every_text_of_a_mixed_folder_is_scored(write, read, tmp_path):
     assert read(tmp_path) == [*b"a.txt", 256, *b"b.md", 256, *b"source.txt", 256]
 
 
+@pytest.mark.slow
 def test_documents_are_the_tokens_of_the_tokenizers_call(write, tmp_path, ids_of):
     backend = tokenizers.ByteLevelBPETokenizer()
     backend.train_from_iterator(TEXTS, special_tokens=["<s>", "</s>"], show_progress=False)

@@ -30,6 +30,7 @@ def test_each_token_is_in_one_row_with_its_own_document_alone(write, monkeypatch
         assert ((rows.segments == rows.segments[:, :1]) == rows.loss_mask).all()
 
 
+@pytest.mark.slow
 def test_a_shift_is_uniform_over_the_padding_and_the_same_on_any_rank(write, stream_of):
     path, other = write("a.jsonl", [{"text": text} for text in DOCUMENTS]), write("b.txt", "held out")
 

@@ -11,6 +11,8 @@ from huggingface_hub import hf_hub_download
 from mdlm.data import Files, Tokenizer, load_tokenizer
 from mdlm.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 TEXT = "Grüße,  世界 🎉\n\tnaïve <|endoftext|> café\x00"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -192,9 +194,12 @@ def test_plain_text_imports_transformers_only_to_read_a_tokenizer_for_the_first_
 ):
     sentencepiece.save(tmp_path / "theirs")
     load_tokenizer(write("theirs/tokenizer_config.json", "{}").parent)
-    code = "import sys, mdlm.data as d; [d.load_tokenizer(n).stop_ids for n in sys.argv[1:]]; print(*sys.modules)"
+    code = f"""import sys, mdlm.data as data
+for name in sys.argv[1:]:
+    data.Files({str(write("a.jsonl", [{"text": "a b ab " * 9}]))!r}, tokenizer=name).open().tokenizer.stop_ids
+print(*sys.modules)"""
     modules = subprocess.check_output(
-        [sys.executable, "-c", code, "bytes", tmp_path / "theirs"], text=True
+        [sys.executable, "-c", code, "bytes", "bpe", tmp_path / "theirs"], text=True
     ).split()
     assert "tokenizers" in modules
-    assert "transformers" not in modules
+    assert not {"transformers", "datasets", "pyarrow", "torch"} & set(modules)
