@@ -72,15 +72,11 @@ class LossBreakdown(Diagnostic):
                 sequences = batch.scored.numpy() // batch.tokens.shape[1]
                 nats += np.bincount(batch.sources[sequences], losses, len(names))
                 tokens += np.bincount(batch.sources, batch.loss_mask.sum(axis=1), len(names))
-        all_rates, all_nats, all_tokens = zip(
-            *trainer.world.gather_readers((rates, nats, tokens)), strict=True
-        )
+        all_rates, all_sources = zip(*trainer.world.gather_readers((rates, [nats, tokens])), strict=True)
         step.metrics.update(by_rate.means("train", np.array(all_rates)))
-        for name, total, count in zip(
-            names, np.sum(all_nats, axis=0), np.sum(all_tokens, axis=0), strict=True
-        ):
+        for name, total, count in zip(names, *np.sum(all_sources, axis=0).tolist(), strict=True):
             if count:
-                step.metrics[f"train/loss_by_source/{name}"] = float(total / count)
+                step.metrics[f"train/loss_by_source/{name}"] = total / count
 
 
 class LayerNorms(Diagnostic):
@@ -187,9 +183,8 @@ class Reconstruction(Diagnostic):
         count = math.ceil(rate * len(scorable))
         masked = np.zeros(rows.length, bool)
         masked[rng.generator(0, "reconstruction").permutation(scorable)[:count]] = True
-        batch = loader.objective.factorization.batch(
-            rows, masked[None], np.ones((1, rows.length)), loader.mask_id
-        )
+        weights = np.ones((1, rows.length))
+        batch = loader.objective.factorization.batch(rows, masked[None], weights, loader.mask_id)
         if model.reads_time:
             batch = dataclasses.replace(batch, time=np.array([rate]))
         original = rows.tokens[0]

@@ -47,9 +47,8 @@ class Settings:
 
 def main(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Return the result that `output` gets. Keys that `overrides` set to no effect are refused."""
-    settings = Settings(
-        **checked(Settings, {key: config[key] for key in config if key not in ("data", "sampler")})
-    )
+    plain = {key: config[key] for key in config if key not in ("data", "sampler")}
+    settings = Settings(**checked(Settings, plain))
     data = config["data"]
     _check(settings, data, overrides)
     output = outputs.claim(settings.output, "output", mark=b'"nelbo_stderr": ')
@@ -108,9 +107,7 @@ def _check(settings: Settings, data: Config, overrides: Sequence[str]) -> None:
     if (path := data.get("path", "")) is None:
         raise UserError("data.path= is required. Name data that the model was not trained on.")
     if data.get("val_path") is not None:
-        raise UserError(
-            "evaluate scores all of data.path, and no data.val_path. Name that data in data.path."
-        )
+        raise UserError("evaluate scores all of data.path, and no data.val_path. Name that data there.")
     is_local = data.get("_target_") == "mdlm.data.Files" and not is_remote(str(path))
     if is_local and not is_pattern(str(path)) and not Path(str(path)).expanduser().exists():
         list_local(str(path), "data.path")

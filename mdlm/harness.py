@@ -182,9 +182,8 @@ class HarnessModel(LM):
         return asked, whole[len(asked) :]
 
     def _score(self, pairs: Sequence[Pair], check_greedy: bool) -> tuple[np.ndarray, np.ndarray]:
-        parts = [
-            (index, part) for index, pair in enumerate(pairs) for part in windows(*pair, self.lm.context)
-        ]
+        context = self.lm.context
+        parts = [(index, part) for index, pair in enumerate(pairs) for part in windows(*pair, context)]
         parts.sort(key=lambda entry: -sum(map(len, entry[1])))  # little padding, and the largest batch first
         totals = np.zeros(len(pairs))
         greedy = np.ones(len(pairs), bool)
@@ -197,9 +196,7 @@ class HarnessModel(LM):
 
     def _warn_of_cuts(self, count: int) -> None:
         if count:
-            log.warning(
-                f"{count:,} prompts lose their start, to fit the context of {self.lm.context:,} tokens."
-            )
+            log.warning(f"{count:,} prompts lose their start, to fit a context of {self.lm.context:,}.")
 
 
 def _sampler_from(keys: dict[str, Any]) -> Sampler:

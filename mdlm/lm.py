@@ -115,7 +115,7 @@ class LanguageModel:
         variables = dict(chat_template_kwargs or {})
         if tools:
             variables["tools"] = tools
-        canvas = self.chat_canvas(messages, length, 0, truncate, variables)
+        canvas = self.chat_canvas(messages, length, 0, truncate, **variables)
         sampler.fill(self.network, [canvas], seed)
         return self.reply(canvas)
 
@@ -166,9 +166,7 @@ class LanguageModel:
                 f"Sequences of {tokens.shape[1]} tokens are longer than the model's context of {self.context}. "
                 "Cut them, or score a whole file with mdlm evaluate."
             )
-        same_masks = np.zeros(
-            len(tokens), np.int64
-        )  # so that a sequence's value does not depend on its place
+        same_masks = np.zeros(len(tokens), np.int64)  # so that a value does not depend on its place
         tally = self.estimator(draws, seed).tally(Rows(tokens, loss_mask), same_masks, self.batch_size)
         return torch.from_numpy(tally[:, NATS] / tally[:, TOKENS]).float()
 
@@ -201,12 +199,7 @@ class LanguageModel:
         return canvas
 
     def chat_canvas(
-        self,
-        messages: Messages,
-        length: Length,
-        index: int,
-        truncate: bool,
-        variables: Mapping[str, Any] = {},
+        self, messages: Messages, length: Length, index: int, truncate: bool, /, **variables: Any
     ) -> Canvas:
         """Return a canvas for the assistant's next turn. Without a length, it grows until the answer ends."""
         if isinstance(messages, str | Mapping) or not messages:
@@ -321,9 +314,7 @@ def _array(values: Any) -> np.ndarray:
     try:
         return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
     except ValueError:
-        raise UserError(
-            "The sequences differ in length. Pass those of one length, or one at a time."
-        ) from None
+        raise UserError("The sequences differ in length. Pass them one at a time.") from None
 
 
 def load(
@@ -357,17 +348,13 @@ def load(
 def _fitting_tokenizer(name: str, stored: StoredModel) -> Tokenizer:
     tokenizer = load_tokenizer(name)
     if stored.tokenizer and not tokenizer.same_ids(stored.tokenizer):
-        raise UserError(
-            f"tokenizer={name} is not the model's own, which is stored with it. Leave the key out."
-        )
+        raise UserError(f"tokenizer={name} is not the one that is stored with the model. Leave the key out.")
     size = stored.model.vocabulary.size
     sizes = f"tokenizer={name} has {tokenizer.vocab_size:,} ids, and the model has {size:,}."
     if tokenizer.vocab_size > size:
         raise UserError(f"{sizes} Name the tokenizer that its training data was made with.")
     if size > 1.1 * tokenizer.vocab_size:  # more than the usual padding of a vocabulary
-        log.warning(
-            f"{sizes} Unless its training data was made with that tokenizer, the results mean nothing."
-        )
+        log.warning(f"{sizes} Unless its training data was made with that one, results mean nothing.")
     return tokenizer
 
 

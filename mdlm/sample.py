@@ -75,9 +75,7 @@ class Settings:
                 raise UserError(f"{first}={getattr(self, first)} is also {key}=. Name another file.")
         sources = [key for key in ("prompt", "prompt_file", "interactive") if getattr(self, key)]
         if len(sources) > 1:
-            raise UserError(
-                f"{sources[0]}= and {sources[1]}= both say where the prompts come from. Drop one."
-            )
+            raise UserError(f"{sources[0]}= and {sources[1]}= both say where prompts come from. Drop one.")
         if self.system is not None and not self.chat:
             raise UserError("system= is the first turn of a chat. Add chat=true.")
         if self.chat and self.gap:
@@ -94,9 +92,7 @@ class Settings:
         """Refuse a key that is for the other kind of model."""
         for key, unset in (_IMAGE_KEYS if kind == "text" else _TEXT_KEYS).items():
             if getattr(self, key) != unset:
-                raise UserError(
-                    f"{key}= does not apply: checkpoint={self.checkpoint} is a model of {kind}. Drop it."
-                )
+                raise UserError(f"{key}= does not apply: the checkpoint is a model of {kind}. Drop it.")
 
     def labels_among(self, classes: int) -> list[int | None]:
         """Return the labels to draw, with None for the null label."""

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 from rich.console import Console
@@ -124,6 +125,12 @@ def test_the_gif_has_a_frame_for_each_step(run, tmp_path):
     run("sampler=confidence", "sampler.pace.steps=4", gif=f"{tmp_path}/a.gif", length=12)
     with Image.open(tmp_path / "a.gif") as gif:
         assert gif.n_frames == 1 + 4 + 1
+        has_new_tokens = []
+        for number in range(gif.n_frames):
+            gif.seek(number)
+            pixels = np.asarray(gif.convert("RGB")).astype(int)
+            has_new_tokens.append((pixels[..., 0] - pixels[..., 2] > 100).any())  # they are yellow
+    assert has_new_tokens == [False, True, True, True, True, False]
 
 
 @pytest.mark.parametrize(

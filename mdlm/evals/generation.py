@@ -24,9 +24,7 @@ class SampleQuality:
         self, lm: "LanguageModel", sampler: Sampler, source: Source, length: int, count: int, judge: str
     ) -> None:
         if lm.tokenizer is None:
-            raise UserError(
-                "samples= are judged as text, and the model has no tokenizer. Add data.tokenizer=."
-            )
+            raise UserError("samples= are judged as text, which needs a tokenizer. Add data.tokenizer=.")
         sampler.check(lm.network)
         self.lm = lm
         self.sampler = sampler

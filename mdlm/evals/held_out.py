@@ -28,9 +28,7 @@ def open_corpus(node: dict[str, Any], lm: "LanguageModel") -> Corpus:
     known = {"vocab_size": lm.vocab_size, "mask_id": lm.mask_id}
     data = instantiate(node | {key: known[key] for key in known if key in node and node[key] is None}, "data")
     if isinstance(data, Images):
-        raise UserError(
-            "data= names images, and this is a model of text. Drop it, and name text in data.path."
-        )
+        raise UserError("data= names images, and this is a model of text. Name text in data.path instead.")
     corpus = data.open_whole(inherited=lm.tokenizer)
     tokenizer = corpus.tokenizer
     has_other_ids = lm.tokenizer and tokenizer and not lm.tokenizer.same_ids(tokenizer)
@@ -75,9 +73,7 @@ def measure_nelbo(source: Source, lm: "LanguageModel", seq_len: int, draws: int,
         raise UserError("data.path holds no token to score. Name a file with text in it.")
     bound = Bound.of(np.concatenate(tallies), estimator.draws)
     if not math.isfinite(bound.nelbo):
-        raise UserError(
-            f"The checkpoint's NELBO is {bound.nelbo}: its training diverged. Use earlier weights."
-        )
+        raise UserError(f"The NELBO is {bound.nelbo}: training diverged. Use earlier weights.")
     result = {
         "nelbo": bound.nelbo,
         "nelbo_stderr": bound.stderr,

@@ -22,6 +22,9 @@ class Canvas:
         self.tokens = np.array([token or 0 for token in template], np.int64)  # meaningless where masked
         self.given = np.array([token is not None for token in template], bool)
         self.masked = ~self.given
+        self.revealed_at = np.zeros(
+            len(template), np.int32
+        )  # the forward pass, from 1, that last drew a token
         self.index = index  # with the seed, it decides the random draws
         self.condition_length = condition_length  # guidance hides the given tokens before it; None: all
         self.room = room  # how many masks the sampler may add, until the text ends
@@ -48,10 +51,17 @@ class Canvas:
     def has_gaps(self) -> bool:
         return not self.given[: self.prompt_length].all()
 
+    def reveal(self, positions: np.ndarray, tokens: np.ndarray) -> None:
+        self.passes += 1
+        self.tokens[positions] = tokens
+        self.masked[positions] = False
+        self.revealed_at[positions] = self.passes
+
     def extend(self, masks: int) -> None:
         masks = min(masks, self.room)
         self.tokens = np.pad(self.tokens, (0, masks))
         self.given = np.pad(self.given, (0, masks))
+        self.revealed_at = np.pad(self.revealed_at, (0, masks))
         self.masked = np.pad(self.masked, (0, masks), constant_values=True)
         self.room -= masks
 
@@ -64,6 +74,7 @@ class Canvas:
             self.tokens = self.tokens[:end]
             self.given = self.given[:end]
             self.masked = self.masked[:end]
+            self.revealed_at = self.revealed_at[:end]
             self.room = 0
             self.has_ended = True
 

@@ -15,8 +15,6 @@ from mdlm.sampling.sampler import Sampler
 
 DEFAULT_STEPS = 64  # a step a pixel would take 784 forward passes for a digit
 
-Watch = Callable[[MaskedArray], None]
-
 
 @dataclass(frozen=True)
 class Paintings:
@@ -44,7 +42,7 @@ class Painter:
         labels: Sequence[int | None],
         seed: int = 0,
         given: MaskedArray | None = None,
-        watch: Watch | None = None,
+        watch: Callable[[MaskedArray], None] | None = None,
     ) -> Paintings:
         """Draw an image for each label, or of any class for None. It depends on the seed and its index alone.
 
@@ -57,11 +55,10 @@ class Painter:
         if given.shape != shape:
             raise UserError(f"The given pixels must have the shape {shape}, not {given.shape}.")
         canvases = [self._canvas(label, index, given) for index, label in enumerate(labels)]
-        revealed_at = [
+        for start in range(0, len(canvases), self.batch_size):
             self._fill(canvases[start : start + self.batch_size], seed, watch)
-            for start in range(0, len(canvases), self.batch_size)
-        ]
-        return Paintings(self._pixels(canvases).data, np.concatenate(revealed_at).reshape(-1, *shape))
+        revealed_at = np.stack([canvas.revealed_at[1:].reshape(shape) for canvas in canvases])
+        return Paintings(self._pixels(canvases).data, revealed_at)
 
     def grid(self, count: int, seed: int = 0) -> np.ndarray:
         """Return one picture, with a column of `count` samples for each class."""
@@ -73,27 +70,14 @@ class Painter:
         if label is not None and not 0 <= label <= last:
             raise UserError(f"The label {label} is not a class of the model. Choose from 0 to {last}.")
         if label is None and self.sampler.guidance:
-            raise UserError(
-                "sampler.guidance steers towards a label, and there is none. Add labels=, or drop it."
-            )
-        (tokens,) = self.format.encode(
-            given.filled(0)[None], np.array([NO_LABEL if label is None else label])
-        )
+            raise UserError("sampler.guidance steers towards a label. Add labels=, or drop it.")
+        labels = np.array([NO_LABEL if label is None else label])
+        (tokens,) = self.format.encode(given.filled(0)[None], labels)
         template = np.ma.array(tokens, mask=np.append(False, np.ma.getmaskarray(given))).tolist()
         return Canvas(template, index, condition_length=1)
 
-    def _fill(self, batch: Sequence[Canvas], seed: int, watch: Watch | None) -> np.ndarray:
-        """Fill one batch, and return the forward pass that last revealed each pixel."""
-        revealed_at = np.array([canvas.masked for canvas in batch], np.int32)
-
-        def after_pass() -> None:
-            for canvas, passes in zip(batch, revealed_at, strict=True):
-                passes[canvas.masked] = canvas.passes + 1
-            if watch:
-                watch(self._pixels(batch))
-
-        self.sampler.fill(self.network, batch, seed, [after_pass])
-        return revealed_at[:, 1:]
+    def _fill(self, batch: Sequence[Canvas], seed: int, watch: Callable[[MaskedArray], None] | None) -> None:
+        self.sampler.fill(self.network, batch, seed, [lambda: watch(self._pixels(batch))] if watch else [])
 
     def _pixels(self, canvases: Sequence[Canvas]) -> MaskedArray:
         pixels = self.format.decode(np.stack([canvas.tokens for canvas in canvases]))

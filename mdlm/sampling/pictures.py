@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, PngImagePlugin
 
+from mdlm.core.pixels import ImageFormat
 from mdlm.errors import UserError
 
 _GAP_SHADE = 96
@@ -26,23 +27,27 @@ def tiled(images: np.ndarray, columns: int) -> np.ndarray:
     return lines.reshape(-1, columns * (width + 1))[:-1, :-1]
 
 
-def save_png(path: Path, picture: np.ndarray, zoom: int, record: Mapping[str, Any]) -> None:
-    """Save a picture with `record` as JSON under the text key mdlm."""
+def save_png(path: Path, images: np.ndarray, columns: int, zoom: int, record: Mapping[str, Any]) -> None:
+    """Save a grid of images, with `record` as JSON under the text key mdlm."""
     text = PngImagePlugin.PngInfo()
     text.add_text("mdlm", json.dumps(record))
-    _zoomed(picture, zoom).save(path, "PNG", pnginfo=text)
+    _zoomed(tiled(images, columns), zoom).save(path, "PNG", pnginfo=text)
 
 
 def save_gif(path: Path, images: np.ndarray, revealed_at: np.ndarray, columns: int, zoom: int) -> None:
     palette = np.arange(256, dtype=np.uint8).repeat(3).reshape(256, 3)
     palette[_MASK_INDEX] = _MASK_COLOUR
     shades = np.where(images == _MASK_INDEX, 0, images)
-    last = int(revealed_at.max())
     frames = []
-    for passes in np.linspace(0, last, 1 + min(last, _MAX_FRAMES)):
+    for passes in frame_passes(revealed_at.max()):
         frames.append(_zoomed(tiled(np.where(revealed_at > passes, _MASK_INDEX, shades), columns), zoom))
         frames[-1].putpalette(palette.tobytes())
     save_animation(path, frames)
+
+
+def frame_passes(last: int) -> np.ndarray:
+    """Return the evenly spaced forward passes, from 0 to `last`, that a GIF shows."""
+    return np.linspace(0, last, 1 + min(last, _MAX_FRAMES))
 
 
 def save_animation(path: Path, frames: Sequence[Image.Image]) -> None:
@@ -64,8 +69,10 @@ def as_text(images: np.ndarray, line_width: int) -> str:
     return "\n\n".join(strips)
 
 
-def read_given(name: str, height: int, width: int, erase: Sequence[int] | None) -> np.ma.MaskedArray:
+def read_given(name: str, format: ImageFormat, erase: Sequence[int] | None) -> np.ma.MaskedArray:
     """Return the file in grey at the model's size, masked where it is transparent or in the box `erase`."""
+    height = format.height
+    width = format.width
     try:
         with Image.open(Path(name).expanduser(), formats=_FORMATS) as file:
             if file.width * file.height > 4096 * 4096:

@@ -47,7 +47,7 @@ class _Query:
 
 _Answer = tuple[np.ndarray, np.ndarray]  # a candidate and its score for each wanted position
 _Coroutine = Generator[_Query, _Answer, None]
-Watchers = Sequence[Callable[[], None]]
+_Watchers = Sequence[Callable[[], None]]
 
 
 @dataclass(frozen=True)
@@ -101,35 +101,29 @@ class Sampler:
 
     @torch.no_grad()
     def fill(
-        self, network: Network, canvases: Sequence[Canvas], seed: int = 0, watchers: Watchers = ()
+        self, network: Network, canvases: Sequence[Canvas], seed: int = 0, watchers: _Watchers = ()
     ) -> None:
         """Fill the canvases in place, as one batch. `watchers` are called after each forward pass."""
         self.check(network, canvases)
         with autocast(network.device, network.dtype):  # entered once, so that the weights are cast once
             for attempt in itertools.count():  # a text that has not ended goes on, while its canvas has room
                 grow(network, [canvas for canvas in canvases if canvas.room])
-                decoders = [
-                    _Decoder(
-                        self, network, canvas, index, rng.generator(seed, "sample", canvas.index, attempt)
-                    )
-                    for index, canvas in enumerate(canvases)
-                ]
-                self._run(network, decoders, watchers)
+                coroutines = []
+                for index, canvas in enumerate(canvases):
+                    random = rng.generator(seed, "sample", canvas.index, attempt)
+                    coroutines.append(_Decoder(self, network, canvas, index, random).decode())
+                self._run(network, coroutines, max(map(len, canvases), default=0), watchers)
                 canvases = [canvas for canvas in canvases if canvas.room]
                 if not canvases or not self.stop_at_eos:
                     return
 
-    def _run(self, network: Network, decoders: Sequence["_Decoder"], watchers: Watchers) -> None:
-        batch_size = 2 * len(decoders) if self.guidance else len(decoders)
-        length = min(network.context, max((len(decoder.canvas) for decoder in decoders), default=0))
-        caches = [KeyValues(batch_size, length) for _ in network.model.layers]
-        coroutines = [decoder.decode() for decoder in decoders]
+    def _run(self, network: Network, coroutines: list[_Coroutine], length: int, watchers: _Watchers) -> None:
+        batch_size = 2 * len(coroutines) if self.guidance else len(coroutines)
+        caches = [KeyValues(batch_size, min(length, network.context)) for _ in network.model.layers]
         waiting = {coroutine: query for coroutine in coroutines if (query := next(coroutine, None))}
         while waiting:
             # Opening a span takes a wide forward pass, so the sequences wait to take it together.
-            ready = [coroutine for coroutine, query in waiting.items() if not query.opens_span] or list(
-                waiting
-            )
+            ready = [each for each, query in waiting.items() if not query.opens_span] or list(waiting)
             answers = self._answer(network, [waiting[coroutine] for coroutine in ready], caches)
             for coroutine, answer in zip(ready, answers, strict=True):
                 try:
@@ -154,17 +148,14 @@ class Sampler:
         for states, numbers in zip(hidden.split(chunk), uniform.split(chunk), strict=True):
             logits = network.logits(states).to(device).double()
             if not logits.amax(-1).isfinite().all():
-                raise UserError(
-                    "The model's logits are not finite: its training diverged. Use earlier weights."
-                )
+                raise UserError("The logits are not finite: training diverged. Use earlier weights.")
             candidates.append(draw(logits, numbers, self.temperature, self.top_k, self.top_p))
             scores.append(self.order.scores(logits, candidates[-1]))
         all_candidates = torch.cat(candidates).cpu().numpy()
         all_scores = torch.cat(scores).cpu().numpy()
         edges = itertools.accumulate((len(query.uniform) for query in queries), initial=0)
-        return [
-            (all_candidates[start:end], all_scores[start:end]) for start, end in itertools.pairwise(edges)
-        ]
+        slices = itertools.starmap(slice, itertools.pairwise(edges))
+        return [(all_candidates[each], all_scores[each]) for each in slices]
 
 
 @dataclass
@@ -186,9 +177,7 @@ class _Decoder:
             stale_from = span.window.start
             if previous and previous.window.start == span.window.start:
                 stale_from = previous.block.start  # its keys were made while it still held masks
-            positions = (
-                span.decoded.start + canvas.masked[span.decoded.start : span.decoded.stop].nonzero()[0]
-            )
+            positions = np.array(span.decoded)[canvas.masked[span.decoded.start : span.decoded.stop]]
             yield from self._decode_span(span, positions, stale_from, Budget(done, len(positions), total))
             done += len(positions)
             previous = span
@@ -210,10 +199,10 @@ class _Decoder:
                     wanted = self.random.permutation(wanted)[: None if sampler.eos_last else move.count]
                 run = range(min(stale_from, recomputed.start), span.window.stop) if is_first else recomputed
                 requests = self._requests(span.window, run, wanted)
-                answer = yield _Query(
-                    requests, self.random.random(len(wanted)), recomputed != span.window, is_first
-                )
-                self._reveal(move, wanted, *answer)
+                uniform = self.random.random(len(wanted))
+                candidates, scores = yield _Query(requests, uniform, recomputed != span.window, is_first)
+                chosen = self._chosen(move, candidates, scores)
+                self.canvas.reveal(wanted[chosen], candidates[chosen])
                 is_first = False
             if move.remask:
                 masked[revealed] = self.random.random(len(revealed)) < move.remask
@@ -229,18 +218,13 @@ class _Decoder:
         unconditional = masked | self.canvas.condition[offset : window.stop]
         return [request, replace(request, masked=unconditional, cache_index=index + 1)]
 
-    def _reveal(self, move: Move, wanted: np.ndarray, candidates: np.ndarray, scores: np.ndarray) -> None:
-        if move.count < len(wanted):
-            is_last = np.zeros(len(wanted), bool)
-            if self.sampler.eos_last:
-                is_last = np.isin(candidates, self.network.stop_ids)
-            count = max(move.count, np.count_nonzero((scores >= move.threshold) & ~is_last))
-            best = np.lexsort((_ranks(scores), is_last))[:count]
-            wanted = wanted[best]
-            candidates = candidates[best]
-        self.canvas.tokens[wanted] = candidates
-        self.canvas.masked[wanted] = False
-        self.canvas.passes += 1
+    def _chosen(self, move: Move, candidates: np.ndarray, scores: np.ndarray) -> np.ndarray | slice:
+        """Return the indices of the candidates to reveal."""
+        if move.count >= len(candidates):
+            return slice(None)
+        is_last = self.sampler.eos_last & np.isin(candidates, self.network.stop_ids)
+        count = max(move.count, np.count_nonzero((scores >= move.threshold) & ~is_last))
+        return np.lexsort((_ranks(scores), is_last))[:count]
 
 
 def draw(logits: Tensor, uniform: Tensor, temperature: float, top_k: int | None, top_p: float) -> Tensor:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from mdlm.core import console, outputs
 from mdlm.errors import UserError
 from mdlm.sampling import pictures
 from mdlm.sampling.canvas import Canvas, entropy
-from mdlm.sampling.display import FrameRecorder, GifWriter, live_view, printable
+from mdlm.sampling.display import live_view, printable, save_text_gif
 from mdlm.sampling.painter import Painter
 from mdlm.sampling.sampler import Sampler
 
@@ -68,15 +68,11 @@ class Session:
         """Draw a grid of images, with a column for each label."""
         settings = self.settings
         if settings.output and not settings.output.lower().endswith(".png"):
-            raise UserError(
-                f"output={settings.output} would hold a PNG. Give it that suffix; gif= saves a GIF."
-            )
+            raise UserError(f"output={settings.output} would hold a PNG. Give it that suffix, or use gif=.")
         painter = Painter(self.lm.network, self.sampler, settings.batch_size)
         given = None
         if settings.image:
-            given = pictures.read_given(
-                settings.image, painter.format.height, painter.format.width, settings.erase
-            )
+            given = pictures.read_given(settings.image, painter.format, settings.erase)
         labels = settings.labels_among(painter.format.classes)
 
         def show(images: np.ndarray) -> None:
@@ -89,18 +85,15 @@ class Session:
         columns = len(labels) if len(labels) > 1 else min(settings.count, 10)
         if self.output:
             with outputs.writing(self.output, "output"):
-                pictures.save_png(
-                    self.output, pictures.tiled(drawn.images, columns), settings.zoom, self.provenance
-                )
+                pictures.save_png(self.output, drawn.images, columns, settings.zoom, self.provenance)
         if self.gif:
             with outputs.writing(self.gif, "gif"):
                 pictures.save_gif(self.gif, drawn.images, drawn.revealed_at, columns, settings.zoom)
         shown = drawn.images[:columns] if self.output else drawn.images
         console.out.print(pictures.as_text(shown, console.out.width))
         saved = f"saved in {self.output}" if self.output else "output=FILE.png saves them"
-        console.err.print(
-            f"── {len(drawn.images)} drawn in {drawn.revealed_at.max()} passes; {saved}", style="dim"
-        )
+        summary = f"── {len(drawn.images)} drawn in {drawn.revealed_at.max()} passes; {saved}"
+        console.err.print(summary, style="dim")
 
     def _canvas(self, prompt: str, index: int) -> Canvas:
         settings = self.settings
@@ -119,16 +112,12 @@ class Session:
         return self.lm.reply(canvas) if self.settings.chat else self.lm.continuation(prompt, canvas)
 
     def _fill(self, batch: Sequence[Canvas], caption: str) -> None:
-        writer = GifWriter(FrameRecorder(batch[0], self.lm.decode)) if self.gif and not self.done else None
-        watchers = [writer.record] if writer else []
-        with ExitStack() as stack:
-            if self.settings.watch and console.out.is_terminal:
-                view = live_view(FrameRecorder(batch[0], self.lm.decode), caption)
-                watchers.append(stack.enter_context(view))
-            self.sampler.fill(self.lm.network, batch, self.settings.seed, watchers)
-        if writer and self.gif:
+        is_watched = self.settings.watch and console.out.is_terminal
+        with live_view(batch[0], self.lm.decode, caption) if is_watched else nullcontext() as show:
+            self.sampler.fill(self.lm.network, batch, self.settings.seed, [show] if show else [])
+        if self.gif and not self.done:
             with outputs.writing(self.gif, "gif"):
-                writer.save(self.gif)
+                save_text_gif(self.gif, batch[0], self.lm.decode)
 
     def _report(self, prompt: str, text: str, canvas: Canvas) -> None:
         lead = prompt if self.lm.tokenizer else f"{prompt} "

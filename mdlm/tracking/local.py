@@ -38,9 +38,8 @@ class LocalTracker(Tracker):
         self.drawn_at = time.monotonic()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        record = {"step": step} | {
-            name: value if math.isfinite(value) else None for name, value in metrics.items()
-        }
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        record = {"step": step, **finite}
         with (self.folder / METRICS).open("ab") as file:
             file.write(_line(record))
         self.curves.add(record)

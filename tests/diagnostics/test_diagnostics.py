@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 import gzip
 import json
@@ -17,7 +16,8 @@ import mdlm
 from mdlm import diagnostics as d
 from mdlm.diffusion import by_rate
 from mdlm.tracking import read_metrics
-from tests.toys import ROOT, train, trainer_of, weights_of
+from tests.parallel import forks, ranks
+from tests.toys import ROOT, config_of, train, trainer_of, weights_of
 
 pytestmark = pytest.mark.slow
 ALL = ["diagnostics=[layers,reconstruction,profiler]", "diagnostics.profiler.every=6"]
@@ -139,16 +139,19 @@ def test_a_memorised_sequence_is_reconstructed_and_heavy_masking_costs_more(tmp_
     assert rates[0] < last["val/nelbo"] < rates[-1]
 
 
-def test_a_filler_micro_batch_adds_nothing_to_the_activations():
-    """tests/parallel/test_layouts.py compares every metric of these diagnostics between layouts."""
-    trainer = trainer_of("lr_schedule=constant", "optimizer.lr=1e-30")
-    (batch,) = trainer.loader.batches(1)
-    expected = watched(trainer, d.LayerNorms()).metrics["activation_rms/layer_01"]
-    (other,) = trainer.loader.batches(2)
-    filler = dataclasses.replace(other, loss_mask=np.zeros_like(other.loss_mask))
-    for batches, is_same in ([batch, filler], True), ([batch, other], False):
-        trainer.run_step(step := d.Step(1, batches, logged=True, validated=False))
-        assert (step.metrics["activation_rms/layer_01"] == pytest.approx(expected)) == is_same
+def test_ranks_measure_what_one_process_does(tmp_path, mixture):
+    # Five sequences on two ranks, so that one rank's last micro-batch is a filler.
+    keys = [*mixture, "trainer.steps=2", "trainer.batch_size=5", "trainer.eval_tokens=32"]
+    watch = "diagnostics=[layers,reconstruction]"
+    runs = {"plain": [], "sharded": [watch], "replicated": [watch, "hardware.mesh.replicate=2"]}
+    two = ["hardware.processes=2", "hardware.micro_batch_size=1", "hardware.activation_checkpoint=full"]
+    tasks = [{"config": config_of(*keys, *two, *runs[name], f"run_dir={tmp_path / name}")} for name in runs]
+    forks.on_ranks(ranks.work, tasks, 2)
+    assert weights_of(tmp_path / "sharded") == weights_of(tmp_path / "plain")
+    train(tmp_path / "one", *keys, watch)
+    for name in ("sharded", "replicated"):
+        for found, expected in zip(learned(tmp_path / name), learned(tmp_path / "one"), strict=True):
+            assert found == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_manuals_own_diagnostic_logs_its_metric(tmp_path, monkeypatch):
