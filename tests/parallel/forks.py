@@ -16,6 +16,7 @@ import threading
 import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 from mdlm.parallel import launch
@@ -90,9 +91,11 @@ def fork_instead_of_exec(handler, line, variables):
     """Stand in for the method through which torch's launcher starts a rank."""
 
     def become_rank():
-        gc.freeze()  # or the parent's garbage would close descriptors that are this process's by then
         gc.enable()
-        os.closerange(3, 2**16)  # Popen takes that for the exec, and returns
+        # Popen returns once its pipe is closed. The numbers stay taken, since inherited objects still use them.
+        null = os.open(os.devnull, os.O_RDWR)
+        for descriptor in {int(entry.name) for entry in Path("/dev/fd").iterdir()} - {0, 1, 2, null}:
+            os.dup2(null, descriptor)
         for number in signal.valid_signals():
             if callable(signal.getsignal(number)):
                 signal.signal(number, signal.SIG_DFL)

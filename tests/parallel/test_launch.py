@@ -65,7 +65,8 @@ def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, processes):
     unbroken, killed = tmp_path / "unbroken", tmp_path / "killed"
     finish(start(*keys, f"run_dir={unbroken}", cwd=tmp_path))
     chance = random.Random(0)
-    for step in (4, 9):
+    for _ in range(2):
+        step = len(read_metrics(killed)) + 4
         command = start(*keys, f"run_dir={killed}", cwd=tmp_path)
         command.read(until=f"step {step}/")
         time.sleep(chance.uniform(0, 0.03))

@@ -1,8 +1,10 @@
 """What the process that forks.py forks from does first, so that its children need not."""
 
+import atexit
 import gc
 import importlib
 import logging
+import os
 from contextlib import suppress
 from unittest import mock
 
@@ -26,3 +28,4 @@ logging.disable(logging.NOTSET)
 mock.patch("mdlm.tracking.curves.draw_curves").start()
 SubprocessHandler._popen = forks.fork_instead_of_exec
 gc.freeze()
+atexit.register(os._exit, 0)  # or Triton would report the frozen objects as leaks
