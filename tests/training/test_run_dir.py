@@ -32,9 +32,15 @@ def original(tmp_path_factory):
     """A project whose run `mine` has finished, with a relative path to its data and options of its own."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(project := tmp_path_factory.mktemp("project"))
-        Path("book.txt").write_text("".join(f"To be {n}, or not to be. " for n in range(100)))
+        Path("book.txt").write_text("To be, or not to be. " * 100)
         keys = "data.path=book.txt masking=clipped lr_schedule=linear trainer.steps=4 save.every=2"
-        train("mine", *keys.split(), "trainer.prompts=[To]", "trainer.sample_length=2")
+        train(
+            "mine",
+            *keys.split(),
+            "data.allow_overlap=true",
+            "trainer.prompts=[To]",
+            "trainer.sample_length=2",
+        )
     return project
 
 
