@@ -83,8 +83,8 @@ class Sampler:
         """Refuse what the network cannot run, or its objective did not train it for."""
         if not network.model.cacheable and not isinstance(self.cache, ExactCache | NoCache):
             raise UserError(
-                "This model must run the whole sequence at every step, so its keys cannot be cached. "
-                "Set sampler/cache=none, or leave it at sampler/cache=exact."
+                "A model with convolutions, a time input or image labels runs the whole sequence at every step, "
+                "so its keys cannot be cached. Set sampler/cache=none, or leave it at sampler/cache=exact."
             )
         if network.sees_ahead:
             return

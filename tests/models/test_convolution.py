@@ -60,7 +60,7 @@ def test_the_speedrun_trains_and_samples_but_not_from_part_of_a_sequence(tmp_pat
     prompts = ["a", "to be or"]
     greedy = sampling.Sampler(order=sampling.Confidence(), temperature=0)
     assert lm.generate_all(prompts, 6, 0, greedy) == [lm.generate_all([p], 6, 0, greedy)[0] for p in prompts]
-    with pytest.raises(UserError, match="sampler/cache=exact"):
+    with pytest.raises(UserError, match=r"convolutions.*sampler/cache=exact"):
         spec_of("sampler/cache=dual", "sampler.block_size=4").sampler.check(lm.network)
 
     export.main(
