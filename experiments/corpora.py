@@ -2,8 +2,9 @@
 
 python -m experiments.corpora ~/nltk_data corpora/
 
-`books.jsonl` holds 18 Project Gutenberg books (12 MB). `english.jsonl` adds Reuters-21578, Pang and Lee's movie
-reviews and the English part of Europarl (32 MB). Passages are shuffled, so that the held-out end is like the rest.
+`books.jsonl` holds 18 Project Gutenberg books (12 MB), and `news.jsonl` Reuters-21578 (9 MB). `english.jsonl` has both,
+Pang and Lee's movie reviews and the English part of Europarl (32 MB).
+Passages are shuffled, so that the held-out end is like the rest.
 """
 
 import argparse
@@ -13,7 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 BOOKS = ["gutenberg/*.txt"]
-ENGLISH = [*BOOKS, "reuters/t*/*", "movie_reviews/*/*.txt", "europarl_raw/english/*.en"]
+NEWS = ["reuters/t*/*"]
+ENGLISH = [*BOOKS, *NEWS, "movie_reviews/*/*.txt", "europarl_raw/english/*.en"]
 PASSAGE_CHARACTERS = 4000
 
 
@@ -34,7 +36,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
-    for name, patterns in {"books": BOOKS, "english": ENGLISH}.items():
+    for name, patterns in {"books": BOOKS, "news": NEWS, "english": ENGLISH}.items():
         files = [
             file for pattern in patterns for file in sorted(options.nltk_data.glob(f"corpora/{pattern}"))
         ]

@@ -5,6 +5,7 @@ python -m experiments.learning_rate.fit
 
 import numpy as np
 from matplotlib.figure import Figure
+from scipy.optimize import minimize
 
 from experiments.learning_rate.sweep import HOME, Cell, read_sweep
 from mdlm.training import scaling
@@ -27,8 +28,30 @@ def best_learning_rate(results: dict[float, float]) -> float:
     return best * 2 ** (-b / (2 * a))
 
 
-def fit(cells: dict[Cell, dict[float, float]]) -> None:
-    features = np.array([[1, *np.log(np.divide(cell, (128, 2048, 1000)))] for cell in cells])
+def features_of(cell: Cell) -> np.ndarray:
+    return np.array([1, *np.log(np.divide(cell, (128, 2048, 1000)))])
+
+
+def fit_to_losses(cells: dict[Cell, dict[float, float]]) -> None:
+    """Minimise the squared NELBO above each cell's best. A curve with a flat bottom has no sharp optimum to fit."""
+
+    def excess(coefficients: np.ndarray) -> np.ndarray:
+        found = []
+        for cell, results in cells.items():
+            lrs, nelbos = np.array(sorted(results.items())).T
+            log_lr = features_of(cell) @ coefficients
+            found.append(np.interp(log_lr, np.log(lrs), nelbos - nelbos.min(), left=1, right=1))
+        return np.array(found)
+
+    features = np.array([features_of(cell) for cell in cells])
+    start, *_ = np.linalg.lstsq(features, np.log([best_learning_rate(results) for results in cells.values()]))
+    best = minimize(lambda coefficients: np.mean(excess(coefficients) ** 2), start, method="Nelder-Mead").x
+    print(f"  base {np.exp(best[0]):.4f}; width, batch and steps exponents {best[1:].round(2)}")
+    print(f"  above the best by at most {excess(best).max():.3f}")
+
+
+def fit_to_optima(cells: dict[Cell, dict[float, float]]) -> None:
+    features = np.array([features_of(cell) for cell in cells])
     targets = np.log([best_learning_rate(results) for results in cells.values()])
     coefficients, residual, *_ = np.linalg.lstsq(features, targets, rcond=None)
     variance = residual[0] / (len(cells) - len(coefficients))
@@ -43,7 +66,7 @@ def main() -> None:
     for axes, (optimizer, rule) in zip(figure.subplots(1, 2, sharey=True), RULES.items(), strict=True):
         print(optimizer)
         cells = read_sweep(optimizer)
-        fit(cells)
+        (fit_to_losses if optimizer == "adamw" else fit_to_optima)(cells)
         for cell, results in cells.items():
             results = dict(sorted(results.items()))
             ratios = [lr / rule(*cell) for lr in results]
@@ -54,7 +77,7 @@ def main() -> None:
         axes.minorticks_off()
     figure.axes[0].set_ylabel("NELBO above the best (nats a token)")
     figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="outside right", title="width / batch / steps"
+        *figure.axes[1].get_legend_handles_labels(), loc="outside right", title="width / batch / steps"
     )
     figure.savefig(HOME / "sweep.png", dpi=110)
     for name, optimizer, width, batch_tokens, steps, lr in PUBLISHED:

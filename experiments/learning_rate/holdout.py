@@ -1,33 +1,46 @@
-"""Try the rule, a third of it and three times it, on a text and at a width that the fit never saw.
+"""Try a rule, a third of it and three times it, on a text and at a width that the fit never saw.
 
-python -m experiments.learning_rate.holdout c4.jsonl
+python -m experiments.learning_rate.holdout corpora/news.jsonl adamw --width 160 --batch-size 16
 """
 
 import argparse
-import csv
 from pathlib import Path
 
 from experiments.learning_rate.fit import RULES
-from experiments.learning_rate.sweep import HOME, RUNS, final_nelbo
+from experiments.learning_rate.sweep import HOME, RUNS, SEQ_LEN, final_nelbo
 
-WIDTH, BATCH_SIZE, SEQ_LEN, STEPS = 192, 8, 128, 1000
+STEPS = 1000
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    keys = [f"data.path={parser.parse_args().text}", f"model.dim={WIDTH}", f"trainer.steps={STEPS}"]
-    keys += [f"trainer.batch_size={BATCH_SIZE}", f"trainer.seq_len={SEQ_LEN}"]
-    with (HOME / "holdout.csv").open("w", newline="") as file:
-        table = csv.writer(file, lineterminator="\n")
-        table.writerow(["optimizer", "factor", "lr", "nelbo"])
-        for optimizer, rule in RULES.items():
-            for factor in (1 / 3, 1, 3):
-                lr = f"{factor * rule(WIDTH, BATCH_SIZE * SEQ_LEN, STEPS):.3g}"
-                run_dir = RUNS / f"holdout_{optimizer}_{lr}"
-                nelbo = final_nelbo(run_dir, [*keys, f"optimizer={optimizer}", f"optimizer.lr={lr}"])
-                table.writerow([optimizer, f"{factor:.2f}", lr, f"{nelbo:.4f}"])
-                file.flush()
+    parser.add_argument("optimizer", choices=RULES)
+    parser.add_argument("--width", type=int, required=True)
+    parser.add_argument("--batch-size", type=int, required=True)
+    options = parser.parse_args()
+    keys = [f"data.path={options.text}", f"optimizer={options.optimizer}", f"model.dim={options.width}"]
+    keys += [
+        f"trainer.steps={STEPS}",
+        f"trainer.batch_size={options.batch_size}",
+        f"trainer.seq_len={SEQ_LEN}",
+    ]
+    cell = options.width, options.batch_size * SEQ_LEN, STEPS
+    for factor in (1, 1 / 3, 3):
+        lr = f"{factor * RULES[options.optimizer](*cell):.3g}"
+        run_dir = RUNS / f"holdout_{options.text.stem}_{options.optimizer}_{options.width}_{lr}"
+        nelbo = final_nelbo(run_dir, [*keys, f"optimizer.lr={lr}"])
+        with (HOME / "holdout.csv").open("a") as file:
+            print(
+                options.optimizer,
+                options.text.stem,
+                *cell,
+                f"{factor:.2f}",
+                lr,
+                f"{nelbo:.4f}",
+                sep=",",
+                file=file,
+            )
 
 
 if __name__ == "__main__":

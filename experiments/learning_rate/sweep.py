@@ -24,6 +24,7 @@ CELLS = [
     (64, 8, 4000),
     (256, 8, 600),
 ]
+ADAMW_CELLS = [(192, 8, 1000)]  # its best learning rate falls steeply between the widths 128 and 256
 # In short runs AdamW's loss has a flat shoulder above its best learning rate, which a narrow grid takes for the best.
 LOW_END_MARGIN = {"muon_adamw": 0.0, "adamw": 0.05}
 COMMON = """hardware=cpu hardware.precision=fp32 hardware.compile=true trainer.eval_every=null trainer.eval_draws=2
@@ -45,7 +46,7 @@ def read_sweep(optimizer: str) -> dict[Cell, dict[float, float]]:
 
 
 def first_guess(optimizer: str, width: int) -> float:
-    return 0.004 if optimizer == "muon_adamw" and width == 64 else 0.002 if width <= 128 else 0.001
+    return 0.004 if optimizer == "muon_adamw" and width == 64 else 0.002 if width <= 128 else 0.0005
 
 
 def final_nelbo(run_dir: Path, keys: list[str]) -> float:
@@ -83,6 +84,8 @@ def main() -> None:
     for width, batch_size, steps in CELLS:
         for optimizer in ("muon_adamw", "adamw"):
             search(text, optimizer, width, batch_size, steps)
+    for cell in ADAMW_CELLS:
+        search(text, "adamw", *cell)
 
 
 if __name__ == "__main__":

@@ -24,9 +24,8 @@ class LearningRateRule:
     width_exponent: float
     batch_exponent: float
     steps_exponent: float
-    wide_exponent: (
-        float  # past the sweep: it keeps an update's spectral norm the same (Yang et al., arXiv 2310.17813)
-    )
+    # Past the sweep, this keeps an update's spectral norm the same (Yang et al., arXiv 2310.17813).
+    wide_exponent: float
 
     def __call__(self, width: int, batch_tokens: int, steps: int) -> float:
         lr = self.base * (_clamped(width, SWEPT_WIDTHS) / 128) ** self.width_exponent
@@ -41,7 +40,7 @@ MUON = LearningRateRule(
     0.0035, width_exponent=-1.43, batch_exponent=0.25, steps_exponent=0.22, wide_exponent=-0.5
 )
 ADAMW = LearningRateRule(
-    0.0012, width_exponent=-0.97, batch_exponent=0.3, steps_exponent=0.23, wide_exponent=-1
+    0.0012, width_exponent=-1.26, batch_exponent=0.5, steps_exponent=0.33, wide_exponent=-1
 )
 
 
