@@ -9,8 +9,6 @@ from pathlib import Path
 from experiments.learning_rate.fit import RULES
 from experiments.learning_rate.sweep import HOME, RUNS, SEQ_LEN, final_nelbo
 
-STEPS = 1000
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -18,14 +16,15 @@ def main() -> None:
     parser.add_argument("optimizer", choices=RULES)
     parser.add_argument("--width", type=int, required=True)
     parser.add_argument("--batch-size", type=int, required=True)
+    parser.add_argument("--steps", type=int, default=1000)
     options = parser.parse_args()
     keys = [f"data.path={options.text}", f"optimizer={options.optimizer}", f"model.dim={options.width}"]
     keys += [
-        f"trainer.steps={STEPS}",
+        f"trainer.steps={options.steps}",
         f"trainer.batch_size={options.batch_size}",
         f"trainer.seq_len={SEQ_LEN}",
     ]
-    cell = options.width, options.batch_size * SEQ_LEN, STEPS
+    cell = options.width, options.batch_size * SEQ_LEN, options.steps
     for factor in (1, 1 / 3, 3):
         lr = f"{factor * RULES[options.optimizer](*cell):.3g}"
         run_dir = RUNS / f"holdout_{options.text.stem}_{options.optimizer}_{options.width}_{lr}"
