@@ -7,11 +7,11 @@ defaults:
   - lr_schedule: wsd  # the share of optimizer.lr at each step
   - objective: mdlm  # what is masked and scored, and who sees whom
   - masking: linear  # the masking rate at each time
-  - time_sampling: stratified  # how the times of a step's rows are drawn
+  - time_sampling: stratified  # how the times of a step's sequences are drawn
   - weighting: elbo  # what a masked token's loss counts for
   - tweaks: none  # changes to the training noise; several may be listed
   - data: files  # what to learn from
-  - curriculum: constant  # how row length, batch size and mixture change during the run
+  - curriculum: constant  # how sequence length, batch size and mixture change during the run
   - hardware: auto  # where and how fast it runs
   - sampler: default  # how samples are drawn
   - tracker: local  # where metrics go, beside the run folder; several may be listed
@@ -52,7 +52,7 @@ trainer:
   log_every: 10  # steps between lines of metrics.jsonl
   eval_every: 500  # steps between validations; null: only at the last step
   eval_tokens: 131072  # at most this many validation tokens
-  eval_draws: 4  # maskings of each validation row
+  eval_draws: 4  # maskings of each validation sequence
   sample_every: null  # steps between samples; null: only at the last step
   sample_length: 128  # tokens in a sample, as far as the context allows
   prompts: [""]  # a sample continues each; []: no samples

@@ -1,5 +1,7 @@
 """Tiny models and runs, and the plain formulas that the tests compare against."""
 
+import copy
+import functools
 import itertools
 import math
 import os
@@ -11,7 +13,8 @@ import numpy as np
 import torch
 
 from mdlm.config.command import compose
-from mdlm.config.overrides import TRAIN_LITERAL_KEYS
+from mdlm.config.overrides import TRAIN_LITERAL_KEYS, typed_values
+from mdlm.config.stored import holds_run
 from mdlm.loss import ChunkedCrossEntropy, Scorer
 from mdlm.models import Transformer
 from mdlm.parallel.world import DistContext
@@ -81,8 +84,22 @@ def arguments(*overrides):
     return [default for default in TINY if default.partition("=")[0] not in typed] + overrides
 
 
+def config_as_typed(*overrides):
+    """Composing is half of a tiny run's time, so new runs that differ only in their folder share it."""
+    run_dir = typed_values(overrides).get("run_dir")
+    if run_dir == "null" or (run_dir and holds_run(run_dir)) or "${" in str(overrides):
+        return compose("train", overrides, TRAIN_LITERAL_KEYS)
+    others = tuple(word for word in overrides if not word.startswith("run_dir="))
+    return copy.deepcopy(_composed(others)) | {"run_dir": run_dir}
+
+
+@functools.cache
+def _composed(overrides):
+    return compose("train", overrides, TRAIN_LITERAL_KEYS)
+
+
 def config_of(*overrides):
-    return compose("train", arguments(*overrides), TRAIN_LITERAL_KEYS)
+    return config_as_typed(*arguments(*overrides))
 
 
 def spec_from(config, overrides=("recipe=shakespeare",)):
@@ -91,7 +108,7 @@ def spec_from(config, overrides=("recipe=shakespeare",)):
 
 
 def full_size_spec(*overrides):
-    return spec_from(compose("train", overrides, TRAIN_LITERAL_KEYS), overrides)
+    return spec_from(config_as_typed(*overrides), overrides)
 
 
 def spec_of(*overrides):
@@ -131,4 +148,4 @@ def weights_of(run_dir):
 
 def train_as_typed(*overrides):
     """The run of exactly this command line, in this process."""
-    return fit.train(compose("train", overrides, TRAIN_LITERAL_KEYS), list(overrides))
+    return fit.train(config_as_typed(*overrides), list(overrides))

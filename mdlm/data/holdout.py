@@ -30,7 +30,8 @@ def split_off_ends(
     """Return the sources less their last `fraction` and its repeats, and those ends.
 
     A source that mostly repeats its end, as one that was copied many times over does, holds out a shorter one. If it
-    has too little text of its own for that, it holds out nothing.
+    has too little text of its own for that, it holds out nothing. The exception is a corpus whose documents each repeat
+    a phrase over and over: no document is a copy of another, and the end is a fair sample of its kind.
     """
     fractions = dict.fromkeys(sources, fraction)
     while True:
@@ -42,6 +43,14 @@ def split_off_ends(
             break
         for name in repetitive:
             fractions[name] = fractions[name] / 8 if splits[name][1].tokens >= 8 * _SHORTEST_END else 0
+    if not ends and all(_ends_within_a_document(source, fraction, end_id) for source in sources.values()):
+        notes.append(
+            "This text is a phrase over and over, so val/nelbo measures only how well that is learnt."
+        )
+        splits = {name: source.split(fraction) for name, source in sources.items()}
+        return {name: kept for name, (kept, _) in splits.items()}, [
+            end for _, end in splits.values() if end.tokens
+        ]
     for name, own in fractions.items():
         if own < fraction:
             part = f"only its last {100 * own:.2g}%" if own else "none of it"
@@ -54,6 +63,13 @@ def without_validation(
 ) -> dict[str, FileSource]:
     """Return the sources less what they share with `validation`."""
     return _checked(_without(sources, validation, end_id), notes)
+
+
+def _ends_within_a_document(source: FileSource, fraction: float, end_id: int | None) -> bool:
+    if not isinstance(source, TokenSource):
+        return False
+    kept, _ = source.split(fraction)
+    return end_id not in source.ids(kept.tokens - 1, source.tokens - 1)
 
 
 def _without(

@@ -16,14 +16,16 @@ import yaml
 
 import mdlm
 from mdlm.checkpoint import folders, run_record
+from mdlm.checkpoint.checksums import set_aside
 from mdlm.checkpoint.run_record import OWNER, RunRecord
 from mdlm.config import environment
 from mdlm.config.stored import RUN_CONFIG
 from mdlm.core.locks import try_lock
+from mdlm.core.metrics import METRICS, iter_metrics
 from mdlm.core.outputs import write_whole, writing
 from mdlm.errors import UserError
 
-_WRITTEN = (RUN_CONFIG, "metrics.jsonl", "curves.png", "model")
+_WRITTEN = (RUN_CONFIG, METRICS, "curves.png", "model")
 _PACKAGES = ("torch", "numpy", "hydra-core", "tokenizers", "safetensors")
 _LOCK_PATIENCE = 3  # seconds, for the ranks of a run that has just been killed to go
 
@@ -136,6 +138,9 @@ class RunDir:
         for start in record.starts:  # release 0.1.0 stored the environment's values
             start["command"] = environment.overrides_for_storage(start["command"])
         record.write(self.path)
+        metrics = self.path / METRICS
+        if metrics.exists() and metrics.stat().st_size and not next(iter_metrics(self.path), None):
+            set_aside(metrics, "old")  # saved in another encoding, say; the run is about to rewrite it
         stored = environment.for_storage(config)
         write_whole(self.path / RUN_CONFIG, yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
         if self.root.resolve() != (self.path / "checkpoints").resolve():

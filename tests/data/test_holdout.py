@@ -108,9 +108,15 @@ def test_a_source_with_nothing_but_repeats_is_all_trained_on_and_gives_no_valida
     assert "facts mostly repeats itself, so none of it is held out" in corpus.describe()
 
 
+def test_one_phrase_over_and_over_is_validated_on_its_end_and_the_plan_says_so(write, ids_of):
+    corpus = Files(str(write("a.txt", "abc" * 1000))).open()
+    assert text_of(ids_of(corpus.validation)) == "abc" * 100
+    assert "measures only how well that is learnt" in corpus.describe()
+
+
 @pytest.mark.slow
 def test_a_run_with_nothing_to_hold_out_finishes_and_reports_no_validation_figure(write, tmp_path):
-    data = f"data.path={write('a.txt', 'abc' * 999)}"
+    data = f"data.path={write('a.jsonl', [{'text': 'A hen found a key.'}] * 50)}"
     assert train(tmp_path / "run", data, "trainer.steps=1") == {
         "nelbo": None,
         "finished": True,

@@ -228,6 +228,13 @@ def test_the_best_starts_anew_with_other_validation_data():
     assert folders.Manifest.read(Path(f"mine/checkpoints/step_{best[1]:08}")).nelbo == best[0]
 
 
+def test_metrics_that_were_saved_in_another_encoding_are_not_erased():
+    metrics = Path("mine/metrics.jsonl")
+    metrics.write_bytes(saved := metrics.read_text().encode("utf-16"))
+    train_as_typed("run_dir=mine", "trainer.steps=5")
+    assert Path("mine/metrics.jsonl.old").read_bytes() == saved
+
+
 def test_a_long_record_is_continued_in_flat_memory(tmp_path):
     def peak(lines):
         record = read_metrics(Path("mine"))[-1]
