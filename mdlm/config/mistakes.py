@@ -81,7 +81,8 @@ def refuse_idle(overrides: Iterable[str], idle: Collection[str], why: str) -> No
 
 def _unknown_key(name: str, key: str, cause: BaseException | None) -> str:
 
-    parent, defaults = getattr(cause, "parent_node", None), _defaults(name)
+    parent = getattr(cause, "parent_node", None)
+    defaults = _defaults(name)
     prefix, dot, wrong = str(getattr(cause, "full_key", None) or key).rpartition(".")
     if prefix and (having := _options_with(wrong, [prefix.partition(".")[0]])):
         return (

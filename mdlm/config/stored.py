@@ -11,7 +11,8 @@ from mdlm.config import environment
 from mdlm.config.migrate import migrate
 from mdlm.errors import UserError
 
-RUN_CONFIG, RUN_RECORD = "config.yaml", "run.json"
+RUN_CONFIG = "config.yaml"
+RUN_RECORD = "run.json"
 
 
 def holds_run(run_dir: str | Path) -> bool:

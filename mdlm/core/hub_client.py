@@ -185,5 +185,6 @@ def _diagnosis(error: Any) -> tuple[int | None, str, int]:
 
 
 def _without_signatures(record: logging.LogRecord) -> bool:
-    record.msg, record.args = re.sub(r"\?\S+", "", record.getMessage()), ()
+    record.msg = re.sub(r"\?\S+", "", record.getMessage())
+    record.args = ()
     return True

@@ -15,7 +15,8 @@ from mdlm.errors import UserError
 MANIFEST = "manifest.json"
 TOKENIZER_FOLDER = "tokenizer"
 PREPARE_AGAIN = "Copy the whole folder again, or run the same prepare command again."
-_FORMAT, VERSION = "mdlm-shards", 1
+_FORMAT = "mdlm-shards"
+VERSION = 1
 
 
 class ShardEntry(pydantic.BaseModel):

@@ -109,7 +109,8 @@ class BandedMaskCountSampler(MaskCountSampler):
     def counts(
         self, n: np.ndarray, addresses: Sequence[Address], uniform: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        counts, times = [], []
+        counts = []
+        times = []
         for sizes, (index, draw) in zip(n, addresses, strict=True):
             random = rng.generator(self.seed, "bound time", index, draw)
             low, high = self.bands.rates(draw * self.bands.count // self.draws)

@@ -31,7 +31,8 @@ def dense_mask(visibility: Visibility, queries: slice = slice(None)) -> Tensor:
 
 def block_mask(visibility: Visibility, queries: slice = slice(None)) -> BlockMask:
     """Build flex attention's mask from the range of each tile's turns, with no length² work and no compiling."""
-    turn, until = visibility.turn, visibility.until
+    turn = visibility.turn
+    until = visibility.until
     query_turn = turn[:, queries].contiguous()
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

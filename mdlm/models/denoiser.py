@@ -113,7 +113,8 @@ class Denoiser(nn.Module, ABC):
 
     def output_matrix(self) -> Tensor:
         """Return the head without the mask's row, (classes, D)."""
-        size, mask_id = self.vocabulary.size, self.vocabulary.mask_id
+        size = self.vocabulary.size
+        mask_id = self.vocabulary.mask_id
         if mask_id >= size - 1:
             return self.head()[: self.vocabulary.outputs]
         return torch.cat([self.head()[:mask_id], self.head()[mask_id + 1 : size]])

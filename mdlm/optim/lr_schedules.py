@@ -85,7 +85,8 @@ class TorchDiffSchedule(LRSchedule):
         return self.floor + (1 - self.floor) * _SHAPES[self.shape](progress)
 
     def _lengths(self, steps: int) -> tuple[int, int]:
-        warmup, decay = self.warmup_steps, self.decay_steps
+        warmup = self.warmup_steps
+        decay = self.decay_steps
         if decay is None:
             if self.decay_ratio is None:
                 return warmup, max(1, steps - warmup)

@@ -102,6 +102,7 @@ def _best_rate(matrix: torch.Tensor, clock: Callable[[], float]) -> float:
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. It would return each to the kernel, and fault it in again every step."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold = -1
+        mmap_threshold = -3
         libc.mallopt(mmap_threshold, 2**30)
         libc.mallopt(trim_threshold, 2**31 - 1)

@@ -153,7 +153,8 @@ class SplitModel(ParallelModel):
 
     def _joined(self, batches: Sequence[Batch], places: Sequence[Tensor], mine: list[Tensor]) -> list[Tensor]:
         """Return the losses of all tokens, from those that this rank scored, if any."""
-        device, meshes = self.world.device, self.world.meshes
+        device = self.world.device
+        meshes = self.world.meshes
         sizes = [len(batch.scored) for batch in batches]
         assert meshes
         token_losses = torch.zeros(sum(sizes), device=device)

@@ -30,7 +30,8 @@ def parallelize(
 
     Whatever adds, replaces or freezes parameters comes before this call. All of them may be frozen.
     """
-    dims, meshes = world.dims, world.meshes
+    dims = world.dims
+    meshes = world.meshes
     plain = copy.deepcopy(model)
     shard_specs = shard_specs_of(model, dims)
     scorer = plan.scorer(model, world.device.type, loss)

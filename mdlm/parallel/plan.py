@@ -191,13 +191,15 @@ def with_working_kernels(
     plan: ExecutionPlan, hardware: Hardware, world: DistContext, model: Denoiser
 ) -> ExecutionPlan:
     """Try each fast kernel of the plan, and keep those that work."""
-    device, dtype = world.device, plan.dtype
+    device = world.device
+    dtype = plan.dtype
     classes = model.vocabulary.outputs
     head_dim = getattr(model, "head_dim", 64)
 
     def works(key: str, fast: str, fallback: str, error: Callable[..., float], *arguments: object) -> bool:
         required = getattr(hardware, key) != "auto"
-        setting, instead = f"hardware.{key}={fast}", f"hardware.{key}={fallback}"
+        setting = f"hardware.{key}={fast}"
+        instead = f"hardware.{key}={fallback}"
         return kernels.passes(setting, required, lambda: error(device, *arguments), world, instead)
 
     if plan.sdpa != "auto":
@@ -247,7 +249,9 @@ class MemoryEstimate:
 
     def per_token(self, recompute: str | int) -> float:
         """Return the activations in eager mode, for each token of data in a micro-batch."""
-        work, plan, dims = self.work, self.plan, self.work.dims
+        work = self.work
+        plan = self.plan
+        dims = self.work.dims
         itemsize = plan.dtype.itemsize
         stream = 4 * self.dim / dims.spans
         layer = 1.4 * itemsize * self.widths / dims.spans + 8 * stream

@@ -127,7 +127,8 @@ class PipelineStage(Scorer):
         batch_size, length = batch.tokens.shape
         span = _span(length, self.rank, self.dims.spans)
         width = span.stop - span.start
-        row, column = batch.scored // length, batch.scored % length
+        row = batch.scored // length
+        column = batch.scored % length
         if self.model.shift:  # a token is scored where its predecessor lies
             positions = positions_of(batch.tokens, batch.positions).expand(batch_size, length)
             column = predecessors(positions, batch.visibility)[row, column]

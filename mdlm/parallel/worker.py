@@ -21,7 +21,10 @@ from mdlm.core import console
 from mdlm.core.secrets import scrub
 from mdlm.errors import Diverged, UserError
 
-JOB, STOP, ERROR, RESULT = "job.json", "stop", "error.json", "result.json"
+JOB = "job.json"
+STOP = "stop"
+ERROR = "error.json"
+RESULT = "result.json"
 _MAILBOX = "MDLM_MAILBOX"  # the variable that names it
 
 

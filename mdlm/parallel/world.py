@@ -252,7 +252,8 @@ class Watchdog:
     def _judge(self) -> None:
         """Warn of late ranks, then abort. Time counts in this thread's intervals, so a suspended job blames nobody."""
         before = self.posted
-        silent, behind = [0.0] * len(before), [0.0] * len(before)
+        silent = [0.0] * len(before)
+        behind = [0.0] * len(before)
         has_warned = False
         while not self.stopped.wait(self.interval):
             now = self.posted

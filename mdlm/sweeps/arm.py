@@ -15,7 +15,9 @@ from mdlm.core.outputs import read_versioned, write_versioned, writing
 from mdlm.errors import UserError
 from mdlm.sweeps import settings
 
-RECORD, _FORMAT, _VERSION = "arm.json", "mdlm-arm", 1
+RECORD = "arm.json"
+_FORMAT = "mdlm-arm"
+_VERSION = 1
 FAILURES = ("diverged", "failed", "crashed")
 _NAME_LENGTH = 150  # a file name may have 255 bytes
 

@@ -109,7 +109,8 @@ def build_trainer(
 
 
 def build_validation(spec: RunSpec, trainer: Trainer) -> Validation:
-    settings, corpus = spec.trainer, spec.corpus
+    settings = spec.trainer
+    corpus = spec.corpus
     byte_lengths = corpus.tokenizer.byte_lengths if corpus.tokenizer else None
     estimator = BoundEstimator(
         trainer.state.model, spec.objective.factorization, settings.eval_draws, byte_lengths=byte_lengths
@@ -122,8 +123,11 @@ def build_validation(spec: RunSpec, trainer: Trainer) -> Validation:
 
 def build_sampling(spec: RunSpec, dtype: torch.dtype) -> Callable[[Denoiser], Samples] | None:
     """Return a function from the network to the run's samples, or None for none. What cannot work is refused."""
-    settings, tokenizer, seed = spec.trainer, spec.corpus.tokenizer, spec.run.seed
-    factorization, context = spec.objective.factorization, model_config(spec).context
+    settings = spec.trainer
+    tokenizer = spec.corpus.tokenizer
+    seed = spec.run.seed
+    factorization = spec.objective.factorization
+    context = model_config(spec).context
 
     def painter(model: Denoiser) -> Painter:
         return Painter(Network(model, factorization, context, dtype), spec.sampler)

@@ -75,7 +75,8 @@ def instantiate_components(config: dict[str, Any]) -> Components:
 def check_without_data(config: dict[str, Any], needs_data_path: bool = True) -> None:
     """Refuse keys that contradict each other. A made-up vocabulary spares the wait for a corpus or for weights."""
     components = instantiate_components(config)
-    hardware, data = components.hardware, components.data
+    hardware = components.hardware
+    data = components.data
     if not isinstance(components.task, Task):
         raise UserError(f"task._target_={config['task']['_target_']} must subclass mdlm.training.tasks.Task.")
     if hardware.loss == "cut" and not CrossEntropy.is_plain(components.task.loss):

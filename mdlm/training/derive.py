@@ -21,7 +21,8 @@ LENGTH_KEYS = ("steps", "tokens", "epochs")
 def derive(config: Config, corpus: Corpus, context: int | None = None) -> Config:
     """Return `config` with no `auto` left in what is learned. `context` is that of the weights it starts from."""
     config = copy.deepcopy(config)
-    model, trainer = config["model"], config["trainer"]
+    model = config["model"]
+    trainer = config["trainer"]
     _check_inputs(config)
     is_model_given = model.get("dim") != AUTO
     corpus_tokens = sum(source.tokens for name, source in corpus.sources.items() if corpus.weights[name])
@@ -103,7 +104,8 @@ def _given_tokens(trainer: dict[str, Any], corpus_tokens: int) -> int | None:
 
 
 def _width_for_run(config: Config, corpus_tokens: int) -> int:
-    trainer, layers = config["trainer"], config["model"]["layers"]
+    trainer = config["trainer"]
+    layers = config["model"]["layers"]
 
     def width_for(run_tokens: int) -> int:
         useful_tokens = min(run_tokens, scaling.MAX_EPOCHS * corpus_tokens)
@@ -113,7 +115,8 @@ def _width_for_run(config: Config, corpus_tokens: int) -> int:
 
     run_tokens = _given_tokens(trainer, corpus_tokens) or scaling.token_budget(corpus_tokens)
     if trainer["steps"]:  # their tokens depend on the batch, which is taken to be the default run's
-        seq_len, batch_size = trainer["seq_len"], trainer["batch_size"]
+        seq_len = trainer["seq_len"]
+        batch_size = trainer["batch_size"]
         if seq_len in (None, AUTO):
             seq_len = scaling.seq_len_for(width_for(run_tokens))
         if batch_size == AUTO:
@@ -153,7 +156,8 @@ def _position_table(model: dict[str, Any]) -> int | None:
 
 def _stream(config: Config, corpus: Corpus) -> SequenceStream:
     """Lay out the run. A stored config has its steps beside the tokens or epochs that they came from."""
-    trainer, curriculum = config["trainer"], instantiate(config["curriculum"], "curriculum")
+    trainer = config["trainer"]
+    curriculum = instantiate(config["curriculum"], "curriculum")
     shape = {"seed": 0, "batch_size": trainer["batch_size"], "seq_len": trainer["seq_len"]}
     given = {key: trainer[key] for key in LENGTH_KEYS if trainer[key] is not None}
     streams = [SequenceStream(corpus, curriculum, **shape, **{key: value}) for key, value in given.items()]

@@ -73,7 +73,8 @@ def model_config(spec: RunSpec) -> ModelConfig:
 
 def learning_settings(spec: RunSpec, dtype: torch.dtype) -> dict[str, Any]:
     """Return all that decides what is learned, by dotted key. The data counts by content, not by path."""
-    config, hardware = spec.config, spec.hardware
+    config = spec.config
+    hardware = spec.hardware
     objective_parts = [config[part] for part in OBJECTIVE_PARTS]
     settings = {
         f"{group}.{key}": value
@@ -100,7 +101,8 @@ def learning_settings(spec: RunSpec, dtype: torch.dtype) -> dict[str, Any]:
 
 def _validation_digest(spec: RunSpec) -> str:
     """Return a digest of all that makes two values of val/nelbo comparable."""
-    source, trainer = spec.corpus.validation, spec.trainer
+    source = spec.corpus.validation
+    trainer = spec.trainer
     available = source.count(trainer.seq_len)
     count = min(available, max(1, trainer.eval_tokens // trainer.seq_len))
     rows = source.ordered(np.arange(count) * available // max(count, 1), trainer.seq_len)

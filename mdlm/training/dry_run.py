@@ -39,7 +39,8 @@ def check_and_show(spec: RunSpec) -> None:
 
 def show_plan(spec: RunSpec, start: Start | None = None) -> float:
     """Print the plan with its peak memory, and return the run's hours."""
-    hardware, work = spec.hardware, workload(spec)
+    hardware = spec.hardware
+    work = workload(spec)
     planned = hardware.planned_device(dry_run=True)
     name = planned.accelerator or summary.describe_device(planned.device)
     if hardware.precision == "float8":
@@ -71,7 +72,9 @@ def peak_memory(spec: RunSpec, plan: ExecutionPlan) -> Peak:
 
 
 def _peak_on_rank(rank: int, spec: RunSpec, plan: ExecutionPlan) -> Peak:
-    dims, stream, stages = spec.dims, spec.stream, spec.dims.pipeline
+    dims = spec.dims
+    stream = spec.stream
+    stages = spec.dims.pipeline
     # One micro-batch more than there are stages shows all that more would: it runs beside stored gradients.
     loader = BatchLoader(
         stream, spec.objective, spec.run.seed, DistContext(_CPU, rank, dims), plan, stages + 1

@@ -134,7 +134,9 @@ def _check_objective(source: Path, config: ModelConfig, factorization: Factoriza
 
 
 def check_vocabulary(source: Path, corpus: Corpus) -> None:
-    stored, theirs, ours = ModelConfig.read(source), read_tokenizer(source), corpus.tokenizer
+    stored = ModelConfig.read(source)
+    theirs = read_tokenizer(source)
+    ours = corpus.tokenizer
     if theirs and ours and theirs.fingerprint != ours.fingerprint and not _same_ids(theirs, ours):
         raise UserError(
             f"{source} was trained with the tokenizer {theirs.name}, and the data uses {ours.name}. "

@@ -163,7 +163,8 @@ def _choose_packing(data: dict[str, Any], typed: dict[str, str]) -> None:
 
 def _limit_download(config: Config) -> None:
     """Have a run of a known length fetch no more of a remote dataset than it can read."""
-    files, trainer = instantiate(config["data"], "data"), config["trainer"]
+    files = instantiate(config["data"], "data")
+    trainer = config["trainer"]
     if not isinstance(files, Files) or files.max_gb or not is_remote(files.path):
         return
     step_tokens = _LARGEST_BATCH_TOKENS

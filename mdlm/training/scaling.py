@@ -12,7 +12,8 @@ FINE_TUNING_LR_FACTOR = 0.1
 
 
 # The edges of the sweep in experiments/learning_rate. Past them the rule follows published exponents.
-SWEPT_WIDTHS, SWEPT_STEPS = (64, 256), (600, 4000)
+SWEPT_WIDTHS = (64, 256)
+SWEPT_STEPS = (600, 4000)
 LONG_RUN_EXPONENT = -0.32  # Bjorck et al., arXiv 2409.19913
 
 

@@ -72,7 +72,8 @@ def make_stream(
 
 def workload(spec: RunSpec) -> Workload:
     """Measure one rank's work on a sequence of the first and the last step, which suits any source and objective."""
-    stream, model = spec.stream, spec.meta_model
+    stream = spec.stream
+    model = spec.meta_model
     mask_id = spec.corpus.vocabulary.mask_id
     first, last = (
         spec.objective.noise(stream.rows(step, range(1)), Draw(0, step, range(1), 1), mask_id)

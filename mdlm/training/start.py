@@ -95,7 +95,8 @@ def compare(spec: RunSpec, manifest: Manifest, dtype: torch.dtype) -> tuple[Sequ
 
 def _begin(spec: RunSpec, world: DistContext, dtype: torch.dtype) -> Start:
     """Start a run that has no checkpoint of its own."""
-    init_from, resume_from = spec.run.init_from, spec.run.resume_from
+    init_from = spec.run.init_from
+    resume_from = spec.run.resume_from
     has_weights_here = spec.init_checkpoint and tensors.weight_files(spec.init_checkpoint)
     if spec.run.dry_run and (init_from or resume_from) and not has_weights_here:
         return Start(spec.stream)

@@ -139,7 +139,8 @@ def _relocated(path: str, working_folders: list[Path]) -> str:
 
 
 def _check_resume_from(stored: StoredRun, stored_config: Config, composed: Config) -> None:
-    named, began_from = composed["resume_from"], stored_config.get("resume_from")
+    named = composed["resume_from"]
+    began_from = stored_config.get("resume_from")
     if not (named and stored_config and stored.settings) or named == began_from:
         return
     path = Path(str(named)).expanduser().resolve()

@@ -54,7 +54,8 @@ def show_derived(derived: Mapping[str, Any]) -> None:
 
 def show_time(spec: RunSpec) -> float:
     """Print and return the hours that the whole run takes at `planned_mfu`."""
-    hardware, stream = spec.hardware, spec.stream
+    hardware = spec.hardware
+    stream = spec.stream
     planned = hardware.planned_device(dry_run=True)
     if planned.accelerator:
         flops = devices.ACCELERATORS[planned.accelerator].flops
@@ -80,7 +81,8 @@ def _class_name(group: Mapping[str, Any]) -> str:
 
 
 def _describe_model(spec: RunSpec) -> str:
-    model, config = spec.meta_model, spec.config["model"]
+    model = spec.meta_model
+    config = spec.config["model"]
     total = sum(parameter.numel() for parameter in model.parameters())
     in_layers = sum(parameter.numel() for parameter in model.layers.parameters())
     words = {"dim": "width", "heads": "attention heads", "ff_dim": "MLP width", "rope_theta": "RoPE base"}
@@ -115,7 +117,8 @@ def _describe_optimizer(config: Mapping[str, Any]) -> str:
 
 def _describe_schedule(spec: RunSpec, steps: int, start: Start) -> str:
     """Give the learning rate along the steps that are left, after the one at which the checkpoint stopped."""
-    peak, done = float(spec.config["optimizer"]["lr"]), start.done_steps
+    peak = float(spec.config["optimizer"]["lr"])
+    done = start.done_steps
     rates = {step: peak * spec.lr_schedule(step, steps) for step in (done + 1, steps)}
     top = min(max(getattr(spec.lr_schedule, "warmup_steps", 0), done + 1), steps)
     for step in (top, (top + steps) // 2):
@@ -134,7 +137,8 @@ def _describe_schedule(spec: RunSpec, steps: int, start: Start) -> str:
 
 def _describe_uploads(spec: RunSpec, steps: int) -> str:
     """Estimate the repo's size. Muon keeps one number a hidden weight, and AdamW two a weight."""
-    save, is_muon = spec.save, "Muon" in spec.config["optimizer"]["_target_"]
+    save = spec.save
+    is_muon = "Muon" in spec.config["optimizer"]["_target_"]
     model = checkpoint = 0
     for parameter in spec.meta_model.specs().values():
         size = 4 * math.prod(parameter.shape)

@@ -86,7 +86,8 @@ class Trainer:
 
     def update(self, step: int, batches: Sequence[Batch]) -> None:
         """Take one optimiser step. A step whose loss or gradient is not finite changes nothing."""
-        state, optimizer = self.state, self.state.optimizer
+        state = self.state
+        optimizer = self.state.optimizer
         is_finite = self.backward(batches)
         for group, peak_lr in zip(optimizer.param_groups, self.peak_lrs, strict=True):
             group["lr"] = peak_lr * self.lr_schedule(step, self.last_step)
