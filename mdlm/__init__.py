@@ -17,6 +17,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("mdlm.lm").load
     if name == "fit":
         return importlib.import_module("mdlm.training.fit").fit
-    if name == "data":
-        return importlib.import_module("mdlm.data")
+    if name in ("data", "errors"):
+        return importlib.import_module(f"mdlm.{name}")
     raise AttributeError(f"module 'mdlm' has no attribute {name!r}")

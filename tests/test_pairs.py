@@ -131,7 +131,7 @@ def trained(folder):
 def plain_step(folder, data, objective, model):
     """Return the first step's metrics on one process, eager and in float32."""
     trainer = trainer_of(*keys(folder, [data, objective, model]))
-    trainer.backward(trainer.loader.batches(1))
+    trainer.compute_gradients(trainer.loader.batches(1))
     return trainer.metrics()
 
 

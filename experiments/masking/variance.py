@@ -35,7 +35,7 @@ def variance(keys: list[str], model: Path) -> float:
         weights = trainer.state.model.weights.values()
         total = squares = weight = tokens = 0.0
         for batches in map(trainer.loader.batches, range(1, BATCHES + 1)):
-            trainer.backward(batches)
+            trainer.compute_gradients(batches)
             gradient = torch.cat([each.grad.flatten() for each in weights]).double()
             trainer.state.optimizer.zero_grad()
             total += gradient

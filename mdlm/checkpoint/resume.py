@@ -63,6 +63,8 @@ def refuse_changes(
     prefixes = tuple(f"{name}." for name in allowed or [])
     if refused := [key for key in changed if not f"{key}.".startswith(prefixes)]:
         listed = "".join(f"\n  {key}: {changed[key]}" for key in refused)
+        if any("_target_" in f"{key} {changed[key]}" for key in refused):
+            listed += "\nA checkpoint never chooses your own classes, so the command must name them again."
         names = ",".join(dict.fromkeys(key.removesuffix("._target_") for key in refused))
         raise UserError(
             f"{folder} was trained with other settings:{listed}\nPut them back, name a new {places}, "

@@ -57,6 +57,7 @@ def run(
     sweep = None
 
     def task(composed: Any) -> Any:
+        """Hydra calls this with the composed config: once, or for each job of a sweep."""
         # A single run's error ends the process here, since Hydra would add a line of its own.
         with explained(name) if sweep else _exit_on_error(name):
             config = _plain(composed, name)
@@ -88,12 +89,21 @@ def run(
         sys.argv = command_line
 
 
-def compose(name: str, overrides: Collection[str] = (), literal: Collection[str] = ()) -> Config:
+def compose(
+    name: str,
+    overrides: Collection[str] = (),
+    literal: Collection[str] = (),
+    config_dir: str | Path | None = None,
+) -> Config:
     """Return the config that the command `name` would get from these overrides."""
     _find_users_classes()
     words = _quoted(list(overrides), literal)
     stored = stored_config_of(list(overrides)) if name == "train" else {}
     words = with_stored_keys(words, stored)
+    if config_dir is not None:
+        if not Path(config_dir).is_dir():
+            raise UserError(f"config_dir={config_dir} is not a folder. Name the one that holds your groups.")
+        words.append(f"hydra.searchpath=[{_quote(f'file://{Path(config_dir).absolute()}')}]")
     with explained(name), initialised():
         if name in _WITH_RECIPES and not names_recipe(words):
             words = with_recipe(words, *_unresolved(hydra.compose(name, words, return_hydra_config=True)))
@@ -186,6 +196,10 @@ def _quoted(arguments: list[str], literal: Collection[str]) -> list[str]:
 
 
 def _literal(key: str, value: object) -> str:
-    text = environment.escape(str(value))
-    text = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)  # Hydra's escape
-    return f"{key}='{text}'"
+    return f"{key}={_quote(str(value))}"
+
+
+def _quote(text: str) -> str:
+    """Escape quotes, and the backslashes before a quote or the end, as Hydra's grammar wants."""
+    text = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), environment.escape(text))
+    return f"'{text}'"

@@ -7,6 +7,7 @@ traceback from deep inside the constructor.
 import functools
 import inspect
 import pkgutil
+import re
 import typing
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,8 +36,10 @@ def instantiate(node: Any, key: str, **given: Any) -> Any:
     try:
         inspect.signature(target).bind(**arguments, **given)
     except TypeError as error:
+        missing = re.search(r"missing .*'(\w+)'", str(error))
+        name = missing[1] if missing else "NAME"
         raise UserError(
-            f"{key}: {node['_target_']} cannot be built: {error}. Add +{key}.NAME=VALUE."
+            f"{key}: {node['_target_']} cannot be built: {error}. Add +{key}.{name}=VALUE."
         ) from None
     return target(**arguments, **given)
 

@@ -102,13 +102,19 @@ def key_hint(key: str, siblings: Collection[str], config: Mapping[str, Any]) -> 
     others = [other for other in _dotted(config) if other != key]
     siblings = [name for name in siblings if not name.startswith("_") and name != "hydra"]
     if elsewhere := _ending_in(wrong, others):
-        return f"Did you mean {' or '.join(elsewhere)}?"
+        return f"Did you mean {' or '.join(map(as_group, elsewhere))}?"
     if not get_close_matches(wrong, siblings):
         if near := get_close_matches(wrong, {other.rpartition(".")[2] for other in others}, n=1, cutoff=0.8):
             return f"Did you mean {' or '.join(_ending_in(near[0], others))}?"
         if not prefix and (having := _options_with(wrong, config)):
             return f"{' or '.join(having)} has one of that name; docs/keys.md gives it in full."
     return did_you_mean(wrong, siblings, prefix + dot)
+
+
+def as_group(key: str) -> str:
+    """Spell a key as its option is chosen, if it is a group within a group: task.loss gives task/loss."""
+    group = key.replace(".", "/")
+    return group if (CONF / group).is_dir() else key
 
 
 def _options_with(name: str, groups: Iterable[str]) -> list[str]:

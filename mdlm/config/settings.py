@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from mdlm.config.files import CONF
 from mdlm.config.instantiate import check_group, checked
-from mdlm.config.mistakes import key_hint
+from mdlm.config.mistakes import as_group, key_hint
 from mdlm.config.overrides import AUTO
 from mdlm.core.hub_client import check_id
 from mdlm.errors import BelowOne, Count, Natural, Positive, Seed, UserError
@@ -92,8 +92,11 @@ def hub_settings(config: Mapping[str, Any]) -> HubSettings:
 def check_settings(config: Mapping[str, Any], overrides: list[str]) -> None:
     """Refuse a misspelt key, and an impossible value of these settings. `instantiate` checks the other values."""
     for override in overrides:
+        key, _, value = override.lstrip("+").partition("=")
+        if as_group(key) != key and value.isidentifier():
+            raise UserError(f"{key} is a group. Choose its option with a slash: {as_group(key)}={value}")
         if override.startswith("+"):  # Hydra itself refuses an unknown key without a +
-            _check_added_key(config, override.lstrip("+").partition("=")[0])
+            _check_added_key(config, key)
     checked(RunSettings, _known_values(_top_level(config)))
     for group, kind in (("trainer", TrainerSettings), ("save", SaveSettings), ("hub", HubSettings)):
         checked(kind, _known_values(check_group(config[group], group)), group)

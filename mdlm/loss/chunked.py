@@ -76,7 +76,8 @@ class ChunkedLoss:
                 'tensor of the shape of its targets. Pass reduction="none", and take no mean.'
             )
         (gradient,) = torch.autograd.grad(losses, logits, weights.to(losses.dtype))
-        return losses.detach(), gradient
+        is_padding = weights == 0  # whatever the loss makes of those, even infinity, must not count
+        return losses.detach().masked_fill(is_padding, 0), gradient.masked_fill(is_padding[:, None], 0)
 
 
 def _chunk_size(hidden: Tensor, matrix: Tensor, chunk_logits: int) -> int:

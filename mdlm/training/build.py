@@ -61,12 +61,12 @@ def build(spec: RunSpec, world: DistContext, command: list[str], cleanup: ExitSt
     start.load(trainer)
 
     # All that can still be refused, before the folder is written to.
-    run = world.on_main(lambda: describe_for_trackers(spec, run_dir.path, start.run_id, start.done_steps))
-    description = describe_for_checkpoints(spec, plan.dtype, run.id)
+    tracked = world.on_main(lambda: describe_for_trackers(spec, run_dir.path, start.run_id, start.done_steps))
+    description = describe_for_checkpoints(spec, plan.dtype, tracked.id)
     validate = [Validate(build_validation(spec, trainer))] if spec.corpus.validation.tokens else []
     draw_samples = build_sampling(spec, plan.dtype)
 
-    world.on_main(lambda: run_dir.record_start(run.id, spec.config, command, trainer.first_step))
+    world.on_main(lambda: run_dir.record_start(tracked.id, spec.config, command, trainer.first_step))
     world.on_main(lambda: resume.set_aside_after(run_dir.own_checkpoints(), start.done_steps))
     checkpoints = world.on_main(run_dir.own_checkpoints)
     saver = CheckpointSaver(run_dir.root, checkpoints, spec.save, trainer.state, description)
@@ -80,7 +80,7 @@ def build(spec: RunSpec, world: DistContext, command: list[str], cleanup: ExitSt
 
     for diagnostic in spec.diagnostics.values():
         diagnostic.folder = run_dir.path / DIAGNOSTICS
-    log = Log(run, _trackers(spec, start.done_steps) if world.is_main else [])
+    log = Log(tracked, _trackers(spec, start.done_steps) if world.is_main else [])
     # After a step they run in this order, and at the run's end in reverse: export, upload, close the trackers.
     trainer.callbacks = [LossBreakdown(), *spec.diagnostics.values(), *validate, log]
     if uploader:

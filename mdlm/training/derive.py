@@ -33,22 +33,10 @@ def derive(config: Config, corpus: Corpus, context: int | None = None) -> Config
     _fill_architecture(model)
     width, parameters = _measure(model, corpus)
 
-    run_tokens = scaling.token_budget(corpus_tokens)
-    if config["init_from"] is not None:
-        run_tokens = min(run_tokens, scaling.FINE_TUNING_EPOCHS * corpus_tokens)
-    elif is_model_given:
-        run_tokens = min(scaling.TOKENS_PER_PARAMETER * parameters, scaling.MAX_EPOCHS * corpus_tokens)
-    run_tokens = _given_tokens(trainer, corpus_tokens) or run_tokens
+    run_tokens = _run_tokens(config, corpus_tokens, parameters if is_model_given else None)
     if trainer["seq_len"] is None or (trainer["seq_len"] == AUTO and corpus.vocabulary.image):
         trainer["seq_len"] = corpus.default_seq_len()
-    seq_len = min(scaling.seq_len_for(width), context or math.inf)
-    if chats := [source for source in corpus.sources.values() if isinstance(source, ChatSource)]:
-        longest = max(
-            source.longest for source in [*chats, corpus.validation] if isinstance(source, ChatSource)
-        )
-        fitting = scaling.seq_len_for_chat(longest + SHORT_EOS_PADDING, context)
-        seq_len = fitting if len(chats) == len(corpus.sources) else max(seq_len, fitting)
-    _fill(trainer, "seq_len", min(seq_len, _position_table(model) or math.inf))
+    _fill(trainer, "seq_len", min(_seq_len(corpus, width, context), _position_table(model) or math.inf))
     _fill(trainer, "batch_size", scaling.batch_size_for(run_tokens, trainer["seq_len"]))
     if all(trainer[key] is None for key in LENGTH_KEYS):
         trainer["steps"] = max(1, run_tokens // (trainer["batch_size"] * trainer["seq_len"]))
@@ -92,6 +80,28 @@ def _check_inputs(config: Config) -> None:
         for key, hint in keys.items():
             if config[group].get(key) not in (None, AUTO):
                 config[group][key] = validated(config[group][key], hint, f"{group}.{key}")
+
+
+def _run_tokens(config: Config, corpus_tokens: int, parameters: int | None) -> int:
+    """Return the tokens to train on. `parameters` are those of a model whose size the user chose."""
+    if given := _given_tokens(config["trainer"], corpus_tokens):
+        return given
+    if config["init_from"] is not None:
+        return min(scaling.token_budget(corpus_tokens), scaling.FINE_TUNING_EPOCHS * corpus_tokens)
+    if parameters is not None:
+        return min(scaling.TOKENS_PER_PARAMETER * parameters, scaling.MAX_EPOCHS * corpus_tokens)
+    return scaling.token_budget(corpus_tokens)
+
+
+def _seq_len(corpus: Corpus, width: int, context: int | None) -> int:
+    """Return a length that suits the width for text, and that holds the longest conversation for chat."""
+    for_text = min(scaling.seq_len_for(width), context) if context else scaling.seq_len_for(width)
+    chats = [source for source in corpus.sources.values() if isinstance(source, ChatSource)]
+    if not chats:
+        return for_text
+    longest = max(source.longest for source in [*chats, corpus.validation] if isinstance(source, ChatSource))
+    for_chat = scaling.seq_len_for_chat(longest + SHORT_EOS_PADDING, context)
+    return for_chat if len(chats) == len(corpus.sources) else max(for_text, for_chat)
 
 
 def _given_tokens(trainer: dict[str, Any], corpus_tokens: int) -> int | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 from mdlm.core import outputs
 from mdlm.errors import UserError
@@ -49,20 +50,30 @@ def show_plan(spec: RunSpec, start: Start | None = None) -> float:
     build_sampling(spec, planned.dtype)
     summary.show(spec, plan, name, start)
 
-    peak = peak_memory(spec, plan.eager())
-    summary.line(
-        "memory",
-        f"{peak.bytes / GIB:,.2f} GiB of tensors at the peak on each device, which holds "
-        f"{planned.memory / GIB:,.1f} GiB; the largest has {peak.largest:,} entries",
-    )
+    peak_bytes = _show_memory(spec, plan.eager(), planned.memory)
     summary.show_downloads(spec.config)
     hours = summary.show_time(spec)
-    if peak.bytes > planned.memory:
+    if peak_bytes > planned.memory:
         raise UserError(
             "This does not fit. Lower hardware.micro_batch_size, set hardware.activation_checkpoint=full or "
             "hardware.mesh.context=auto, or use more devices. docs/scaling.md says how to choose a layout."
         )
     return hours
+
+
+def _show_memory(spec: RunSpec, plan: ExecutionPlan, memory: float) -> int:
+    """Print the simulated peak and return it, or 0 if it cannot be simulated."""
+    try:
+        peak = peak_memory(spec, plan)
+    except (DataDependentOutputException, DynamicOutputShapeException):
+        summary.line("memory", "not known, since your loss, task or model reads the values of a tensor")
+        return 0
+    summary.line(
+        "memory",
+        f"{peak.bytes / GIB:,.2f} GiB of tensors at the peak on each device, which holds {memory / GIB:,.1f} GiB; "
+        f"the largest has {peak.largest:,} entries",
+    )
+    return peak.bytes
 
 
 def peak_memory(spec: RunSpec, plan: ExecutionPlan) -> Peak:

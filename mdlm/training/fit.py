@@ -37,23 +37,32 @@ class Outcome(TypedDict):
 
 
 @dataclass(frozen=True)
-class Run:
+class FitResult:
     dir: Path
     metrics: dict[str, Any]  # the last ones that were logged
     finished: bool  # False if it was interrupted or reached trainer.max_hours; the same call continues it
 
 
-def fit(*overrides: str) -> Run:
-    """Train as `mdlm train` would with these overrides, as in `fit("data.path=book.txt", "trainer.steps=100")`."""
+@torch.enable_grad()
+def fit(*overrides: str, config_dir: str | Path | None = None) -> FitResult:
+    """Train as `mdlm train` would with these overrides, as in `fit("data.path=book.txt", "trainer.steps=100")`.
+
+    `config_dir` is a folder of your own options, as the command's --config-dir is.
+    """
+    if not all(isinstance(word, str) and not word.startswith("-") for word in overrides):
+        raise UserError(
+            'Give each override as an argument of its own, as in fit("seed=1", "model=small"). '
+            "In place of --config-dir, pass config_dir=FOLDER."
+        )
     console.start_logging()
-    config = command.compose("train", overrides, TRAIN_LITERAL_KEYS)
+    config = command.compose("train", overrides, TRAIN_LITERAL_KEYS, config_dir)
     config["run_dir"] = config["run_dir"] or fresh_name()
     outcome = train(config, list(overrides))
     folder = Path(str(config["run_dir"])).expanduser()
     metrics: dict[str, Any] = {}
     for record in iter_metrics(folder):
         metrics = record
-    return Run(folder, metrics, outcome["finished"])
+    return FitResult(folder, metrics, outcome["finished"])
 
 
 def train(config: command.Config, overrides: list[str]) -> Outcome:

@@ -50,7 +50,7 @@ class HealthCheck:
         if not math.isfinite(first_loss):  # those batches may be at fault
             probe = self.latest
             first_loss = 0.0
-        is_finite = bool(self.trainer.backward(probe))
+        is_finite = bool(self.trainer.compute_gradients(probe))
         state.optimizer.zero_grad()
         if not is_finite:
             return "the weights give a loss or gradient that is not finite"

@@ -80,7 +80,8 @@ def workload(spec: RunSpec) -> Workload:
         for step in (1, stream.steps)
     )
     expansion = first.tokens.numel() / stream.shape(1)[1]
-    is_autoregressive = spec.objective.factorization.block_length(2) == 1
+    is_autoregressive = spec.objective.factorization.block_length(2) == 1  # each token is a block of its own
+    # On average half of the tokens are masked, in each copy of a sequence that the objective makes.
     scored_share = 1 if is_autoregressive else len(first.tokens) / 2
     flops_per_token = expansion * model.flops_per_token(first.attended) + scored_share * model.head_flops()
     return Workload(

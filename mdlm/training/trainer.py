@@ -88,7 +88,7 @@ class Trainer:
         """Take one optimiser step. A step whose loss or gradient is not finite changes nothing."""
         state = self.state
         optimizer = self.state.optimizer
-        is_finite = self.backward(batches)
+        is_finite = self.compute_gradients(batches)
         for group, peak_lr in zip(optimizer.param_groups, self.peak_lrs, strict=True):
             group["lr"] = peak_lr * self.lr_schedule(step, self.last_step)
         skip = (~is_finite).float()
@@ -99,13 +99,14 @@ class Trainer:
             optimizer.step()
         optimizer.zero_grad()
 
-        state.skipped = torch.stack([state.skipped[0] + skip, (state.skipped[1] + 1) * skip])
-        smoothed = _SMOOTHING * state.smoothed + torch.stack([self._totals["loss"], self._totals["count"]])
-        state.smoothed = torch.where(is_finite, smoothed, state.smoothed)
+        in_all, in_a_row = state.skipped
+        state.skipped = torch.stack([in_all + skip, (in_a_row + 1) * skip])
+        loss_and_count = torch.stack([self._totals["loss"], self._totals["count"]])
+        state.smoothed = torch.where(is_finite, _SMOOTHING * state.smoothed + loss_and_count, state.smoothed)
         if state.average:
             state.average.update(step)
 
-    def backward(self, batches: Sequence[Batch]) -> Tensor:
+    def compute_gradients(self, batches: Sequence[Batch]) -> Tensor:
         """Leave the clipped gradient of the global batch's loss in `.grad`, and return whether all is finite.
 
         Losses are only summed until the one division by all ranks' count, so micro-batches and ranks of any

@@ -170,7 +170,7 @@ def test_a_users_network_trains_with_its_own_forward_or_in_three_parts(kind, rec
     keys = [f"model._target_={__name__}.{kind.__name__}", f"hardware.activation_checkpoint={recompute}"]
     trainer = trainer_of(*keys, "trainer.grad_clip=null")
     (batch,) = trainer.loader.batches(1)
-    trainer.backward([batch])
+    trainer.compute_gradients([batch])
 
     plain = kind(trainer.state.model.model.vocabulary, dim=16)
     plain.load_state_dict(trainer.state.model.weights)

@@ -102,7 +102,7 @@ def collectives(*keys):
     with simulation.simulated(spec.dims) as run:
         trainer = build_trainer(spec, run.world, plan, initialise=())
         with Operations() as passes:
-            trainer.backward(batches)
+            trainer.compute_gradients(batches)
         with Operations() as update:
             trainer.state.optimizer.step()
     return passes.count("allgather"), passes.count("reduce_scatter"), update.count("c10d")
@@ -139,7 +139,7 @@ def test_the_attention_kernel_is_the_one_asked_for():
     for name, fused in (("flash", 2), ("math", 0)):
         trainer = trainer_of(f"hardware.sdpa={name}")
         with Operations() as seen:
-            trainer.backward(trainer.loader.batches(1))
+            trainer.compute_gradients(trainer.loader.batches(1))
         assert seen.count("flash_attention_for_cpu.") == fused
         gradients[name] = [weight.grad for weight in trainer.state.model.weights.values()]
     torch.testing.assert_close(gradients["flash"], gradients["math"])

@@ -19,9 +19,10 @@ logging.disable(logging.WARNING)
 for name in ("mdlm.train", "torch.distributed.run", "torch._inductor.compile_fx", "torchao.float8"):
     with suppress(ImportError):
         importlib.import_module(name)
-with mock.patch.object(torch, "compile", ranks.compile_without_codegen):
-    trainer = trainer_of("hardware.compile=true", "model.layers=1")
-    trainer.update(1, trainer.loader.batches(1))
+# No backward pass: it may start autograd's threads, after which a forked process cannot use autograd.
+trainer = trainer_of("model.layers=1")
+with torch.no_grad():
+    ranks.compile_without_codegen(trainer.state.model.scorer.model)(trainer.loader.batches(1)[0].tokens)
 torch.compiler.reset()
 logging.disable(logging.NOTSET)
 

@@ -101,7 +101,7 @@ def test_the_gradient_is_that_of_the_loss_on_all_logits_at_once(mine):
     logits = model.logits(model(batch.tokens)).flatten(0, 1)[batch.scored]
     losses = F.cross_entropy(logits, batch.targets, reduction="none") + 0.1 * logits.logsumexp(-1) ** 2
     expected = torch.autograd.grad(losses @ batch.weights / batch.tokens.numel(), list(model.parameters()))
-    trainer.backward([batch])
+    trainer.compute_gradients([batch])
     torch.testing.assert_close([weight.grad for weight in model.parameters()], list(expected))
 
 
@@ -146,12 +146,52 @@ class Mean(Loss):
         return F.cross_entropy(logits, targets)
 
 
+class Learnt(torch.nn.Linear, CrossEntropy):
+    def __init__(self):
+        super().__init__(1, 1)
+
+
+class InfiniteAtZero(Loss):
+    def __call__(self, logits, targets):
+        return F.cross_entropy(logits, targets, reduction="none") / torch.tensor(
+            [id != 0 for id in targets.tolist()]
+        )
+
+
+def test_what_a_loss_makes_of_padding_does_not_count():
+    metrics = []
+    for keys in ([], [f"task.loss._target_={__name__}.InfiniteAtZero"]):
+        trainer = trainer_of(*keys)
+        (batch,) = trainer.loader.batches(1)
+        assert (batch.weights == 0).any()
+        trainer.update(1, [batch])
+        metrics.append(trainer.metrics())
+    assert metrics[1] == pytest.approx(metrics[0], rel=1e-5)
+
+
+def test_a_dry_run_accepts_a_loss_that_reads_values(tmp_path):
+    assert train(tmp_path, f"task.loss._target_={__name__}.InfiniteAtZero", "dry_run=true")["finished"]
+
+
+def test_a_branch_is_told_to_name_its_loss_again(mine, tmp_path):
+    train(tmp_path / "first", *Z_LOSS, "trainer.steps=2")
+    with pytest.raises(UserError, match="never chooses your own classes"):
+        train(tmp_path / "branch", f"resume_from={tmp_path / 'first'}")
+
+
 def test_mistakes_with_a_loss_are_named(mine):
     trainer = trainer_of(f"task.loss._target_={__name__}.Mean")
     with pytest.raises(UserError, match="Mean must return one loss for each token"):
-        trainer.backward(trainer.loader.batches(1))
+        trainer.compute_gradients(trainer.loader.batches(1))
     with pytest.raises(UserError, match=r"hardware\.loss=cut never forms the logits"):
         spec_of(*Z_LOSS, "hardware.loss=cut")
+    with pytest.raises(UserError, match="Learnt has parameters, which no optimiser would train"):
+        spec_of(f"task.loss._target_={__name__}.Learnt")
+    for typed in ("loss=z_loss", "task.loss=z_loss"):
+        with pytest.raises(UserError, match="task/loss"):
+            spec_of(typed)
+    with pytest.raises(UserError, match=r"Add \+task\.loss\.weight=VALUE"):
+        spec_of("task.loss._target_=mine.ZLoss")
     with pytest.raises(UserError, match=r"subclass of mdlm\.loss\.Loss"):
         spec_of("task.loss._target_=torch.nn.CrossEntropyLoss")
 
@@ -164,6 +204,7 @@ def test_fit_works_twice_in_one_interpreter_with_a_class_of_its_own(folder):
 keys = [*{TINY}, "task.loss._target_=__main__.ZLoss", "+task.loss.weight=1e-4", "run_dir=second"]
 stopped = mdlm.fit(*keys, "trainer.max_hours=1e-9")
 again = mdlm.fit(f"run_dir={{stopped.dir}}")
+mdlm.fit(*{TINY}, "task/loss=z_loss", config_dir="myconf")
 print(run.metrics["step"], stopped.finished, again.finished, again.metrics["step"], again.dir)
 """
     done = subprocess.run(

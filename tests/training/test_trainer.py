@@ -15,7 +15,7 @@ def flat(tensors):
 
 def gradient(*overrides):
     trainer = trainer_of("trainer.batch_size=7", *overrides)
-    trainer.backward(trainer.loader.batches(1))
+    trainer.compute_gradients(trainer.loader.batches(1))
     return flat(weight.grad for weight in trainer.state.model.weights.values())
 
 
@@ -45,7 +45,7 @@ def test_the_gradient_is_the_same_however_it_is_computed(plain_gradient, hardwar
 
 def test_clipping_keeps_the_direction_and_logs_the_norm_before_it(plain_gradient):
     trainer = trainer_of("trainer.batch_size=7", "trainer.grad_clip=0.01")
-    trainer.backward(trainer.loader.batches(1))
+    trainer.compute_gradients(trainer.loader.batches(1))
     found = flat(weight.grad for weight in trainer.state.model.weights.values())
     torch.testing.assert_close(found, plain_gradient * 0.01 / plain_gradient.norm())
     assert trainer.metrics()["train/grad_norm"] == pytest.approx(plain_gradient.norm().item(), rel=1e-5)

@@ -14,8 +14,11 @@ from mdlm.training.tasks.task import StepOutput, Task
 class Denoise(Task):
     def __init__(self, loss: Loss) -> None:
         if not isinstance(loss, Loss):
+            raise UserError(f"task.loss: {type(loss).__name__} must be a subclass of mdlm.loss.Loss.")
+        if isinstance(loss, torch.nn.Module) and any(weight.requires_grad for weight in loss.parameters()):
             raise UserError(
-                "task.loss must name a subclass of mdlm.loss.Loss. Choose one with task/loss=NAME."
+                f"task.loss: {type(loss).__name__} has parameters, which no optimiser would train. "
+                "Put them into the model, or make them plain tensors."
             )
         self.loss = loss
 
