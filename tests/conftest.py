@@ -1,10 +1,14 @@
+import functools
 import gc
+import io
 import os
+import pickle
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from hypothesis import settings
+from omegaconf import OmegaConf
 
 # The suite runs one worker to a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -19,6 +23,22 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["MDLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def parsed_yaml():
+    """Hydra parses the same thirty files for every config, which is a quarter of its time."""
+    load = OmegaConf.load
+
+    @functools.cache
+    def parsed(text):
+        return pickle.dumps(load(io.StringIO(text)))
+
+    def cached(file):
+        return pickle.loads(parsed(file.read())) if hasattr(file, "read") else load(file)
+
+    with mock.patch.object(OmegaConf, "load", cached):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import platform
 import secrets
+import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -138,9 +139,7 @@ class RunDir:
         for start in record.starts:  # release 0.1.0 stored the environment's values
             start["command"] = environment.overrides_for_storage(start["command"])
         record.write(self.path)
-        metrics = self.path / METRICS
-        if metrics.exists() and metrics.stat().st_size and not next(iter_metrics(self.path), None):
-            set_aside(metrics, "old")  # saved in another encoding, say; the run is about to rewrite it
+        self._keep_damaged_metrics()
         stored = environment.for_storage(config)
         write_whole(self.path / RUN_CONFIG, yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
         if self.root.resolve() != (self.path / "checkpoints").resolve():
@@ -158,6 +157,14 @@ class RunDir:
         record = RunRecord.read(self.path)
         record.starts[-1]["ending"] = ending
         record.write(self.path)
+
+    def _keep_damaged_metrics(self) -> None:
+        """The run is about to rewrite metrics.jsonl without the lines that it cannot read, so keep a copy."""
+        try:
+            for _ in iter_metrics(self.path, strict=True):
+                pass
+        except ValueError:
+            shutil.copyfile(set_aside(self.path / METRICS, "old"), self.path / METRICS)
 
     def _owner(self) -> tuple[str, Path] | None:
         with suppress(OSError, ValueError, LookupError, TypeError):

@@ -104,6 +104,6 @@ def test_a_typed_secret_is_starred_out_and_must_be_given_again(tmp_path):
     train_as_typed(*arguments(*keys, f"run_dir={tmp_path}", "trainer.steps=1"))
     with pytest.raises(UserError, match=r"tracker.mine.api_key is a secret"):
         train_as_typed(f"run_dir={tmp_path}")
-    words = ["+a.secret_key=hunter2", "+b={user:me,password:hunter2}"]
+    words = ["+tracker.a.secret_key=hunter2", "+tracker.b={user:me,password:hunter2}"]
     assert "hunter2" not in str(environment.overrides_for_storage(words))
     assert "hunter2" not in str(environment.for_storage(compose("train", words)))
