@@ -11,9 +11,11 @@ FINE_TUNING_EPOCHS = 4
 FINE_TUNING_LR_FACTOR = 0.1
 
 
-# The edges of the sweep in experiments/learning_rate. Past them the rule follows published exponents.
+# The edges of the sweep in experiments/learning_rate. Past them the fitted exponents are not trusted.
 SWEPT_WIDTHS = (64, 256)
 SWEPT_STEPS = (600, 4000)
+LARGEST_SWEPT_BATCH = 4096  # tokens
+LARGE_BATCH_EXPONENT = 0.25  # Muon's fitted one, and below the usual 0.5
 LONG_RUN_EXPONENT = -0.32  # Bjorck et al., arXiv 2409.19913
 
 
@@ -30,9 +32,10 @@ class LearningRateRule:
 
     def __call__(self, width: int, batch_tokens: int, steps: int) -> float:
         lr = self.base * (_clamped(width, SWEPT_WIDTHS) / 128) ** self.width_exponent
-        lr *= (batch_tokens / 2048) ** self.batch_exponent
+        lr *= (min(batch_tokens, LARGEST_SWEPT_BATCH) / 2048) ** self.batch_exponent
         lr *= (_clamped(steps, SWEPT_STEPS) / 1000) ** self.steps_exponent
         lr *= max(width / max(SWEPT_WIDTHS), 1) ** self.wide_exponent
+        lr *= max(batch_tokens / LARGEST_SWEPT_BATCH, 1) ** LARGE_BATCH_EXPONENT
         lr *= max(steps / max(SWEPT_STEPS), 1) ** LONG_RUN_EXPONENT
         return two_digits(lr)
 
