@@ -40,9 +40,12 @@ def losses(*keys, run_dir):
 
 def test_each_format_has_a_stored_example_of_its_present_version():
     source = "".join(file.read_text() for file in (ROOT / "mdlm").rglob("*.py"))
-    current = {(kind, int(version)) for kind, version in re.findall(r'"(mdlm-[a-z]+)", (\d+)', source)}
+    current = {
+        (kind, int(version))
+        for kind, version in re.findall(r'"(mdlm-[a-z]+)"(?:, |\n_?VERSION = )(\d+)', source)
+    }
     stored = (json.loads(file.read_text()) for file in HERE.rglob("*.json"))
-    assert len(current) >= 7
+    assert len(current) >= 8
     assert current <= {(each.get("format"), each.get("version")) for each in stored if isinstance(each, dict)}
 
 
