@@ -75,9 +75,10 @@ def main() -> None:
         for megabytes in options.mb:
             with tempfile.TemporaryDirectory() as scratch:
                 load_tokenizer(TOKENIZER).save(tokenizer := Path(scratch, "tokenizer"))
-                bare = pool.apply(bare_seconds, (tokenizer, megabytes))
                 for suffix in options.formats:
                     write(path := Path(scratch, f"text.{suffix}"), megabytes)
+                    # Right beside each other, since a shared machine's speed drifts.
+                    bare = pool.apply(bare_seconds, (tokenizer, megabytes))
                     seconds, tokens, peak = pool.apply(prepared, (tokenizer, path))
                     rate = tokens / seconds / 1e6
                     print(

@@ -17,6 +17,8 @@ from mdlm.errors import UserError
 
 BYTES = "bytes"
 END_OF_TEXT = "<|endoftext|>"
+_SHORT_TEXT = 2048  # characters
+_SHORT_PART = re.compile(rf"(?s).{{{_SHORT_TEXT}}}.*?[a-z](?= [a-z])|.+")
 
 
 class Tokenizer:
@@ -53,8 +55,29 @@ class Tokenizer:
         return self.encode_batch([text])[0].tolist()
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+        cut_texts = [self._cut_between_words(text) for text in texts]
+        parts = [part for cut_text in cut_texts for part in cut_text]
+        encodings = iter(self._backend.encode_batch_fast(parts, add_special_tokens=False))
+        return [
+            np.concatenate([np.array(next(encodings).ids, np.uint32) for _ in cut_text])
+            for cut_text in cut_texts
+        ]
+
+    def _cut_between_words(self, text: str) -> list[str]:
+        """The library encodes short texts up to half again as fast as long ones."""
+        is_long = len(text) > 2 * _SHORT_TEXT
+        return _SHORT_PART.findall(text) if is_long and self._encodes_words_apart else [text]
+
+    @cached_property
+    def _encodes_words_apart(self) -> bool:
+        """Whether a cut before the space between two words can change no token."""
+        backend = self._backend
+        if backend.pre_tokenizer is None or len(backend.pre_tokenizer.pre_tokenize_str("of the")) != 2:
+            return False
+        added = backend.get_added_tokens_decoder().values()
+        if any(token.rstrip or re.search("[a-z] ", token.content) for token in added):
+            return False
+        return self.encode("of") + self.encode(" the") == self.encode("of the")
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(id) for id in ids], skip_special_tokens=False)

@@ -1,4 +1,5 @@
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 import tokenizers
 import transformers
 from huggingface_hub import hf_hub_download
+from tokenizers import pre_tokenizers
 
 from mdlm.data import Files, Tokenizer, load_tokenizer
 from mdlm.errors import UserError
@@ -45,6 +47,31 @@ def test_byte_level_tokenizers_keep_text_as_text_and_know_its_bytes(hub_tokenize
     assert tokenizer.decode(ids) == TEXT
     assert tokenizer.byte_lengths[ids].sum() == len(TEXT.encode())
     assert tokenizer.byte_lengths[tokenizer.eos_id] == 0
+
+
+@pytest.mark.parametrize(
+    ("pre_tokenizer", "added"),
+    [
+        (pre_tokenizers.ByteLevel(add_prefix_space=False), []),
+        (pre_tokenizers.ByteLevel(add_prefix_space=True), []),
+        (pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False), []),  # merges cross spaces
+        (pre_tokenizers.ByteLevel(add_prefix_space=False), ["ab ba"]),
+        (pre_tokenizers.ByteLevel(add_prefix_space=False), [tokenizers.AddedToken("ab", rstrip=True)]),
+        (pre_tokenizers.Metaspace(), []),
+        (pre_tokenizers.Metaspace(split=False), []),
+        (pre_tokenizers.Whitespace(), []),
+    ],
+)
+def test_a_long_text_gets_the_ids_of_one_call_to_the_library(pre_tokenizer, added):
+    text = " ".join(random.Random(0).choices(["ab", "ba", "of", "the"], k=20_000))
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = pre_tokenizer
+    backend.train_from_iterator(
+        [text[:2000]], tokenizers.trainers.BpeTrainer(vocab_size=60, show_progress=False)
+    )
+    backend.add_tokens(added)
+    expected = backend.encode(text).ids
+    assert Tokenizer("trained", backend, {}).encode(text) == expected
 
 
 def test_sentencepiece_byte_lengths(sentencepiece):
