@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from mdlm.checkpoint.checksums import replacing
-from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, load_model, meta_model, recipe_of, write_weights
+from mdlm.checkpoint.loading import load_model
+from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, meta_model, recipe_of, write_weights
 from mdlm.diffusion import WholeRow
 from mdlm.interop.locate import locate
 

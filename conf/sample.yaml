@@ -6,6 +6,7 @@ defaults:
 checkpoint: ???  # a run folder, a checkpoint's folder, a model's folder or a Hub repo
 trust_code: false  # let its config.json name classes from outside mdlm
 tokenizer: null  # for a model that was trained on bare token shards
+attention: null  # full, or a block size, for a model whose files do not say; null: as stored
 device: auto  # cpu, cuda, cuda:1 or mps; auto: a GPU if there is one
 precision: fp32  # of matrix products: fp32 or bf16
 

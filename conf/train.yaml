@@ -3,6 +3,7 @@ defaults:
   - _self_
   - task: denoise  # what is optimised
   - model: auto  # the network
+  - adapter: none  # what is trained in place of all its weights
   - optimizer: muon_adamw  # what turns gradients into updates
   - lr_schedule: wsd  # the share of optimizer.lr at each step
   - objective: mdlm  # what is masked and scored, and who sees whom

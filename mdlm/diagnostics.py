@@ -100,7 +100,8 @@ def _parameter_norms(step: Step, trainer: "Trainer") -> Iterator[None]:
 
     def add(metric: str, parameter: str, tensor: Tensor) -> None:
         module, *path = parameter.split(".")
-        layer = f"layer_{int(path[0]):02}" if module == "layers" else module
+        number = next(filter(str.isdigit, path), None) if module in ("layers", "network") else None
+        layer = f"layer_{int(number):02}" if number else module
         squares[f"{metric}/{layer}"] += sum_of_squares([local(tensor.detach())])
 
     def before_update(*_: object) -> None:  # the activations are gone by now, which makes room for the copy

@@ -43,6 +43,7 @@ class Settings:
     samples: Natural
     length: Count | None
     judge: str
+    attention: Count | Literal["full"] | None = None
 
 
 def main(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -60,7 +61,12 @@ def main(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
 
     sampler = instantiate(config["sampler"], "sampler")
     lm = load(
-        settings.checkpoint, settings.device, settings.trust_code, settings.precision, data.get("tokenizer")
+        settings.checkpoint,
+        settings.device,
+        settings.trust_code,
+        settings.precision,
+        data.get("tokenizer"),
+        settings.attention,
     )
     lm.batch_size = settings.batch_size or lm.batch_size
     if image := lm.model.vocabulary.image:

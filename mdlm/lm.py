@@ -11,16 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mdlm.checkpoint.model import StoredModel, load_model
+from mdlm.checkpoint.loading import StoredModel, load_model
+from mdlm.checkpoint.model import ModelConfig
 from mdlm.config.instantiate import checked
 from mdlm.data import Tokenizer, load_tokenizer
-from mdlm.diffusion import Factorization
+from mdlm.diffusion import Blocks, Factorization, WholeRow
 from mdlm.errors import Count, Natural, Seed, UserError, did_you_mean
 from mdlm.evals.bound import NATS, TOKENS, BoundEstimator
+from mdlm.interop.base import bases_of
 from mdlm.interop.locate import locate
 from mdlm.loss import ChunkedCrossEntropy, Scorer
 from mdlm.loss.scorer import autocast
-from mdlm.models import Denoiser
+from mdlm.models import Denoiser, Encoder
 from mdlm.rows import Rows
 from mdlm.sampling import Canvas, Network, Sampler
 from mdlm.sampling.network import TOKENS_A_PASS, DecodeRequest
@@ -126,8 +128,15 @@ class LanguageModel:
         `t` and `blocks` are for a network that reads the noise level; `t` changes nothing in any other.
         `t` is (batch,) masking rates, by default the masked share of each sequence's last block. `blocks` numbers
         the positions, (length,), and each sees those of its own and lower numbers; by default all see all.
+        An encoder takes the ids as its own tokenizer makes them, with their start and end token.
         """
         tokens = _checked_ids(ids, below=self.model.vocabulary.inputs)
+        if isinstance(self.model, Encoder) and blocks is None:
+            self.model.check_length(tokens.shape[1] - 2)
+            with autocast(self.network.device, self.network.dtype):
+                return self.network.logits(
+                    self.model.encode(torch.from_numpy(tokens).to(self.network.device))
+                )
         self.model.check_length(tokens.shape[1])
         if self.model.reads_time:
             return self._logits_at(tokens, t, blocks)
@@ -323,26 +332,43 @@ def load(
     trust_code: bool = False,
     precision: Precision = "fp32",
     tokenizer: str | None = None,
+    attention: Count | Literal["full"] | None = None,
 ) -> LanguageModel:
     """Open a run folder, a checkpoint's folder, a model's folder, a Hub repo or a TorchDiff checkpoint.
 
     `trust_code` lets its config.json name classes from outside this package. `tokenizer` is for a model that
-    was trained on bare token shards.
+    was trained on bare token shards. `attention` is "full" or a block size, for a model whose files do not say.
     """
-    keys = {"checkpoint": checkpoint, "trust_code": trust_code, "precision": precision}
-    checkpoint, trust_code, precision = checked(load, keys).values()
+    keys = {
+        "checkpoint": checkpoint,
+        "trust_code": trust_code,
+        "precision": precision,
+        "attention": attention,
+    }
+    checkpoint, trust_code, precision, attention = checked(load, keys).values()
     target = _usable_device(device)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     folder = locate(checkpoint)
-    stored = load_model(folder, target, trust_code)
+    stored = load_model(folder, target, trust_code, bases_of(folder), dtype)
+    factorization = _factorization(stored, ModelConfig.read(folder), attention)
     if stored.model.load_warning:
         log.warning(f"{checkpoint} {stored.model.load_warning}")
     chosen = stored.tokenizer if tokenizer is None else _fitting_tokenizer(tokenizer, stored)
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    lm = LanguageModel(
-        stored.model, stored.factorization, chosen, stored.context, dtype, stored.trained_length
-    )
+    lm = LanguageModel(stored.model, factorization, chosen, stored.context, dtype, stored.trained_length)
     lm.origin = {"folder": folder.resolve(), "step": stored.step, "device": str(target)}
     return lm
+
+
+def _factorization(stored: StoredModel, config: ModelConfig, attention: int | str | None) -> Factorization:
+    if attention is not None:
+        named = Blocks(attention) if isinstance(attention, int) else WholeRow()
+        stored.model.check_factorization(named)
+        return named
+    original = config.original or {}
+    if str(original.get("model_type")).startswith("a2d") and not config.step and "block_size" not in original:
+        size = config.factorization.get("block_size", "full")
+        log.warning(f"This model's files do not say how it attends, so attention={size} is assumed.")
+    return stored.factorization
 
 
 def _fitting_tokenizer(name: str, stored: StoredModel) -> Tokenizer:

@@ -61,7 +61,8 @@ class Settings:
     output: str | None
     gif: str | None
     watch: bool
-    truncate: bool = False  # the records that release 0.1.0 saved lack it
+    truncate: bool = False  # the records that release 0.1.0 saved lack these two
+    attention: Count | Literal["full"] | None = None
 
     def __post_init__(self) -> None:
         files = [key for key in ("prompt_file", "image", "output", "gif") if getattr(self, key) is not None]
@@ -120,7 +121,12 @@ def main(config: Config) -> None:
 
     sampler = instantiate(config["sampler"], "sampler")
     lm = load(
-        settings.checkpoint, settings.device, settings.trust_code, settings.precision, settings.tokenizer
+        settings.checkpoint,
+        settings.device,
+        settings.trust_code,
+        settings.precision,
+        settings.tokenizer,
+        settings.attention,
     )
     settings.check_kind("images" if lm.model.vocabulary.image else "text")
     sampler.check(lm.network)

@@ -9,7 +9,7 @@
   mdlm train grid=optimizers                                   a named one; see docs/sweeps.md
 
 Groups, chosen as group=option:
-  recipe task model optimizer lr_schedule objective masking time_sampling weighting tweaks
+  recipe task model adapter optimizer lr_schedule objective masking time_sampling weighting tweaks
   data curriculum hardware sampler tracker diagnostics grid
 
 Common keys:

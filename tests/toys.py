@@ -79,6 +79,8 @@ def arguments(*overrides):
     typed = {override.partition("=")[0] for override in overrides}
     if typed & {"trainer.epochs", "trainer.tokens"}:
         typed.add("trainer.steps")
+    if any(override.startswith("init_from=") and override.endswith("encoder") for override in overrides):
+        typed |= {"model.dim", "model.layers", "model.heads", "model.ff_dim"}
     if "recipe" in typed:
         typed.add("optimizer.lr")
     return [default for default in TINY if default.partition("=")[0] not in typed] + overrides

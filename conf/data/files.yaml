@@ -22,6 +22,6 @@ document_rows: false  # one document a sequence, with padding; a longer one goes
 random_shift: false  # with document_rows, a random part of a training sequence's padding comes first
 answer_tail: null  # the EOS padding that is scored after an answer, in tokens on average; null: half the answer's length, and 15 after a short one
 vary_tail: true  # each answer has from none to twice as much; false: all have answer_tail, or 16
-pack_conversations: null  # several whole conversations a sequence, which do not attend to each other; null: true for chat, but false under a named recipe other than sft
+pack_conversations: null  # several whole conversations a sequence, which do not attend to each other; null: true for chat, but false under a named recipe other than sft, and for an encoder or learned positions
 stage_dir: null  # a local folder to which each node copies the shards first
 version: 2  # the rules by which files become tokens; a run that began under 0.1.0 keeps 1

@@ -9,7 +9,5 @@ trainer:
   epochs: 4
   eval_every: 100
   prompts: []
-optimizer:
-  lr: 2.0e-4
 lr_schedule:
   warmup_steps: 10

@@ -31,7 +31,7 @@ def variance(keys: list[str], model: Path) -> float:
     spec = make_spec(resolve(compose("train", keys), keys).config)
     with joined(spec.hardware) as world:
         trainer = build_trainer(spec, world, choose_plan(spec, world))
-        load_weights(trainer.state, model)
+        load_weights(trainer.state, [model])
         weights = trainer.state.model.weights.values()
         total = squares = weight = tokens = 0.0
         for batches in map(trainer.loader.batches, range(1, BATCHES + 1)):

@@ -12,24 +12,37 @@ import torch
 from torch import Tensor
 
 from mdlm.checkpoint import tensors
-from mdlm.config import environment
 from mdlm.config.instantiate import checked, instantiate
 from mdlm.config.migrate import migrate
 from mdlm.core.outputs import read_versioned, write_versioned, write_whole
 from mdlm.core.pixels import ImageFormat
 from mdlm.data import Tokenizer, load_tokenizer
-from mdlm.diffusion import Factorization
+from mdlm.diffusion import Blocks, Factorization
 from mdlm.errors import Count, Natural, UserError
-from mdlm.models import Denoiser
+from mdlm.models import Denoiser, LoRA
+from mdlm.models.lora import stored_parameters
 from mdlm.vocabulary import Vocabulary
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 TRANSFORMER = "mdlm.models.Transformer"
-_FORMAT = ("mdlm-model", 1)
+ENCODER = "mdlm.models.Encoder"
+_FORMAT = ("mdlm-model", 2)
 # An export's config.json serves transformers too, which may add to it when it saves the model again.
-_KEYS_OF_TRANSFORMERS = ("model_type", "architectures", "auto_map", "dtype", "transformers_version")
+_KEYS_OF_TRANSFORMERS = (
+    *("model_type", "architectures", "auto_map", "dtype", "transformers_version"),
+    *("hidden_size", "mask_token_id", "generation"),
+)
+_OPTIONAL_KEYS = ("trained_length", "chat", "original", "adapter", "base")
+
+
+@dataclass(frozen=True)
+class Base:
+    """The weights that an adapter lies over, or that a task compares with. They are not copied into a run."""
+
+    name: str  # an absolute path or a Hub repo
+    digest: str
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,15 @@ class ModelConfig:
     step: Natural = 0
     image: ImageFormat | None = None
     trained_length: Count | None = None  # the longest that it has denoised, if that is less than the context
+    chat: bool | None = None  # whether it was last trained on conversations; None: not on record
+    original: dict[str, Any] | None = None  # the config.json of the imported model that it comes from
+    adapter: LoRA | None = None  # if set, the folder holds the adapter's weights alone
+    base: Base | None = None
+
+    @property
+    def has_denoised(self) -> bool:
+        """False for an autoregressive model that was imported, and not yet trained."""
+        return self.step > 0 or self.factorization != recipe_of(Blocks(1))
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -52,8 +74,9 @@ class ModelConfig:
         if tokenizer is not None:
             tokenizer.save(folder)
         content = dataclasses.asdict(self) | for_transformers
-        if self.trained_length is None:
-            del content["trained_length"]
+        for key in _OPTIONAL_KEYS:
+            if content[key] is None:
+                del content[key]
         write_versioned(folder / CONFIG, *_FORMAT, content)
 
     @staticmethod
@@ -92,38 +115,23 @@ class ModelConfig:
             )
 
 
-@dataclass(frozen=True)
-class StoredModel:
-    model: Denoiser
-    factorization: Factorization
-    tokenizer: Tokenizer | None
-    context: int
-    step: int
-    trained_length: int | None = None
-
-
-def load_model(folder: Path, device: torch.device | str = "cpu", trust_code: bool = False) -> StoredModel:
-    config = ModelConfig.read(folder)
-    if not trust_code:
-        config.vet(folder)
-    recipe = environment.restore_references(config.model) if config.needs_trust else config.model
-    model = meta_model(recipe, config.vocabulary)
-    factorization = instantiate(config.factorization, "factorization")
-    model.check_factorization(factorization)
-    tensors.check_fit(folder, dict(model.named_parameters()))
-    tokenizer = read_tokenizer(folder)
-    model.to_empty(device=device).eval()
-    tensors.read(folder, dict(model.named_parameters()))
-    return StoredModel(model, factorization, tokenizer, config.context, config.step, config.trained_length)
-
-
-def meta_model(model: dict[str, Any], vocabulary: Vocabulary) -> Denoiser:
+def meta_model(model: dict[str, Any], vocabulary: Vocabulary, adapter: LoRA | None = None) -> Denoiser:
     """Build the network on the meta device, where it has shapes and no storage."""
     with torch.device("meta"):
         built = instantiate(model, "model", vocabulary=vocabulary)
     if not isinstance(built, Denoiser):
         raise UserError(f"model._target_={model['_target_']} must subclass mdlm.models.Denoiser.")
+    if adapter:
+        adapter.apply(built)
     return built
+
+
+def check_weights(folder: Path) -> None:
+    """Refuse a folder whose tensors are not those that its config describes. A user's class is not imported."""
+    config = ModelConfig.read(folder)
+    if config.has_own_network:
+        model = meta_model(config.model, config.vocabulary, config.adapter)
+        tensors.check_fit(folder, stored_parameters(model))
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:

@@ -132,7 +132,7 @@ class CheckpointSaver:
 
     def _gather_weights(self) -> Iterator[tuple[str, Tensor]]:
         model = self.state.model
-        for name in model.shard_specs:
+        for name in self.state.stored_names:
             model.world.barrier()  # while rank 0 writes
             whole = model.whole(name, self.state.final_weights.get(name))
             yield name, whole.to(getattr(torch, self.settings.dtype))

@@ -1,6 +1,6 @@
 """What training changes, and its translation to and from named tensors. The names do not depend on the layout."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from mdlm.checkpoint import tensors
 from mdlm.checkpoint.folders import Manifest
+from mdlm.checkpoint.loading import read_into
 from mdlm.errors import UserError
+from mdlm.models.lora import stored_parameters
 from mdlm.optim import WeightAverage
 from mdlm.parallel.model import ParallelModel
 from mdlm.parallel.shards import LocalShard, local
@@ -27,7 +29,9 @@ class TrainState:
     ) -> None:
         self.model = model
         self.optimizer = optimizer
-        shards = {name: local(weight.detach()) for name, weight in model.weights.items()}
+        self.stored_names = list(stored_parameters(model.plain))  # of all ranks; a frozen base is left out
+        self.weights = {name: model.weights[name] for name in self.stored_names if name in model.weights}
+        shards = {name: local(weight.detach()) for name, weight in self.weights.items()}
         self.average = WeightAverage(shards, ema_decay) if ema_decay else None
         device = model.world.device
         self.skipped = torch.zeros(2, device=device)  # steps: in all, and in a row
@@ -40,7 +44,7 @@ class TrainState:
     @property
     def final_weights(self) -> dict[str, Tensor]:
         """Return the weights that validation scores and the user gets."""
-        return self.average.averages if self.average else self.model.weights
+        return self.average.averages if self.average else self.weights
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Snapshot:
 def capture(state: TrainState) -> Snapshot:
     """Return views of the state, not copies. Every rank calls it."""
     model = state.model
-    names = [name for name in model.weights if name in model.counted]
+    names = [name for name in state.weights if name in model.counted]
     training, optimizer = _capture_optimizer(state, names)
     if state.average:
         training |= {f"weights/{name}": model.local_shard(name, model.weights[name]) for name in names}
@@ -67,27 +71,33 @@ def capture(state: TrainState) -> Snapshot:
 
 
 def restore(state: TrainState, folder: Path, with_optimizer: bool = True) -> None:
+    """Read a checkpoint. Under an adapter, the base is read apart."""
     manifest = Manifest.read(folder)
-    load_weights(state, folder)
+    tensors.check_fit(folder, stored_parameters(state.model.plain))
+    tensors.read(folder, _shards(state.model, state.weights))
+    if state.average:
+        tensors.read(folder, _shards(state.model, state.average.averages))
     wanted = {"skipped": LocalShard.whole(state.skipped), "smoothed": LocalShard.whole(state.smoothed)}
     if manifest.averaged:
-        shards = _shards(state.model, state.model.weights)
+        shards = _shards(state.model, state.weights)
         wanted |= {f"weights/{name}": shard for name, shard in shards.items()}
     if with_optimizer:
         wanted |= _allocate_optimizer(state, manifest.optimizer, folder)
     tensors.read(folder / TRAINING, wanted)
 
 
-def load_weights(state: TrainState, folder: Path, new: Collection[str] = ()) -> None:
+def load_weights(state: TrainState, folders: Sequence[Path], new: Collection[str] = ()) -> None:
     """Read a stored model into the weights and their average. The parameters in `new` keep their values."""
-    read_weights(state.model, folder, new)
+    read_weights(state.model, folders, new)
     if state.average:
-        tensors.read(folder, _shards(state.model, state.average.averages, new))
+        for name, average in state.average.averages.items():
+            average.copy_(state.average.weights[name])
 
 
-def read_weights(model: ParallelModel, folder: Path, new: Collection[str] = ()) -> None:
-    tensors.check_fit(folder, {name: p for name, p in model.plain.named_parameters() if name not in new})
-    tensors.read(folder, _shards(model, model.weights, new))
+def read_weights(model: ParallelModel, folders: Sequence[Path], new: Collection[str] = ()) -> None:
+    """`folders` are a model's and then those of any adapters over it."""
+    tensors.check_fit(folders[0], {name: p for name, p in model.plain.named_parameters() if name not in new})
+    read_into(folders, _shards(model, model.weights, new))
 
 
 def _shards(

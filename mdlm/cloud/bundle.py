@@ -18,6 +18,7 @@ from mdlm.checkpoint.run_record import checkpoints_of
 from mdlm.cloud.request import Request, yaml_under
 from mdlm.cloud.runner import SOURCE, files_under
 from mdlm.config.files import CONF
+from mdlm.core.outputs import read_json
 from mdlm.data import load_tokenizer
 from mdlm.data.cache import MOVE_CACHE, cache_path, content_digest, digest, writing_to
 from mdlm.data.formats import sidecars
@@ -98,6 +99,10 @@ class Bundle:
             return self._add(place, folder, files_under(folder))
         if key == "init_from":
             folder = locate(value, key)
+            if "adapter" in read_json(folder / "config.json"):
+                raise UserError(
+                    f"init_from={value} holds an adapter without its base. Name its export instead."
+                )
             return self._add(place, folder, filter(Path.is_file, folder.glob("[!.]*")))
         if key == "resume_from":
             return self._add_checkpoint(place, path)

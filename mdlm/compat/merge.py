@@ -14,7 +14,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from mdlm.checkpoint.model import load_model
+from mdlm.checkpoint.loading import load_model
 from mdlm.compat.checkpoints import Checkpoint, find
 from mdlm.compat.cli import COUNT, Parser, exit_on_error
 from mdlm.core.outputs import claim, write_whole

@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 # Keys that release 0.1.0 lacked, with the values that do what it did: first by class, then those of a whole run.
-_ADDED_TO_TRANSFORMERS = {"neighbour_init": False, "convolution_reach": None, "attention_every": 1}
+_ADDED_TO_TRANSFORMERS = {
+    "neighbour_init": False,
+    "convolution_reach": None,
+    "attention_every": 1,
+    "output_bias": False,
+}
 _ADDED_TO_CLASSES: dict[str, dict[str, Any]] = {
     "mdlm.models.Transformer": _ADDED_TO_TRANSFORMERS,
     "mdlm.models.ImageTransformer": _ADDED_TO_TRANSFORMERS,
@@ -35,6 +40,7 @@ _RENAMED_CLASSES = {
     "mdlm.optim.torchdiff_schedule.TorchDiffSchedule": "mdlm.optim.TorchDiffSchedule",
 }
 _DENOISE = {"_target_": "mdlm.training.tasks.Denoise", "loss": {"_target_": "mdlm.loss.CrossEntropy"}}
+_NO_ADAPTER = "mdlm.models.no_adapter"
 
 
 def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,12 +54,13 @@ def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(config.get("trainer"), dict):
         config["trainer"].setdefault("tokens", None)
         config.setdefault("task", migrate(_DENOISE))
+        config.setdefault("adapter", {"_target_": _NO_ADAPTER})
     return config
 
 
 def migrate_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Do the same for a checkpoint's settings, whose keys are dotted, as in `model.dim`."""
-    settings: dict[str, Any] = {"data.version": 1, "data.max_gb": None}
+    settings: dict[str, Any] = {"data.version": 1, "data.max_gb": None, "adapter._target_": _NO_ADAPTER}
     groups: dict[str, dict[str, Any]] = {}
     for key, value in stored.items():
         group, dot, name = key.partition(".")
@@ -69,4 +76,4 @@ def migrate_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 def migrate_choices(stored: Mapping[str, str]) -> dict[str, str]:
     """Do the same for the option of each group, which a sweep stores."""
     added = {} if "task" in stored else {"task": "denoise", "task/loss": "cross_entropy"}
-    return {**stored, **added}
+    return {"adapter": "none", **stored, **added}

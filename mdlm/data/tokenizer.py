@@ -17,6 +17,7 @@ from mdlm.errors import UserError
 
 BYTES = "bytes"
 END_OF_TEXT = "<|endoftext|>"
+_MASK = "<|mask|>"
 _SHORT_TEXT = 2048  # characters
 _SHORT_PART = re.compile(rf"(?s).{{{_SHORT_TEXT}}}.*?[a-z](?= [a-z])|.+")
 
@@ -81,6 +82,20 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(id) for id in ids], skip_special_tokens=False)
+
+    def token_id(self, token: str | None) -> int | None:
+        return self._backend.token_to_id(token) if token else None
+
+    @cached_property
+    def mask_id(self) -> int | None:
+        """Return the id of its own mask token. Some encoders' files have one, and do not name it."""
+        ids = map(self.token_id, [self._named.get("mask_token"), "[MASK]", "<mask>"])
+        return next((id for id in ids if id is not None), None)
+
+    @cached_property
+    def frame_ids(self) -> list[int]:
+        """Return the ids that the tokenizer's own post-processor puts round a text, such as [CLS] and [SEP]."""
+        return self._backend.encode("").ids
 
     def encode_after(self, text: str) -> list[int]:
         """Encode text that continues other text, so without the space that SentencePiece puts first."""
@@ -189,12 +204,23 @@ class Tokenizer:
         """Say whether every id means the same to both, as for a base model and its instruction-tuned sibling."""
         return self._backend.get_vocab() == other._backend.get_vocab()
 
-    def save(self, folder: str | Path) -> None:
-        """Write tokenizer.json and tokenizer_config.json, which transformers can read too."""
+    def save(self, folder: str | Path, mask_id: int | None = None) -> None:
+        """Write tokenizer.json and tokenizer_config.json, which transformers can read too.
+
+        With `mask_id` they also name a mask token and a padding token, as its fill-mask pipeline needs.
+        """
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "mdlm_name": self.name}
         config |= self._named
+        backend = self._backend
+        if mask_id is not None and self.eos_id is not None:
+            config.setdefault("pad_token", self._special[self.eos_id])
+        if mask_id is not None and mask_id >= self.vocab_size:
+            backend = self._with_mask_at(mask_id)
+            config |= {"mask_token": backend.id_to_token(mask_id), "mdlm_vocab_size": self.vocab_size}
+        elif mask_id in self._special:
+            config["mask_token"] = self._special[mask_id]
         if self.start_ids:
             config["mdlm_start_ids"] = self.start_ids
         if isinstance(self.chat_template, dict):
@@ -202,8 +228,16 @@ class Tokenizer:
             config["chat_template"] = [{"name": name, "template": source} for name, source in templates]
         elif self.chat_template:
             config["chat_template"] = self.chat_template
-        (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
+        (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+    def _with_mask_at(self, mask_id: int) -> tokenizers.Tokenizer:
+        """Return a copy with new tokens up to the mask. mdlm leaves them out when it reads the files."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.add_special_tokens([f"<|unused_id_{id}|>" for id in range(self.vocab_size, mask_id)])
+        name = _MASK if self.token_id(_MASK) is None else f"<|mask_{mask_id}|>"
+        backend.add_special_tokens([tokenizers.AddedToken(name, lstrip=self.words_carry_space)])
+        return backend
 
     @cached_property
     def _markup_backend(self) -> tokenizers.Tokenizer:

@@ -27,6 +27,7 @@ _SETTINGS = (_CONFIG, *_TEMPLATES, "special_tokens_map.json", "added_tokens.json
 VOCABULARY_FILES = (_JSON, "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 TOKENIZER_FILES = (*VOCABULARY_FILES, *_SETTINGS, "merges.txt", "config.json")
 _FAMILIES = {"vocab.json": "gpt2", "vocab.txt": "bert"}  # for a vocabulary whose files name no class
+_REMOTE_CLASSES = {"DreamTokenizer": "qwen2"}  # copies of one of transformers' own
 # Tried in this order where the files do not say which token ends a document.
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _CHOICES = "Name bytes, a Hub id such as openai-community/gpt2, a tokenizer's folder, or its vocabulary file."
@@ -49,8 +50,7 @@ def load_tokenizer(name: str | Path, trained_with: Tokenizer | None = None) -> T
             folder = cache_path("tokenizers", digest(__version__, contents))
             with writing_to(folder):
                 if not (folder / "complete").exists():
-                    names_class = bool(config.get("tokenizer_class")) or "config.json" in files
-                    _read_with_transformers(files, names_class).save(folder)
+                    _read_with_transformers(files, config.get("tokenizer_class")).save(folder)
                     (folder / "complete").touch()
             tokenizer = _read_saved(_files_of(folder))
             tokenizer.name = str(name)
@@ -93,11 +93,13 @@ def _download(repo_id: str) -> Path:
         return Path(snapshot_download(repo_id, allow_patterns=list(TOKENIZER_FILES), tqdm_class=Silent))
 
 
-def _read_with_transformers(files: dict[str, Path], names_class: bool) -> Tokenizer:
+def _read_with_transformers(files: dict[str, Path], class_name: str | None) -> Tokenizer:
     import transformers
 
     transformers.logging.set_verbosity_error()
+    names_class = class_name or "config.json" in files
     family = None if names_class else next((_FAMILIES[file] for file in _FAMILIES if file in files), None)
+    family = _REMOTE_CLASSES.get(str(class_name), family)
     with tempfile.TemporaryDirectory() as folder:
         for key, file in files.items():
             copy = Path(folder, key)
@@ -135,7 +137,12 @@ def _read_with_transformers(files: dict[str, Path], names_class: bool) -> Tokeni
 def _read_saved(files: dict[str, Path]) -> Tokenizer:
     """Read what `Tokenizer.save` wrote."""
     config = json.loads(read_text(files[_CONFIG]))
-    backend = tokenizers.Tokenizer.from_str(read_text(files[_JSON]))
+    text = read_text(files[_JSON])
+    if size := config.get("mdlm_vocab_size"):  # an export adds a mask token, for transformers
+        content = json.loads(text)
+        content["added_tokens"] = [token for token in content["added_tokens"] if token["id"] < size]
+        text = json.dumps(content)
+    backend = tokenizers.Tokenizer.from_str(text)
     template = read_text(files[_TEMPLATE]) if _TEMPLATE in files else config.get("chat_template")
     if isinstance(template, list):
         template = {option["name"]: option["template"] for option in template}

@@ -98,8 +98,9 @@ class Uploader(Callback):
         folder = self.run_dir / "model"
         shutil.rmtree(self.release, ignore_errors=True)
         try:
-            write_release(folder, self.release, torch.float32)
-            folder = self.release
+            if not self.saver.description.model.adapter:  # which goes as it is, so that mdlm.load reads it
+                write_release(folder, self.release, torch.float32)
+                folder = self.release
         except UserError as error:
             log.warning(f"The model is uploaded without a card and without code for transformers: {error}")
         names = sorted([*read_checksums(folder), CHECKSUMS], key=lambda name: name == CONFIG)

@@ -16,7 +16,7 @@ from mdlm.checkpoint.folders import MANIFEST, STEPS, Manifest
 from mdlm.checkpoint.model import ModelConfig
 from mdlm.checkpoint.run_record import own_checkpoints
 from mdlm.config.stored import holds_run, read_config
-from mdlm.core.hub_client import is_repo_id
+from mdlm.core.hub_client import is_repo_id, split_revision
 from mdlm.core.metrics import iter_metrics
 from mdlm.core.outputs import read_versioned, write_versioned
 
@@ -24,7 +24,17 @@ CARD = "README.md"
 RECORD = "training.json"
 _FORMAT = ("mdlm-release", 1)
 _WITHHELD = "(withheld)"
-_GROUPS = ("objective", "masking", "time_sampling", "weighting", "optimizer", "lr_schedule", "curriculum")
+_GROUPS = (
+    "task",
+    "adapter",
+    "objective",
+    "masking",
+    "time_sampling",
+    "weighting",
+    "optimizer",
+    "lr_schedule",
+    "curriculum",
+)
 _KEYS = """init_from resume_from seed data.path data.val_path data.tokenizer data.weights data.isolate_documents
     trainer.steps trainer.epochs trainer.batch_size trainer.seq_len trainer.grad_clip trainer.ema_decay
     data.pack_conversations hardware.precision""".split()  # noqa: SIM905
@@ -75,18 +85,24 @@ class History:
         write_versioned(folder / RECORD, *_FORMAT, asdict(self))
 
 
-def model_card(config: ModelConfig, history: History, parameters: int, dtype: str, portable: bool) -> str:
-    """Return the card. Text from a config appears only as YAML, in its header or inside a code block."""
+def model_card(config: ModelConfig, history: History, parameters: int, dtype: str, layout: str | None) -> str:
+    """Return the card. Text from a config appears only as YAML, in its header or inside a code block.
+
+    `layout` is None for an export that transformers cannot read.
+    """
     factorization = config.factorization
     is_causal = (
         str(factorization.get("_target_")).endswith(".NextToken") or factorization.get("block_size") == 1
     )
     kind = "autoregressive" if is_causal else "masked diffusion"
-    header: dict[str, Any] = {"library_name": "transformers"} if portable else {}
+    header: dict[str, Any] = {}
+    if layout:
+        header["library_name"] = "peft" if config.adapter else "transformers"
     header["tags"] = ["mdlm", kind.replace(" ", "-")]
     if "/" in (base := str(history.recipe.get("init_from"))):
         header["base_model"] = base
-    settings = _public({"model": config.model, "factorization": factorization}) | history.recipe
+    model = {key: value for key, value in config.model.items() if key != "config"}  # an encoder's is long
+    settings = _public({"model": model, "factorization": factorization}) | history.recipe
     recipe = yaml.safe_dump(settings, sort_keys=False)
     backticks = max([2, *map(len, re.findall("`+", recipe))])
     return _TEMPLATES.get_template("card.md.jinja").render(
@@ -96,7 +112,8 @@ def model_card(config: ModelConfig, history: History, parameters: int, dtype: st
         history=history,
         parameters=parameters,
         dtype=dtype,
-        portable=portable,
+        layout=layout,
+        is_over_causal=layout == "original" and not config.vocabulary.mask_is_token,
         recipe=recipe,
         fence="`" * (backticks + 1),
         version=__version__,
@@ -112,6 +129,12 @@ def public_place(name: str) -> str:
             if isinstance(huggingface_hub.try_to_load_from_cache(name, file), str):
                 return name
     return _WITHHELD
+
+
+def public_name(name: str) -> str | None:
+    """Return a model's name if it is on the Hub, without any revision."""
+    repo_id, _ = split_revision(name)
+    return None if public_place(repo_id) == _WITHHELD else repo_id
 
 
 def _public(value: Any, key: str = "", depth: int = 0) -> Any:

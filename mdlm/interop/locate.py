@@ -26,6 +26,8 @@ from mdlm.interop import huggingface, remote, torchdiff, torchdiff_files
 
 log = logging.getLogger(__name__)
 
+_CONVERSION = 2  # raise it when the same model would be converted to other files
+
 
 def locate(name: str | Path, key: str = "checkpoint", verify: bool = True, weights: bool = True) -> Path:
     """Return the folder of one model. A run gives its newest weights, and another program's model is converted.
@@ -49,6 +51,11 @@ def locate(name: str | Path, key: str = "checkpoint", verify: bool = True, weigh
     if (path / CONFIG).is_file():
         fix = f"Copy or export it again. If you changed it on purpose, delete its {CHECKSUMS}."
         return _verified(path, verify, fix)
+    if (path / "adapter_config.json").is_file():
+        raise UserError(
+            f"{key}={name} is an adapter in PEFT's format. Name the run that it was exported from, or merge it into "
+            "its base with peft's merge_and_unload and save that."
+        )
     if newest := _newest_of_run(path, verify):
         return newest
     inner_run = next(path.glob("*/run.json"), None)
@@ -109,7 +116,7 @@ def _converted(path: Path, weights: bool) -> Path | None:
         shelf = "models"
     else:
         return None
-    folder = cache_path(shelf, digest(__version__, *map(stamp, sources)), "model")
+    folder = cache_path(shelf, digest(__version__, _CONVERSION, *map(stamp, sources)), "model")
     with writing_to(folder.parent, MOVE_CACHE):
         finish_replacing(folder)
         if not (folder / CHECKSUMS).exists():

@@ -1,78 +1,118 @@
-"""Exports a model: weights in a chosen precision, config, tokenizer, a card, and code for transformers."""
+"""Exports a model: weights in a chosen precision and layout, config, tokenizer and a card."""
 
-import inspect
 import logging
 import math
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from mdlm import models
 from mdlm.checkpoint import tensors
 from mdlm.checkpoint.checksums import checksum, finish_replacing, read_checksums, replacing
-from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, meta_model, read_tokenizer, write_weights
+from mdlm.checkpoint.loading import merged_weights
+from mdlm.checkpoint.model import ModelConfig, check_weights, read_tokenizer, write_weights
 from mdlm.core.outputs import writing
+from mdlm.data.cache import cache_path
+from mdlm.data.template import PLAIN_TEMPLATE
 from mdlm.errors import UserError
-from mdlm.interop.card import CARD, RECORD, History, model_card, public_place
+from mdlm.interop import peft
+from mdlm.interop.base import bases_of
+from mdlm.interop.card import CARD, RECORD, History, model_card, public_name, public_place
+from mdlm.interop.layouts import FamilyLayout, Layout, choose_layout
 from mdlm.interop.locate import locate
-from mdlm.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-# What modeling_mdlm.py implements. Importing it from there would cost an export the import of transformers.
-PORTABLE_OPTIONS = """_target_ dim layers heads ff_dim kv_heads head_dim tied_head rope_theta rope_scaling
-    learned_positions norm norm_gain norm_bias norm_eps mlp qk_norm qkv_bias out_bias mlp_bias shift
-    embedding_std init_scale neighbour_init""".split()  # noqa: SIM905
-_PORTABLE_FACTORIZATIONS = [f"mdlm.diffusion.{name}" for name in ("WholeRow", "Blocks", "NextToken")]
-_CODE = ("modeling_mdlm.py", "rope.py")
-_FOR_TRANSFORMERS = {
-    "model_type": "mdlm",
-    "architectures": ["MdlmModel"],
-    "auto_map": {
-        "AutoConfig": "modeling_mdlm.MdlmConfig",
-        "AutoModel": "modeling_mdlm.MdlmModel",
-        "AutoModelForMaskedLM": "modeling_mdlm.MdlmModel",
-    },
-}
 
-
-def export_model(checkpoint: str, output: Path, dtype: str) -> None:
+def export_model(
+    checkpoint: str, output: Path, dtype: str, layout: str, merge: bool, base: str | None
+) -> None:
     """Do the work of `mdlm export`, and say what a user must know of the result."""
     _check_output(output)  # before a download or a conversion
     source = locate(checkpoint)
-    if output.resolve() == source.resolve():
-        raise UserError(f"output={output} is the model that is being exported. Name another folder.")
-    write_release(source, output, getattr(torch, dtype))
-
     config = ModelConfig.read(source)
+    if config.adapter is None and (base or not merge):
+        raise UserError(
+            f"merge= and base= are for a run with an adapter, and {checkpoint} has none. Drop them."
+        )
+    bases = bases_of(source, base)
+    named = [
+        source,
+        *bases,
+        *(Path(name) for name in (checkpoint, base, config.base and config.base.name) if name),
+    ]
+    if output.resolve() in [folder.resolve() for folder in named]:
+        raise UserError(f"output={output} is the model that is being exported. Name another folder.")
+    # An adapter is for the model that its run named, so over an import it takes that model's tensor names.
+    is_over_import = not merge and config.original is not None and bases[-1].is_relative_to(cache_path())
+    chosen = choose_layout(config, layout == "original" or (layout == "auto" and is_over_import))
+    if merge and isinstance(chosen, FamilyLayout):
+        chosen.check_runs()
+    if chosen.obstacle and not merge:
+        raise UserError(
+            f"peft needs code for transformers, which does not know {chosen.obstacle}. Set merge=true."
+        )
+    write_release(source, output, getattr(torch, dtype), layout=chosen, bases=bases if merge else ())
+
     if planned := History.read(output).planned_steps:
         log.warning(
             f"This model is unfinished: its weights are from step {config.step:,} of {planned:,}. Its card says so."
         )
-    if obstacle := _not_portable(config):
-        log.warning(f"The code for transformers does not know {obstacle}, so this export loads only in mdlm.")
+    if chosen.obstacle:
+        log.warning(
+            f"The code for transformers does not know {chosen.obstacle}, so this export loads only in mdlm."
+        )
     megabytes = sum(file.stat().st_size for file in tensors.weight_files(output)) / 1e6
     log.info(
         f"Wrote {source} to {output}: {megabytes:,.1f} MB in {dtype}. Read its {CARD} before you publish it."
     )
 
 
-def write_release(source: Path, output: Path, dtype: torch.dtype, file_bytes: int = 2**31) -> None:
-    """Export the model in `source`, a folder that `locate` returned. A failure leaves `output` as it was."""
+def write_release(
+    source: Path,
+    output: Path,
+    dtype: torch.dtype,
+    file_bytes: int = 2**31,
+    layout: Layout | None = None,
+    bases: Sequence[Path] = (),
+) -> None:
+    """Export the model in `source`. An adapter is merged into its `bases`, or without them written alone.
+
+    A failure leaves `output` as it was.
+    """
     config = ModelConfig.read(source)
-    if config.has_own_network:  # a user's class is not imported, so its tensors are copied as they are
-        tensors.check_fit(source, dict(meta_model(config.model, config.vocabulary).named_parameters()))
+    layout = layout or choose_layout(config, original=False)
+    check_weights(source)
+    weights = _rounded(merged_weights([*bases, source]), dtype, source)
+    dtype_name = str(dtype).removeprefix("torch.")
     is_new = not output.exists()
     try:
         with writing(output, "output"), replacing(output) as draft:
-            write_weights(draft, _rounded(source, dtype, file_bytes // 8), file_bytes)
-            _write_description(source, config, draft, str(dtype).removeprefix("torch."))
+            history = History.of(source, config.step)
+            if config.chat is not None:
+                history = replace(history, chat=config.chat)
+            if tokenizer := read_tokenizer(source):
+                tokenizer.name = public_place(tokenizer.name)
+                if history.chat and not tokenizer.chat_template:  # the one that it was trained with
+                    tokenizer.chat_template = PLAIN_TEMPLATE
+                tokenizer.save(draft, config.mask_id)
+            if config.adapter and config.base and not bases:
+                peft.write_adapter(
+                    draft, dict(weights), config.adapter, layout, public_name(config.base.name)
+                )
+            else:
+                write_weights(draft, layout.renamed(weights), file_bytes)
+                layout.write_config(draft, tokenizer, dtype_name)
+                config = layout.config
+            parameters = sum(math.prod(shape) for shape, _ in tensors.stored(draft).values())
+            card = model_card(
+                config, history, parameters, dtype_name, None if layout.obstacle else layout.name
+            )
+            (draft / CARD).write_text(card, encoding="utf-8")
+            replace(history, card=checksum(draft / CARD)).write(draft)
     finally:
         if is_new:
             with suppress(OSError):  # it is empty only after a failure
@@ -93,8 +133,10 @@ def _check_output(output: Path) -> None:
             )
 
 
-def _rounded(source: Path, dtype: torch.dtype, bytes_at_once: int) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in tensors.stream(source, bytes_at_once):
+def _rounded(
+    weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, source: Path
+) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in weights:
         if not tensor.isfinite().all():
             raise UserError(f"{name} in {source} is not finite: its training diverged. Use earlier weights.")
         rounded = tensor.to(dtype) if tensor.is_floating_point() else tensor
@@ -103,39 +145,3 @@ def _rounded(source: Path, dtype: torch.dtype, bytes_at_once: int) -> Iterator[t
                 f"{name} holds values too large for {dtype}. Set dtype=bfloat16 or dtype=float32."
             )
         yield name, rounded
-
-
-def _write_description(source: Path, config: ModelConfig, folder: Path, dtype: str) -> None:
-    """Write all of an export but its weights."""
-    is_portable = _not_portable(config) is None
-    for_transformers: dict[str, Any] = {}
-    if is_portable:
-        config = replace(
-            config, model={key: config.model[key] for key in config.model if key in PORTABLE_OPTIONS}
-        )
-        for_transformers = _FOR_TRANSFORMERS | {"dtype": dtype}
-        for name in _CODE:
-            shutil.copyfile(Path(models.__file__).with_name(name), folder / name)
-    if tokenizer := read_tokenizer(source):
-        tokenizer.name = public_place(tokenizer.name)
-    config.write(folder, tokenizer, **for_transformers)
-
-    history = History.of(source, config.step)
-    parameters = sum(math.prod(shape) for shape, _ in tensors.stored(source).values())
-    (folder / CARD).write_text(model_card(config, history, parameters, dtype, is_portable), encoding="utf-8")
-    replace(history, card=checksum(folder / CARD)).write(folder)
-
-
-def _not_portable(config: ModelConfig) -> str | None:
-    """Return the first class or option that the code for transformers lacks. An option at its default is fine."""
-    if config.model.get("_target_") != TRANSFORMER:
-        return str(config.model.get("_target_"))
-    if config.factorization.get("_target_") not in _PORTABLE_FACTORIZATIONS:
-        return str(config.factorization.get("_target_"))
-    if config.vocabulary != Vocabulary(config.vocab_size, config.mask_id):
-        return "this kind of vocabulary"
-    parameters = inspect.signature(models.Transformer).parameters
-    for key, value in config.model.items():
-        if key not in PORTABLE_OPTIONS and (key not in parameters or value != parameters[key].default):
-            return f"model.{key}={value}"
-    return None

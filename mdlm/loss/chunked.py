@@ -145,16 +145,18 @@ class _WithGradient(torch.autograd.Function):
         padded = _padded(matrix, hidden)
         losses = torch.empty_like(weights)
         hidden_grad = torch.empty_like(hidden)
-        matrix_grad = torch.zeros_like(padded, dtype=torch.float32)  # chunks add up in float32
+        # Chunks add up in float32. A frozen head needs no gradient.
+        matrix_grad = torch.zeros_like(padded, dtype=torch.float32) if matrix.requires_grad else None
         for start in range(0, len(hidden), chunk_size):
             chunk = slice(start, start + chunk_size)
             losses[chunk], logits_grad = run_chunk(
                 hidden[chunk], padded, classes, targets[chunk], weights[chunk]
             )
             torch.mm(logits_grad, padded, out=hidden_grad[chunk])
-            _add_product(matrix_grad, logits_grad.T, hidden[chunk])
+            if matrix_grad is not None:
+                _add_product(matrix_grad, logits_grad.T, hidden[chunk])
             del logits_grad
-        ctx.gradients = hidden_grad, matrix_grad[:classes]
+        ctx.gradients = hidden_grad, None if matrix_grad is None else matrix_grad[:classes]
         ctx.mark_non_differentiable(losses)
         return (losses * weights).sum(), losses
 
@@ -162,4 +164,6 @@ class _WithGradient(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, matrix_grad = ctx.gradients
         del ctx.gradients
-        return hidden_grad.mul_(upstream), matrix_grad.mul_(upstream), None, None, None, None
+        if matrix_grad is not None:
+            matrix_grad.mul_(upstream)
+        return hidden_grad.mul_(upstream), matrix_grad, None, None, None, None

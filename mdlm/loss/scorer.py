@@ -5,6 +5,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from mdlm.batch import Batch
 from mdlm.models import Denoiser, Mask
@@ -56,9 +57,16 @@ class Scorer(nn.Module):
         # The output matrix has no row for the mask, so the ids after it are one lower.
         classes = batch.targets - (batch.targets > self.model.vocabulary.mask_id).long()
         matrix = self.model.output_matrix()
+        if (bias := self.model.head_bias()) is not None:
+            hidden, matrix = _with_bias(hidden, matrix, self.model.without_mask_row(bias))
         kernel = self.training_loss if torch.is_grad_enabled() else self.cross_entropy
         total, losses = kernel(hidden.to(self.dtype), matrix, classes, batch.weights)
         return total, losses * batch.weights
+
+
+def _with_bias(hidden: Tensor, matrix: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Make the bias a column of the matrix, so that every kernel serves. Seven of zeros keep the width aligned."""
+    return F.pad(hidden, (0, 8), value=1.0), torch.cat([matrix, F.pad(bias[:, None], (0, 7))], dim=1)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

@@ -157,7 +157,7 @@ class BandedTransformer(Denoiser):
 
     def flops_per_token(self, attended: float) -> float:
         attention = 12 * len(self.layers) * self.heads * self.head_dim * attended
-        return (6 * self._hidden_weights + attention) / self.bands.count
+        return (self._matrix_flops + attention) / self.bands.count
 
     def _spec(self, name: str, parameter: Tensor) -> ParameterSpec:
         spec = super()._spec(name, parameter)

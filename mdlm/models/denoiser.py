@@ -16,6 +16,7 @@ from mdlm.diffusion import Factorization, Objective
 from mdlm.diffusion.mask_count import MaskCountSampler
 from mdlm.errors import UserError
 from mdlm.models.attention import Cache, Mask
+from mdlm.models.lora import FACTORS
 from mdlm.vocabulary import Vocabulary
 
 _ROWS_PER_STREAM = 256
@@ -77,6 +78,9 @@ class Denoiser(nn.Module, ABC):
     # If True, `forward` also takes `time`, (B,) masking rates in NumPy. In training and validation they come from
     # what `adapt_objective` and `mask_count_sampler` return.
     reads_time = False
+    isolates_segments = (
+        True  # False: its mask can only hide padding at the end, so sequences cannot be packed
+    )
     load_warning: str | None = None  # what to tell whoever opens these weights
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -111,17 +115,24 @@ class Denoiser(nn.Module, ABC):
     def head(self) -> Tensor:
         """Return the parameter whose row i scores token i. To tie it, return the embedding's weight."""
 
+    def head_bias(self) -> Tensor | None:
+        """Return the parameter that is added to the logits, if there is one."""
+        return None
+
     def output_matrix(self) -> Tensor:
         """Return the head without the mask's row, (classes, D)."""
+        return self.without_mask_row(self.head())
+
+    def without_mask_row(self, by_token: Tensor) -> Tensor:
         size = self.vocabulary.size
         mask_id = self.vocabulary.mask_id
         if mask_id >= size - 1:
-            return self.head()[: self.vocabulary.outputs]
-        return torch.cat([self.head()[:mask_id], self.head()[mask_id + 1 : size]])
+            return by_token[: self.vocabulary.outputs]
+        return torch.cat([by_token[:mask_id], by_token[mask_id + 1 : size]])
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return float32 logits, (..., vocabulary size). A mask id among the tokens gets -inf."""
-        logits = nn.functional.linear(hidden, self.head()[: self.vocabulary.size]).float()
+        logits = nn.functional.linear(hidden, self.head()[: self.vocabulary.size], self.head_bias()).float()
         if self.vocabulary.mask_is_token:
             logits[..., self.vocabulary.mask_id] = -math.inf
         return logits
@@ -167,6 +178,9 @@ class Denoiser(nn.Module, ABC):
         shape = tuple(parameter.shape)
         if isinstance(module, nn.Embedding) or parameter is self.head():
             return ParameterSpec(Role.EMBEDDING, shape, std=self.embedding_std)
+        if leaf in FACTORS:  # as in PEFT: B starts at 0, so that the model starts as its base
+            std = 1 / math.sqrt(3 * shape[1]) if leaf == "lora_a" else 0.0
+            return ParameterSpec(Role.HIDDEN, shape, std=std, parts=shape[:1])
         if isinstance(module, nn.Linear) and leaf == "weight":
             std = self.init_scale * getattr(module, "init_scale", 1.0) / math.sqrt(shape[1])
             return ParameterSpec(Role.HIDDEN, shape, std=std, parts=getattr(module, "parts", shape[:1]))
@@ -186,15 +200,23 @@ class Denoiser(nn.Module, ABC):
 
     def flops_per_token(self, attended: float) -> float:
         """Return the layers' forward and backward FLOPs for a token that sees `attended` keys (PaLM, appendix B)."""
-        return 6 * self._hidden_weights + 12 * len(self.layers) * self.head().shape[1] * attended
+        return self._matrix_flops + 12 * len(self.layers) * self.head().shape[1] * attended
 
     def head_flops(self) -> int:
         """Return the head's forward and backward FLOPs for a scored token."""
-        return 6 * self.vocabulary.outputs * self.head().shape[1]
+        return _flops_per_weight(self.head()) * self.vocabulary.outputs * self.head().shape[1]
 
     @functools.cached_property
-    def _hidden_weights(self) -> int:
-        return sum(math.prod(spec.shape) for spec in self.specs().values() if spec.role is Role.HIDDEN)
+    def _matrix_flops(self) -> int:
+        matrices = [
+            self.get_parameter(name) for name, spec in self.specs().items() if spec.role is Role.HIDDEN
+        ]
+        return sum(_flops_per_weight(matrix) * matrix.numel() for matrix in matrices)
+
+
+def _flops_per_weight(matrix: Tensor) -> int:
+    """A frozen matrix takes two products in place of three, since it needs no gradient of its own."""
+    return 6 if matrix.requires_grad else 4
 
 
 def positions_of(tokens: Tensor, positions: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""mdlm's default network for transformers. An export carries this file and rope.py, and needs no more of mdlm.
+"""mdlm's default network for transformers. An export carries it with the two files that it imports.
 
 Shapes: B batch size, L sequence length, E head size.
 """
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import MaskedLMOutput
 
+from .generation_mdlm import UnmaskingSampler
 from .rope import RopeScaling
 
 Angles = tuple[Tensor, Tensor] | None  # cosines and sines, (B, 1, L, E/2); None without RoPE
@@ -40,7 +41,7 @@ ACTIVATIONS: dict[str, Any] = {
 
 
 class MdlmConfig(PretrainedConfig):
-    """`model`, `factorization`, `vocab_size`, `mask_id` and `context` come from config.json."""
+    """`model`, `factorization`, `vocab_size`, `mask_id` and `generation` come from config.json."""
 
     model_type = "mdlm"
 
@@ -69,6 +70,7 @@ class Shape:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    output_bias: bool = False
     shift: bool = False
     embedding_std: float = 0.02  # these three mattered only at the start of training
     init_scale: float = 1.0
@@ -144,8 +146,8 @@ class Layer(nn.Module):
         return x + down(self.activation(up(self.mlp_norm(x))))
 
 
-class MdlmModel(PreTrainedModel):
-    """`logits[:, i]` predicts token i. Put `config.mask_id` where a token is unknown."""
+class MdlmModel(UnmaskingSampler, PreTrainedModel):
+    """`logits[:, i]` predicts token i. Put `config.mask_token_id` where a token is unknown."""
 
     config_class = MdlmConfig
     _no_split_modules = ("Layer",)
@@ -161,40 +163,59 @@ class MdlmModel(PreTrainedModel):
         self.position_embedding = nn.Embedding(table, shape.dim) if table else None
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = shape.make_norm()
-        self.output = None if shape.tied_head else nn.Linear(shape.dim, config.vocab_size, bias=False)
+        self.output = None if shape.tied_head else nn.Linear(shape.dim, config.vocab_size, shape.output_bias)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Embedding:
         return self.embedding
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
-    ) -> MaskedLMOutput:
-        """`attention_mask` is 0 at padding, on either side. `token_type_ids`, which some tokenizers add, is unused."""
-        size = self.config.vocab_size
-        mask_id = self.config.mask_id
-        real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        positions = (real.long().cumsum(dim=1) - 1).clamp(min=0)
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        **unused: Any,
+    ) -> Any:
+        """`attention_mask` is 0 at padding, on either side. `labels` give the mean loss of those that are not -100."""
+        x = (self.embedding(input_ids) if inputs_embeds is None else inputs_embeds).float()
+        real = x.new_ones(x.shape[:2]) if attention_mask is None else attention_mask
+        positions = (real.long().cumsum(dim=1) - 1).clamp(min=0) if position_ids is None else position_ids
         mask = None if attention_mask is None else real.bool()[:, None, None, :]
         if self.block_size:
             block = positions[:, None] // self.block_size
             mask = real.bool()[:, None, None, :] & (block[:, :, None, :] <= block[..., None])
         if self.next_token:  # the input is shifted instead of the output, behind the mask as a start token
-            input_ids = input_ids.roll(1, dims=1).masked_fill(positions == 0, mask_id)
-        x = self._embed(input_ids, positions)
+            x = x.roll(1, dims=1).where(positions[..., None] > 0, self.embedding.weight[self.config.mask_id])
+        x = self._add_positions(x, positions)
         angles = self._angles(positions)
+        hidden_states = []
         for layer in self.layers:
+            hidden_states += [x] if output_hidden_states else []
             x = layer(x, angles, mask)
         if self.shape.shift:  # the first token has no output before it, and takes its own
             x = x.where(positions[..., None] == 0, x.roll(1, dims=1))
-        head = (self.output or self.embedding).weight[:size]
-        logits = F.linear(self.norm(x).to(head.dtype), head).float()
-        if mask_id < size:
-            logits[..., mask_id] = -torch.inf
-        return MaskedLMOutput(logits=logits)
+        x = self.norm(x)
+        logits = self._logits(x)
+        output = MaskedLMOutput(
+            loss=None if labels is None else F.cross_entropy(logits.flatten(0, 1), labels.flatten()),
+            logits=logits,
+            hidden_states=(*hidden_states, x) if output_hidden_states else None,
+        )
+        return output.to_tuple() if return_dict is False else output
 
-    def _embed(self, input_ids: Tensor, positions: Tensor) -> Tensor:
-        x = self.embedding(input_ids).float()
+    def _logits(self, x: Tensor) -> Tensor:
+        head = (self.output or self.embedding).weight[: self.config.vocab_size]
+        logits = F.linear(x.to(head.dtype), head, self.output.bias if self.output else None).float()
+        if self.config.mask_id < self.config.vocab_size:
+            logits[..., self.config.mask_id] = -torch.inf
+        return logits
+
+    def _add_positions(self, x: Tensor, positions: Tensor) -> Tensor:
         if self.position_embedding is None:
             return x
         if positions.max() >= (most := self.position_embedding.num_embeddings):

@@ -68,6 +68,7 @@ class Transformer(Denoiser):
         neighbour_init: bool = False,
         convolution_reach: Count | None = None,
         attention_every: Count = 1,
+        output_bias: bool = False,
     ) -> None:
         super().__init__(vocabulary)
         self.heads = heads
@@ -79,6 +80,8 @@ class Transformer(Denoiser):
             raise UserError(
                 "model.rope_scaling stretches RoPE, and model.rope_theta=null turns it off. Drop one."
             )
+        if output_bias and tied_head:
+            raise UserError("model.output_bias needs a head of its own. Add model.tied_head=false.")
         self.ff_dim = ff_dim
         self.rope_theta = rope_theta
         self.rope_scaling = rope_scaling
@@ -107,7 +110,7 @@ class Transformer(Denoiser):
         self.position_embedding = nn.Embedding(learned_positions, dim) if learned_positions else None
         self.layers = nn.ModuleList(make_layer(index) for index in range(layers))
         self.norm = make_norm()
-        self.output = None if tied_head else nn.Linear(dim, vocabulary.size, bias=False)
+        self.output = None if tied_head else nn.Linear(dim, vocabulary.size, output_bias)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = self.embedding(tokens).float()  # the residual stream is float32 at any precision
@@ -129,6 +132,9 @@ class Transformer(Denoiser):
 
     def head(self) -> Tensor:
         return (self.output or self.embedding).weight
+
+    def head_bias(self) -> Tensor | None:
+        return self.output.bias if self.output else None
 
     def angles(self, positions: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
         if self.rope_theta is None:
@@ -168,7 +174,7 @@ class Transformer(Denoiser):
 
     def flops_per_token(self, attended: float) -> float:
         attention = 12 * len(self.attention_layers) * self.heads * self.head_dim * attended
-        return 6 * self._hidden_weights + attention
+        return self._matrix_flops + attention
 
     def _spec(self, name: str, parameter: Tensor) -> ParameterSpec:
         if name.endswith("convolution.taps"):

@@ -22,6 +22,7 @@ from mdlm.loss import (
 )
 from mdlm.models import Denoiser, Role
 from mdlm.models.attention import block_mask, dense_mask
+from mdlm.models.lora import FACTORS, stored_parameters
 from mdlm.parallel import devices, kernels
 from mdlm.parallel.float8 import Float8
 from mdlm.parallel.hardware import Auto, Hardware, PlannedDevice
@@ -231,7 +232,10 @@ class MemoryEstimate:
         in_layers = sum(parameter.numel() for parameter in model.layers.parameters())
         self.layer_weights = in_layers / depth / work.dims.tensor  # that a rank computes with
         self.other_weights = sum(parameter.numel() for parameter in model.parameters()) - in_layers
-        matrices = [spec for spec in model.specs().values() if spec.role is Role.HIDDEN]
+        stored = sum(parameter.numel() for parameter in stored_parameters(model).values())
+        self.trained = stored / (in_layers + self.other_weights)  # the share that is no adapter's base
+        specs = [spec for name, spec in model.specs().items() if not name.endswith(FACTORS)]
+        matrices = [spec for spec in specs if spec.role is Role.HIDDEN]
         self.widths = sum(sum(spec.shape) for spec in matrices) / depth  # of a layer's inputs and outputs
         self.kv_width = sum(sum(spec.parts[1:]) for spec in matrices if len(spec.parts) == 3) / depth
 
@@ -239,13 +243,16 @@ class MemoryEstimate:
         """Return what a rank holds whatever the micro-batch. A weight, its gradient and two moments take 16 bytes."""
         dims = self.work.dims
         in_layers = self.layers * self.layer_weights
-        state = 16 * (in_layers + self.other_weights / dims.tensor) / (dims.shard * dims.context)
-        in_use = self.plan.dtype.itemsize * in_layers if dims.ranks == 1 else 16 * self.layer_weights
-        return state + in_use + 16 * self.other_weights
+        itemsize = self.plan.dtype.itemsize
+        each = 16 * self.trained + itemsize * (1 - self.trained)
+        state = each * (in_layers + self.other_weights / dims.tensor) / (dims.shard * dims.context)
+        in_use = itemsize * in_layers * self.trained if dims.ranks == 1 else 16 * self.layer_weights
+        return state + in_use + max(each, 3 * itemsize) * self.other_weights
 
     def deferred(self) -> float:
         """Return what it adds to keep weights gathered and gradients unreduced."""
-        return (4 + self.plan.dtype.itemsize) * (self.layers * self.layer_weights + self.other_weights)
+        each = 4 * self.trained + self.plan.dtype.itemsize
+        return each * (self.layers * self.layer_weights + self.other_weights)
 
     def per_token(self, recompute: str | int) -> float:
         """Return the activations in eager mode, for each token of data in a micro-batch."""

@@ -98,7 +98,7 @@ def shard_specs_of(model: Denoiser, dims: ParallelDims) -> dict[str, ShardSpec]:
         elif parameter is model.head():
             stages = sorted({0, last}) if owner == "embedding" else [last]
         else:
-            stages = [last if owner == "norm" else 0]
+            stages = [last if owner in ("norm", "output") else 0]
         tensor_dim = layers.tensor_dim(name) if in_layer and dims.tensor > 1 else None
         parts = getattr(model.get_submodule(name.rpartition(".")[0]), "parts", parameter.shape[:1])
         shard_specs[name] = ShardSpec(

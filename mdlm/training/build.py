@@ -18,6 +18,7 @@ from mdlm.evals.bound import BoundEstimator
 from mdlm.evals.validation import Validation
 from mdlm.hub.repo import Repo
 from mdlm.hub.uploader import Uploader
+from mdlm.interop.base import bases_of
 from mdlm.interop.locate import locate
 from mdlm.lm import LanguageModel
 from mdlm.models import Denoiser, initialisation
@@ -58,7 +59,7 @@ def build(spec: RunSpec, world: DistContext, command: list[str], cleanup: ExitSt
     if not downloads(spec.config):  # a run that downloads has said so before
         world.on_main(lambda: summary.show_time(spec))
     trainer = build_trainer(spec, world, plan, start.new_parameters if start.weights else None)
-    start.load(trainer)
+    start.load(trainer, spec)
 
     # All that can still be refused, before the folder is written to.
     tracked = world.on_main(lambda: describe_for_trackers(spec, run_dir.path, start.run_id, start.done_steps))
@@ -99,7 +100,8 @@ def build_trainer(
     spec: RunSpec, world: DistContext, plan: ExecutionPlan, initialise: Collection[str] | None = None
 ) -> Trainer:
     """Return a trainer without callbacks. If `initialise` names parameters, the caller loads all the others."""
-    model = parallelize(meta_model(spec.config["model"], spec.corpus.vocabulary), world, plan, spec.task.loss)
+    plain = meta_model(spec.config["model"], spec.corpus.vocabulary, spec.adapter)
+    model = parallelize(_frozen_in(plain, plan.dtype) if spec.adapter else plain, world, plan, spec.task.loss)
     _initialise(spec, model, list(model.shard_specs if initialise is None else initialise))
     spec.task.setup(lambda checkpoint: _load_frozen(checkpoint, spec, world, plan))
     groups = parameter_groups(model.plain, matrices_for(model, plan.dtype), model.weights)
@@ -156,7 +158,7 @@ def _initialise(spec: RunSpec, model: ParallelModel, names: list[str]) -> None:
     """Each rank draws its own shards. A user's class is built whole on rank 0, to keep what its constructor sets."""
     if not names:
         return
-    if not initialisation.needs_constructor(model.plain):
+    if spec.adapter or not initialisation.needs_constructor(model.plain):
         model.initialise(spec.run.seed, names)
         return
     weights = {}
@@ -183,10 +185,18 @@ def _load_frozen(checkpoint: str, spec: RunSpec, world: DistContext, plan: Execu
         raise UserError(
             f"{checkpoint} has another vocabulary than this run. Name a model with the same tokenizer."
         )
-    frozen = parallelize(meta_model(stored.model, stored.vocabulary).requires_grad_(False), world, plan)
+    plain = meta_model(stored.model, stored.vocabulary).requires_grad_(False)
+    frozen = parallelize(_frozen_in(plain, plan.dtype), world, plan)
     if not spec.run.dry_run:
-        read_weights(frozen, folder)
+        read_weights(frozen, [*bases_of(folder), folder])
     return frozen
+
+
+def _frozen_in(model: Denoiser, dtype: torch.dtype) -> Denoiser:
+    """Keep the frozen weights in the precision of the products, since no small update is ever added to them."""
+    frozen = {name: weight.to(dtype) for name, weight in model.named_parameters() if not weight.requires_grad}
+    model.load_state_dict(frozen, strict=False, assign=True)
+    return model
 
 
 def _trackers(spec: RunSpec, done_steps: int) -> list[Tracker]:

@@ -22,6 +22,7 @@ from mdlm.diagnostics import Diagnostic
 from mdlm.diffusion import Objective, Tweak, Tweaked
 from mdlm.errors import UserError
 from mdlm.loss import CrossEntropy
+from mdlm.models import Denoiser, LoRA
 from mdlm.optim import WholeMatrices, parameter_groups
 from mdlm.parallel.hardware import Hardware
 from mdlm.parallel.stage import allowed
@@ -41,6 +42,7 @@ class Components:
     hub: HubSettings
     hardware: Hardware
     task: Task
+    adapter: LoRA | None
     objective: Objective
     make_optimizer: Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
     lr_schedule: Callable[[int, int], float]  # (step, steps) to a share of the peak learning rate
@@ -61,6 +63,7 @@ def instantiate_components(config: dict[str, Any]) -> Components:
         hub=hub_settings(config),
         hardware=_instantiate(config, "hardware"),
         task=_instantiate(config, "task"),
+        adapter=_instantiate(config, "adapter"),
         objective=_objective(config),
         make_optimizer=_instantiate(config, "optimizer"),
         lr_schedule=_instantiate(config, "lr_schedule"),
@@ -85,7 +88,11 @@ def check_without_data(config: dict[str, Any], needs_data_path: bool = True) -> 
         )
     for diagnostic in components.diagnostics.values():
         diagnostic.check(hardware.device_type)
-    model = meta_model(config["model"], getattr(data, "synthetic_vocabulary", Vocabulary(2, 2)))
+    model = meta_model(
+        config["model"], getattr(data, "synthetic_vocabulary", Vocabulary(2, 2)), components.adapter
+    )
+    _check_adapter(components)
+    _check_segments(config, model)
     components.make_optimizer(parameter_groups(model, WholeMatrices()))
     allowed(hardware.candidate_dims, model, [components.trainer.seq_len])
     if hardware.precision == "float8":
@@ -94,6 +101,34 @@ def check_without_data(config: dict[str, Any], needs_data_path: bool = True) -> 
         if needs_data_path and isinstance(data, Files):
             data.required_path()
         hardware.check_available()
+
+
+def _check_adapter(components: Components) -> None:
+    if components.adapter is None:
+        return
+    hardware = components.hardware
+    if not (components.run.init_from or components.run.resume_from):
+        raise UserError("adapter=lora freezes a model, and none is named. Add init_from=RUN_OR_MODEL.")
+    if hardware.precision == "float8":
+        raise UserError("adapter=lora keeps its base in bf16, so drop hardware.precision=float8.")
+    if hardware.candidate_dims[0].tensor > 1:
+        raise UserError(
+            "hardware.mesh.tensor cannot split adapter=lora. Use shard, context or pipeline instead."
+        )
+
+
+def _check_segments(config: Mapping[str, Any], model: Denoiser) -> None:
+    if model.isolates_segments:
+        return
+    keys = [
+        f"data.{key}"
+        for key in ("pack_conversations", "isolate_documents", "random_shift")
+        if config["data"].get(key)
+    ]
+    if config["hardware"].get("attention") == "flex":
+        keys.append("hardware.attention=flex")
+    if keys:
+        raise UserError(f"An encoder takes one text a sequence, with any padding after it. Drop {keys[0]}.")
 
 
 def _objective(config: Mapping[str, Any]) -> Objective:

@@ -160,7 +160,7 @@ def _measure(model: dict[str, Any], corpus: Corpus) -> tuple[int, int]:
 
 
 def _position_table(model: dict[str, Any]) -> int | None:
-    length = model.get("learned_positions")
+    length = model.get("learned_positions") or model.get("max_length")  # the second is an encoder's
     return length if type(length) is int else None  # an image model's is a switch
 
 
@@ -181,10 +181,13 @@ def _learning_rate(config: Config, width: int, stream: SequenceStream) -> float:
     optimizer = config["optimizer"]
     target = pkgutil.resolve_name(optimizer["_target_"])
     is_muon = isinstance(target, type) and issubclass(target, MuonAdamW)
-    rule = scaling.MUON if is_muon else scaling.ADAMW
-    lr = rule(width, stream.tokens(stream.steps) // stream.steps, stream.steps)
+    if config["init_from"] is None:
+        rule = scaling.MUON if is_muon else scaling.ADAMW
+        lr = rule(width, stream.tokens(stream.steps) // stream.steps, stream.steps)
+    else:
+        lr = scaling.fine_tuning_lr(width)
+    if instantiate(config["adapter"], "adapter"):
+        lr *= scaling.LORA_LR_FACTOR
     if is_muon and optimizer.get("scaling", "match_adamw") != "match_adamw":
         lr *= 0.2 * math.sqrt(width)  # the same update for a square matrix
-    if config["init_from"] is not None:
-        lr *= scaling.FINE_TUNING_LR_FACTOR
     return scaling.two_digits(lr)

@@ -18,6 +18,7 @@ from mdlm.config.instantiate import with_defaults
 from mdlm.core.secrets import scrub
 from mdlm.data import Files
 from mdlm.data.bpe import BPE
+from mdlm.data.chat_source import ChatSource
 from mdlm.tracking import Run
 from mdlm.training.spec import RunSpec
 from mdlm.training.stored_run import BPE_KEYS, LEARNING_GROUPS, OBJECTIVE_PARTS, READING_KEYS
@@ -49,10 +50,12 @@ def describe_for_checkpoints(spec: RunSpec, dtype: torch.dtype, run_id: str) -> 
 def model_config(spec: RunSpec) -> ModelConfig:
     """Return the model's config.json."""
     context = trained_length = max(length for _, length in spec.stream.shapes())
+    original = None
     if spec.init_checkpoint:  # a fine-tune on short sequences does not forget the long ones
         stored = ModelConfig.read(spec.init_checkpoint)
         context = max(context, stored.context)
-        if stored.step:  # an import has never denoised any
+        original = stored.original
+        if stored.step or (stored.original and stored.has_denoised):  # else it is an encoder, or causal
             trained_length = max(trained_length, stored.trained_length or stored.context)
     model = environment.for_storage(spec.config)["model"]
     if model["_target_"].startswith("mdlm."):
@@ -68,6 +71,10 @@ def model_config(spec: RunSpec) -> ModelConfig:
         has_tokenizer=spec.corpus.tokenizer is not None,
         image=vocabulary.image,
         trained_length=trained_length if trained_length < context else None,
+        chat=any(isinstance(source, ChatSource) for source in spec.corpus.sources.values()),
+        original=original,
+        adapter=spec.adapter,
+        base=spec.base,
     )
 
 

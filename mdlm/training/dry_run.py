@@ -141,6 +141,6 @@ def _check_start(spec: RunSpec) -> Start:
     repo = Repo(spec.hub) if spec.hub.repo_id else None
     dtype = spec.hardware.planned_device(dry_run=True).dtype
     start = find_start(spec, run_dir, DistContext(_CPU), dtype, repo)
-    if start.new_parameters or not (start.weights or spec.init_checkpoint):
+    if (start.new_parameters and not spec.adapter) or not (start.weights or spec.init_checkpoint):
         initialisation.check_memory(spec.meta_model, devices.total_memory(_CPU))
     return start

@@ -73,7 +73,7 @@ class HealthCheck:
 
     def _largest_weight(self) -> float:
         """Return the largest absolute weight on any rank. NaN counts as infinite."""
-        values = [local(weight.detach()) for weight in self.trainer.state.model.weights.values()]
+        values = [local(weight.detach()) for weight in self.trainer.state.weights.values()]
         largest = [value.abs().max() for value in values if value.numel()]
         here = torch.stack(largest).max().nan_to_num(math.inf, math.inf).item() if largest else 0.0
         return max(self.trainer.world.gather(here))

@@ -4,21 +4,24 @@ import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from mdlm.checkpoint import folders
-from mdlm.checkpoint.model import TRANSFORMER, ModelConfig, read_tokenizer, recipe_of
+from mdlm.checkpoint.model import TRANSFORMER, Base, ModelConfig, read_tokenizer, recipe_of
 from mdlm.config.environment import is_reference
 from mdlm.config.instantiate import accepts, instantiate, locate_target
 from mdlm.config.overrides import AUTO
 from mdlm.data import Corpus, Tokenizer
 from mdlm.data.bpe import BPE
-from mdlm.diffusion import Factorization, NextToken
+from mdlm.diffusion import NextToken
 from mdlm.errors import UserError
+from mdlm.interop.base import describe_base, find_base
 from mdlm.interop.locate import locate
 from mdlm.training.run_dir import RunDir
 
 log = logging.getLogger(__name__)
+
+_MASKED_DIFFUSION = "mdlm.diffusion.MaskedDiffusion"
 
 
 def folder(config: Mapping[str, Any], weights: bool = True) -> Path | None:
@@ -28,6 +31,17 @@ def folder(config: Mapping[str, Any], weights: bool = True) -> Path | None:
         return None
     download = weights and not config["dry_run"]
     return _own_checkpoint(config) or locate(str(config[key]), key, verify=False, weights=download)
+
+
+def find_start_of_run(config: Mapping[str, Any]) -> tuple[Base, Path]:
+    """Return the weights that the run first started from: their record, and their folder. They must be unchanged."""
+    init_from = None if config["init_from"] is None else str(config["init_from"])
+    continued = _own_checkpoint(config) or (None if init_from else folder(config))
+    if continued:
+        found = find_base(continued, init_from)
+        return cast(Base, ModelConfig.read(continued).base), found
+    assert init_from
+    return describe_base(init_from), locate(init_from, "init_from", verify=False)
 
 
 def tokenizer(config: Mapping[str, Any]) -> Tokenizer | None:
@@ -48,12 +62,13 @@ def inherit(config: dict[str, Any], typed: dict[str, str]) -> None:
         is_from_recipe = data.get("vocab_size") and typed.get("data.vocab_size", "null") == "null"
         if is_from_recipe and stored.has_tokenizer and not data.get("tokenizer"):
             data["vocab_size"] = stored.vocab_size
+        _inherit_vocabulary(source, stored, data)
         if data.get("tokenizer") == BPE and getattr(read_tokenizer(source), "name", None) != BPE:
             raise UserError(
                 f"data.tokenizer=bpe would train a new tokenizer, which the weights of {source} do not know. Drop it."
             )
         if not any(key.partition(".")[0] == "objective" for key in typed):
-            _check_objective(source, stored, instantiate(config["objective"], "objective").factorization)
+            _inherit_objective(source, stored, config["objective"])
 
     model = config["model"]
     if model["_target_"] == TRANSFORMER and "model.shift" not in typed:
@@ -121,10 +136,31 @@ def _needs_shift(config: Mapping[str, Any], stored: ModelConfig | None) -> bool:
     return stored.model.get("shift") or stored.factorization == recipe_of(NextToken())
 
 
-def _check_objective(source: Path, config: ModelConfig, factorization: Factorization) -> None:
+def _inherit_vocabulary(source: Path, stored: ModelConfig, data: dict[str, Any]) -> None:
+    """A public model's mask is one of its tokens, and its embedding may have more rows than its tokenizer."""
+    if "mask_id" not in data:
+        return
+    theirs = read_tokenizer(source)
+    if theirs and theirs.vocab_size != stored.vocab_size and not data["vocab_size"]:
+        data["vocab_size"] = stored.vocab_size
+    is_same_size = data["vocab_size"] == stored.vocab_size or (theirs and not data["vocab_size"])
+    if is_same_size and stored.vocabulary.mask_is_token and data["mask_id"] is None:
+        data["mask_id"] = stored.mask_id
+
+
+def _inherit_objective(source: Path, config: ModelConfig, objective: dict[str, Any]) -> None:
     """For when no objective was named: going on with another than the model's would be an accident."""
     stored = config.factorization
-    if config.step and stored != recipe_of(factorization):  # an import has had none of our objectives
+    if not config.has_denoised:
+        return
+    if (
+        "block_size" in stored
+        and objective["_target_"] == _MASKED_DIFFUSION
+        and "block_size" not in objective
+    ):
+        log.info(f"These weights denoise blocks, so objective.block_size={stored['block_size']} is used.")
+        objective["block_size"] = stored["block_size"]
+    if stored != recipe_of(instantiate(objective, "objective").factorization):
         name = str(stored.get("_target_")).rpartition(".")[2]
         size = f" of {stored['block_size']}" if "block_size" in stored else ""
         raise UserError(

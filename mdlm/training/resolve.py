@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from mdlm.checkpoint.model import ModelConfig
+from mdlm.checkpoint.model import ENCODER, ModelConfig
 from mdlm.config.command import Config
 from mdlm.config.files import CONF
 from mdlm.config.instantiate import check_component, check_group, instantiate
@@ -28,7 +28,7 @@ from mdlm.training.stored_run import LEARNING_GROUPS, OBJECTIVE_PARTS, continue_
 
 log = logging.getLogger(__name__)
 
-_FINE_TUNING_RECIPES = ("sft", "sft_36b", "adapt")
+_FINE_TUNING_RECIPES = ("sft", "sft_36b", "adapt", "dpo", "grpo", "distill")
 _BYTES_PER_TOKEN = 8  # on disk, with a margin: English takes about 4 as text, and less in Parquet or shards
 _LARGEST_BATCH_TOKENS = 2**22  # that is ever derived
 
@@ -66,9 +66,9 @@ def resolve(
     init_checkpoint.inherit(config, typed)
 
     # Mistakes are refused before any data is fetched.
+    _choose_packing(config, typed)
     check_without_data(with_placeholders(config), needs_data_path=corpus is None)
     _warn_of_unused_groups(config, typed)
-    _choose_packing(config["data"], typed)
     if corpus is not None:
         return _derive(config, config, corpus)
 
@@ -155,10 +155,17 @@ def _warn_of_unused_groups(config: Config, typed: dict[str, str]) -> None:
             log.warning(f"This objective masks nothing at random, so {part} has no effect.")
 
 
-def _choose_packing(data: dict[str, Any], typed: dict[str, str]) -> None:
-    """Chat is packed, except under a recipe whose fixed batch size counts conversations."""
-    if data.get("pack_conversations", False) is None and typed.get("recipe", AUTO) not in (AUTO, "sft"):
-        data["pack_conversations"] = False
+def _choose_packing(config: Config, typed: dict[str, str]) -> None:
+    """Chat is packed, except under a recipe whose batch size counts conversations, or with absolute positions.
+
+    With those, a packed conversation would be learnt at other positions than it is asked at.
+    """
+    model = config["model"]
+    has_absolute_positions = model["_target_"] == ENCODER or model.get("learned_positions")
+    if config["data"].get("pack_conversations", False) is None and (
+        has_absolute_positions or typed.get("recipe", AUTO) not in (AUTO, "sft")
+    ):
+        config["data"]["pack_conversations"] = False
 
 
 def _limit_download(config: Config) -> None:

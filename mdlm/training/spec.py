@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mdlm.checkpoint.model import meta_model
+from mdlm.checkpoint import tensors
+from mdlm.checkpoint.model import Base, meta_model
 from mdlm.data import Corpus, SequenceStream
 from mdlm.diffusion import Draw
 from mdlm.loss import CrossEntropy
@@ -24,6 +25,8 @@ class RunSpec(Components):
     stream: SequenceStream
     meta_model: Denoiser  # for counting and checking; the model that is trained is another instance
     init_checkpoint: Path | None  # holds the config and tokenizer of the model that the run started from
+    base: Base | None  # the weights that it needs until its end: an adapter's base, or a task's reference
+    base_folder: Path | None
     dims: ParallelDims
 
 
@@ -34,7 +37,10 @@ def make_spec(config: dict[str, Any], corpus: Corpus | None = None) -> RunSpec:
     checkpoint = init_checkpoint.folder(config)
     if checkpoint:
         init_checkpoint.check_vocabulary(checkpoint, corpus)
-    model = meta_model(config["model"], corpus.vocabulary)
+    model = meta_model(config["model"], corpus.vocabulary, components.adapter)
+    base = base_folder = None
+    if checkpoint and components.adapter and (tensors.weight_files(checkpoint) or not components.run.dry_run):
+        base, base_folder = init_checkpoint.find_start_of_run(config)
     components = replace(components, objective=model.adapt_objective(components.objective))
 
     stream = make_stream(components, corpus)
@@ -47,6 +53,8 @@ def make_spec(config: dict[str, Any], corpus: Corpus | None = None) -> RunSpec:
             stream=stream,
             meta_model=model,
             init_checkpoint=checkpoint,
+            base=base,
+            base_folder=base_folder,
             dims=dims,
         )
         for dims in allowed(components.hardware.candidate_dims, model, lengths)
@@ -88,7 +96,7 @@ def workload(spec: RunSpec) -> Workload:
         seq_len=spec.trainer.seq_len,
         longest=max(length for _, length in stream.shapes()),
         expansion=expansion,
-        uses_masks=bool(first.visibility or last.visibility),
+        uses_masks=bool(first.visibility or last.visibility) and model.isolates_segments,
         flops=flops_per_token * stream.tokens(stream.steps) / spec.dims.ranks,
         step_tokens=max(batch_size * length for batch_size, length in stream.shapes()) / spec.dims.readers,
         dims=spec.dims,

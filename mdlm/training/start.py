@@ -10,7 +10,7 @@ import torch
 from mdlm.checkpoint import folders, resume, state, tensors
 from mdlm.checkpoint.checksums import find_damage
 from mdlm.checkpoint.folders import Manifest
-from mdlm.checkpoint.model import ModelConfig, meta_model
+from mdlm.checkpoint.model import ModelConfig, check_weights
 from mdlm.config import environment
 from mdlm.data import SequenceStream
 from mdlm.data.chat_source import ChatSource
@@ -19,7 +19,9 @@ from mdlm.errors import UserError
 from mdlm.hub.repo import Repo
 from mdlm.hub.resume import catch_up, check_catch_up
 from mdlm.interop import remote
+from mdlm.interop.base import bases_of
 from mdlm.interop.locate import checkpoints_in, checksums_of, locate
+from mdlm.models.lora import FACTORS
 from mdlm.parallel.world import DistContext
 from mdlm.training.description import learning_settings
 from mdlm.training.run_dir import RunDir
@@ -45,13 +47,16 @@ class Start:
     with_optimizer: bool = False
     run_id: str | None = None  # if that checkpoint is the run's own
 
-    def load(self, trainer: Trainer) -> None:
+    def load(self, trainer: Trainer, spec: RunSpec) -> None:
         trainer.first_step = self.done_steps + 1
         if self.weights and self.manifest:
+            if spec.adapter and spec.base_folder:
+                base = [*bases_of(spec.base_folder), spec.base_folder]
+                state.read_weights(trainer.state.model, base, trainer.state.stored_names)
             state.restore(trainer.state, self.weights, self.with_optimizer)
             trainer.nelbo = self.manifest.nelbo
         elif self.weights:
-            state.load_weights(trainer.state, self.weights, self.new_parameters)
+            state.load_weights(trainer.state, [*bases_of(self.weights), self.weights], self.new_parameters)
 
 
 def find_start(
@@ -163,15 +168,20 @@ def _verified_weights(name: str, world: DistContext) -> Path:
 
 def _new_parameters(spec: RunSpec, folder: Path) -> tuple[str, ...]:
     """Return the parameters that `folder` lacks. Stored weights that the model has no place for are refused."""
-    config = ModelConfig.read(folder)
-    if config.has_own_network:  # so that a lost file is not taken for new parameters
-        tensors.check_fit(folder, dict(meta_model(config.model, config.vocabulary).named_parameters()))
-    stored = tensors.stored(folder)
+    whole, *_ = *bases_of(folder), folder
+    check_weights(whole)  # so that a lost file is not taken for new parameters
+    check_weights(folder)
+    stored = tensors.stored(whole)
     parameters = dict(spec.meta_model.named_parameters())
     tensors.check_fit(
-        folder, {name: value for name, value in parameters.items() if name in stored or not stored}
+        whole, {name: value for name, value in parameters.items() if name in stored or not stored}
     )
-    return tuple(name for name in parameters if name not in stored)
+    new = tuple(name for name in parameters if name not in stored)
+    if spec.adapter and (frozen := [name for name in new if not name.endswith(FACTORS)]):
+        raise UserError(
+            f"{folder} lacks {frozen[0]}, which adapter=lora would never train. Drop one of the two."
+        )
+    return new
 
 
 def _check_repo(spec: RunSpec, dtype: torch.dtype, manifest: Manifest, repo_id: str) -> None:

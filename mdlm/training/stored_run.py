@@ -23,7 +23,16 @@ from mdlm.interop.locate import checkpoints_in
 from mdlm.training.run_dir import RunDir
 
 OBJECTIVE_PARTS = ("masking", "time_sampling", "weighting")
-LEARNING_GROUPS = ("task", "model", "optimizer", "lr_schedule", "curriculum", "objective", *OBJECTIVE_PARTS)
+LEARNING_GROUPS = (
+    "task",
+    "model",
+    "adapter",
+    "optimizer",
+    "lr_schedule",
+    "curriculum",
+    "objective",
+    *OBJECTIVE_PARTS,
+)
 LEARNING_KEYS = ("batch_size", "seq_len", "grad_clip", "ema_decay", "steps")  # in `trainer`
 BPE_KEYS = ("tokenizer", "vocab_size")  # in `data`; a checkpoint has them if its run trained a BPE
 READING_KEYS = ("version", "max_gb")  # in `data`; they decide which tokens the same path gives

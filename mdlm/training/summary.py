@@ -14,6 +14,7 @@ from mdlm.config.instantiate import instantiate
 from mdlm.data.files import describe_download
 from mdlm.hub.repo import FREE_QUOTA
 from mdlm.models import Role
+from mdlm.models.lora import stored_parameters
 from mdlm.parallel import devices
 from mdlm.parallel.plan import ExecutionPlan
 from mdlm.training.resolve import Resolved, downloads
@@ -87,7 +88,11 @@ def _describe_model(spec: RunSpec) -> str:
     in_layers = sum(parameter.numel() for parameter in model.layers.parameters())
     words = {"dim": "width", "heads": "attention heads", "ff_dim": "MLP width", "rope_theta": "RoPE base"}
     sizes = ", ".join(f"{word} {float(config[key]):,.0f}" for key, word in words.items() if config.get(key))
-    return f"{total:,} parameters, {in_layers:,} of them in {len(model.layers)} layers\n{sizes}".strip()
+    lines = [f"{total:,} parameters, {in_layers:,} of them in {len(model.layers)} layers", sizes]
+    if spec.adapter:
+        trained = sum(parameter.numel() for parameter in stored_parameters(model).values())
+        lines.append(f"LoRA of rank {spec.adapter.rank} trains {trained:,} of them, and the rest are frozen")
+    return "\n".join(filter(None, lines))
 
 
 def _describe_training(spec: RunSpec) -> str:
@@ -140,7 +145,8 @@ def _describe_uploads(spec: RunSpec, steps: int) -> str:
     save = spec.save
     is_muon = "Muon" in spec.config["optimizer"]["_target_"]
     model = checkpoint = 0
-    for parameter in spec.meta_model.specs().values():
+    specs = spec.meta_model.specs()
+    for parameter in map(specs.__getitem__, stored_parameters(spec.meta_model)):
         size = 4 * math.prod(parameter.shape)
         moments = 1 if is_muon and parameter.role is Role.HIDDEN else 2
         model += size
@@ -181,7 +187,7 @@ def show(spec: RunSpec, plan: ExecutionPlan, device: str, start: Start | None = 
         elif start.weights:
             folder += f", with the weights of {start.weights}"
         line("folder", folder)
-        if start.new_parameters:
+        if start.new_parameters and not spec.adapter:
             names = textwrap.fill(", ".join(start.new_parameters), 100)
             line(
                 "new",

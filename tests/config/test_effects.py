@@ -58,12 +58,15 @@ CHANGES = {
         model.neighbour_init=true model.neighbour_init=false model.qkv_bias=true
         model.out_bias=true
         model.mlp_bias=true
+        model.output_bias=true model.tied_head=false
         model.shift=true
         model.bands=2
         model.train_band=1
         model.train_embedding=false
         model.shared_conditioning=false
         model.shared_embedding=false
+        adapter.rank=2
+        adapter.alpha=4
         optimizer.lr=0.1
         optimizer.weight_decay=0.5
         optimizer.betas=[0.5,0.5]
@@ -200,6 +203,7 @@ CHANGES = {
         sample checkpoint=other_model
         sample tokenizer=bytes checkpoint=bare_model
         sample precision=bf16 count=20
+        sample attention=2
         sample prompt=a
         sample prompt_file=prompts.txt
         sample interactive=true
@@ -226,6 +230,7 @@ CHANGES = {
     probes.evaluated: """
         evaluate checkpoint=other_model
         evaluate precision=bf16
+        evaluate attention=2
         evaluate seed=1
         evaluate batch_size=1 seq_len=2
         evaluate output=out/b.json
@@ -322,6 +327,8 @@ TESTED_ELSEWHERE = {
     *["diagnostics=memory", "diagnostics=profiler"],
     # sweeps/test_sweep.py
     *["grid=search"],
+    # interop/
+    *["export layout", "export merge", "export base"],
     # test_evaluate.py
     *["evaluate samples", "evaluate length", "evaluate judge"],
 }
@@ -353,6 +360,8 @@ NEEDS = {
     "recipe=mnist_laptop": IMAGES,
     "recipe=sft": "data.path=chat.json trainer.seq_len=48 trainer.epochs=null init_from=text_model",
     "recipe=adapt": "data.path=mixed init_from=text_model",
+    "recipe=adapt_laptop": "data.path=mixed init_from=text_model",
+    "adapter=lora": "init_from=text_model",
     "sampler/cache=dual": "sampler.block_size=4",
     "sampler/cache=prefix": "sampler.block_size=4",
 }

@@ -18,18 +18,12 @@ from tests.checkpoint.runs import spec_of, train
 from tests.hub.conftest import hub  # noqa: F401
 from tests.hub.loopback import Repo, contents_of
 from tests.interop.pretrained import IDS, assert_same, edit_config, saved, transformers
-from tests.toys import TINY
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_typed_shape")]
 
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 50.0}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0, **STRETCHED}
 YARN = {"rope_type": "yarn", **STRETCHED}
-
-
-@pytest.fixture(autouse=True)
-def no_typed_shape(monkeypatch):
-    monkeypatch.setattr("tests.toys.TINY", [key for key in TINY if not key.startswith("model.")])
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +46,7 @@ def copy(llama, tmp_path):
         ("qwen2", {"rope_parameters": YARN | {"beta_fast": 1.5, "beta_slow": 0.2}}),
         ("qwen3", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}, "head_dim": 16}),
         ("seed_oss", {"head_dim": 10}),
+        ("gpt2", {"bos_token_id": 0, "eos_token_id": 0}),
         ("seed_oss", {"head_dim": 10, "attention_bias": False, "attention_out_bias": True}),
     ],
 )
@@ -142,6 +137,8 @@ def test_the_seed_oss_option_is_what_its_published_config_says():
     ("changes", "message"),
     [
         ({"model_type": "gemma"}, "model_type=gemma"),
+        ({"model_type": "sdar_moe"}, "model_type=sdar_moe"),
+        ({"model_type": "llada", "num_experts": 64}, "num_experts=64"),
         ({"hidden_act": "gelu", "is_causal": False}, "hidden_act=gelu, is_causal=False"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),

@@ -2,7 +2,6 @@ import dataclasses
 import inspect
 import json
 import shutil
-import sys
 
 import pytest
 import torch
@@ -15,12 +14,14 @@ from mdlm.diffusion import Blocks, NextToken, WholeRow
 from mdlm.errors import UserError
 from mdlm.export import export as export_command
 from mdlm.export import main
-from mdlm.interop import release
+from mdlm.interop import layouts, release
 from mdlm.interop.locate import locate
 from mdlm.models import Transformer
+from mdlm.sampling import Confidence, Sampler
 from mdlm.tracking import read_metrics
 from tests.checkpoint.runs import train
 from tests.interop.pretrained import IDS, assert_same, edit_config, transformers
+from tests.sampling import toys as sampling_toys
 
 pytestmark = pytest.mark.slow
 
@@ -53,26 +54,11 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
-@pytest.fixture
-def without_mdlm(tmp_path, monkeypatch):
-    """Calls a function of transformers while this package cannot be imported."""
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.syspath_prepend(tmp_path / "modules")
-
-    def call(function, *arguments, **keywords):
-        with monkeypatch.context() as patch:
-            for name in [name for name in sys.modules if name.partition(".")[0] == "mdlm"]:
-                patch.setitem(sys.modules, name, None)
-            return function(*arguments, **keywords)
-
-    return call
-
-
 @pytest.mark.parametrize(
     ("options", "factorization", "mask_id"),
     [
         ({"rope_theta": 100.0, "norm_eps": 0.1}, WholeRow(), 7),
-        (IMPORTED | {"rope_scaling": YARN, "tied_head": False}, WholeRow(), 257),
+        (IMPORTED | {"rope_scaling": YARN, "tied_head": False, "output_bias": True}, WholeRow(), 257),
         (IMPORTED | {"rope_scaling": YARN | {"kind": "llama3"}, "out_bias": True}, Blocks(5), 257),
         ({"rope_scaling": {"kind": "linear", "factor": 2}, "mlp": "relu"}, NextToken(), 257),
         (OLDER | {"mlp": "gelu_tanh", "mlp_bias": True}, WholeRow(), 257),
@@ -100,6 +86,26 @@ def test_transformers_gives_the_same_logits(tmp_path, without_mdlm, options, fac
     padded, real = (torch.nn.functional.pad(tensor, (3, 2)) for tensor in (ids, torch.ones_like(ids)))
     assert_same(theirs(padded, real).logits[:, 3:-2], expected)
 
+    usual = theirs(
+        inputs_embeds=theirs.get_input_embeddings()(ids),
+        position_ids=torch.arange(24).expand(2, -1),
+        labels=(labels := IDS.where(ids == mask_id, -100).masked_fill(mask_id == IDS, -100)),
+        output_hidden_states=True,
+        use_cache=False,
+    )
+    assert_same(usual.loss, torch.nn.functional.cross_entropy(expected.transpose(1, 2), labels))
+    assert len(usual.hidden_states) == 3
+
+    lm = mdlm.load(source)
+    canvases = [lm.canvas(prompt, 11) for prompt in (IDS[0, 1:8].tolist(), IDS[1, 3:8].tolist())]
+    Sampler(order=Confidence(), temperature=0).fill(lm.network, canvases)
+    real = torch.tensor([[1] * 7, [0, 0] + [1] * 5])
+    generated = theirs.generate(IDS[:, 1:8], real, max_new_tokens=11, do_sample=False)
+    assert generated[:, -11:].tolist() == [canvas.tokens[-11:].tolist() for canvas in canvases]
+    past_the_context = theirs.generate(IDS[:, 1:8], max_new_tokens=40, steps=5, top_p=0.9, top_k=20)
+    assert past_the_context.shape == (2, 47)
+    assert mask_id not in past_the_context[:, 7:]
+
 
 def test_a_run_is_exported_with_its_tokenizer_and_a_card_that_works(run, tmp_path, without_mdlm, capsys):
     output, last = tmp_path / "release", read_metrics(run)[-1]
@@ -125,9 +131,18 @@ def test_a_run_is_exported_with_its_tokenizer_and_a_card_that_works(run, tmp_pat
     assert names["tokenizer"].decode(list(text.encode())) == text
     assert names["model"].dtype == torch.bfloat16
     assert torch.allclose(names["model"](IDS).logits, lm.logits(IDS), atol=0.05)
+    tokenizer = names["tokenizer"]
+    assert tokenizer.mask_token_id == names["model"].config.mask_token_id == 257
+    fill = transformers.pipeline("fill-mask", model=names["model"], tokenizer=tokenizer)
+    likeliest = names["model"](torch.tensor([[*b"Dear di", 257]])).logits[0, -1].argmax()
+    assert (
+        fill([f"Dear di{tokenizer.mask_token}", tokenizer.mask_token], batch_size=2)[0][0]["token"]
+        == likeliest
+    )
     names["model"].save_pretrained(tmp_path / "saved")
     names["tokenizer"].save_pretrained(tmp_path / "saved")
     assert torch.equal(mdlm.load(tmp_path / "saved").logits(IDS), lm.logits(IDS))
+    assert mdlm.load(tmp_path / "saved").tokenizer.same_ids(mdlm.load(run).tokenizer)
 
     tuned = train(
         tmp_path / "tuned",
@@ -163,13 +178,13 @@ def test_what_the_code_for_transformers_lacks_is_exported_without_it(run, tmp_pa
     from mdlm.models.modeling_mdlm import Shape
 
     ours = inspect.signature(Transformer).parameters
-    assert {field.name for field in dataclasses.fields(Shape)} == set(release.PORTABLE_OPTIONS)
+    assert {field.name for field in dataclasses.fields(Shape)} == set(layouts.PORTABLE_OPTIONS)
     assert all(field.default == ours[field.name].default for field in dataclasses.fields(Shape)[5:])
 
     source, output = shutil.copytree(run / "model", tmp_path / "source"), tmp_path / "release"
     (source / "checksums.json").unlink()
     model = ModelConfig.read(source).model
-    monkeypatch.setattr(release, "PORTABLE_OPTIONS", set(release.PORTABLE_OPTIONS) - {"shift"})
+    monkeypatch.setattr(layouts, "PORTABLE_OPTIONS", set(layouts.PORTABLE_OPTIONS) - {"shift"})
     for change, obstacle in [
         ({"shift": False}, None),
         ({"shift": True}, "model.shift"),
@@ -217,3 +232,19 @@ def test_a_failed_export_loses_nothing(run, tmp_path):
             export(checkpoint, place)
     with pytest.raises(UserError, match=r"dtype=int8 .* 'bfloat16'"):
         main(compose("export", [f"checkpoint={run}", "output=new", "dtype=int8"]))
+
+
+def test_generate_draws_from_the_models_distribution_and_pads_after_the_end(tmp_path, without_mdlm):
+    source = sampling_toys.save(
+        tmp_path / "source", context=8, model=sampling_toys.opinionated(3), tokenizer=None
+    )
+    export(source, tmp_path / "release")
+    theirs = without_mdlm(
+        transformers.AutoModel.from_pretrained, tmp_path / "release", trust_remote_code=True
+    )
+    torch.manual_seed(0)
+    drawn = theirs.generate(torch.zeros(600, 1, dtype=torch.long), max_new_tokens=1, temperature=2.0)[:, 1]
+    expected = (mdlm.load(source).logits([[0, 3]])[0, 1] / 2).softmax(-1)
+    assert torch.allclose(drawn.bincount(minlength=3) / 600, expected, atol=0.06)
+    for row in theirs.generate(drawn[:9, None], max_new_tokens=6, eos_token_id=[0, 1, 2], pad_token_id=9):
+        assert row[2:].tolist() == [9] * 5

@@ -54,6 +54,8 @@ CASES = {
     "model._target_=tests.parallel.ranks.OwnHead": [
         ("pipeline=2 tensor=2", "compile=true activation_checkpoint=full")
     ],
+    "init_from={base} adapter=lora adapter.rank=3": [("pipeline=2 context=2", "")],
+    "model.tied_head=false model.output_bias=true": [("pipeline=2 tensor=2", "")],
     "model.attention_every=2": [("tensor=2 context=2", "")],
     "hardware.precision=bf16": [("tensor=2 context=2", ""), ("pipeline=2", "")],
     FLOAT8: [("shard=4", ""), SAME_ROUNDING, ("tensor=2", "float8.all_gather=true")],
@@ -78,7 +80,9 @@ def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
     records = [{"instruction": f"Say {n}", "output": "ab" * (1 + n % 2 * 24)} for n in range(40)]
     (folder / "chat.json").write_text(json.dumps(records))
-    configs = {each: spec_of(*keys(each.format(chat=folder / "chat.json"))).config for each in [*CASES, RUN]}
+    train(folder / "base", *keys("trainer.steps=1"))
+    places = {"chat": folder / "chat.json", "base": folder / "base"}
+    configs = {each: spec_of(*keys(each.format(**places))).config for each in [*CASES, RUN]}
     saved = {name: str(folder / name / "checkpoints" / "step_00000002") for name in ("one", *MAIN)}
 
     def run(name, learned, mesh, *more):

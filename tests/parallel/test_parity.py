@@ -12,6 +12,7 @@ import mdlm
 from mdlm.errors import UserError
 from mdlm.tracking import read_metrics
 from tests.images import toys as images
+from tests.interop.pretrained import saved_encoder
 from tests.parallel import forks, ranks
 from tests.toys import assert_close, config_of, spec_of, train, weights_of
 
@@ -36,6 +37,10 @@ CASES = {
         "objective=block objective.block_size=5 data.mask_id=101",
         "activation_checkpoint=ops",
     ),
+    "lora": (
+        "init_from={base} adapter=lora adapter.rank=3 trainer.ema_decay=0.5",
+        "activation_checkpoint=full",
+    ),
     "bf16": ("hardware.precision=bf16", ""),
     "bf16, untied": ("hardware.precision=bf16 model.tied_head=false", "activation_checkpoint=full"),
 }
@@ -50,7 +55,12 @@ BANDED_CASES = {
         f"{BANDS} trainer.batch_size=1 model.shared_conditioning=false model.train_embedding=false",
         "",
     ),
-    # Not banded, but two ranks are enough: the kernel must find the head gathered.
+    # Not banded, but two ranks are enough. The cut kernel must find the head gathered.
+    "encoder": (f"init_from={{encoder}} {CHAT} trainer.seq_len=60", "micro_batch_size=2"),
+    "bf16, encoder, lora": (
+        "init_from={encoder} adapter=lora hardware.precision=bf16",
+        "activation_checkpoint=2",
+    ),
     "bf16, cut": ("hardware.precision=bf16", "loss=cut"),
     "bf16, cut, untied": ("hardware.precision=bf16 model.tied_head=false", "loss=cut"),
 }
@@ -65,11 +75,15 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parity")
     records = [{"instruction": f"Say {n}", "output": "ab" * (1 + n % 2 * 24)} for n in range(40)]
     (folder / "chat.json").write_text(json.dumps(records))
+    train(folder / "base", "trainer.steps=1")
+    saved_encoder(folder / "encoder")
     return folder
 
 
 def keys(folder, case):
-    learned = (CASES | BANDED_CASES)[case][0].format(chat=folder / "chat.json")
+    learned = (CASES | BANDED_CASES)[case][0].format(
+        chat=folder / "chat.json", base=folder / "base", encoder=folder / "encoder"
+    )
     steps = [] if "trainer.steps" in learned else ["trainer.steps=2"]
     # Both optimisers blow rounding errors up where a gradient is next to nothing. At the demo's learning rate that
     # moves the weights enough to show in the next step's gradients.
@@ -100,6 +114,13 @@ def launched(folder):
             run("two", 2, *RESUMED, *SAMPLED),
             run("two again", 2, *RESUMED, halfway),
             run("two, undisturbed", 2, *LEARNED, "save.background=false"),
+            run("lora", 2, *keys(folder, "lora"), *SAMPLED, "save.every=1"),
+            run(
+                "lora again",
+                2,
+                *keys(folder, "lora")[1:],
+                f"resume_from={folder}/lora/checkpoints/step_00000001",
+            ),
             run("bands", 2, *keys(folder, "bands apart"), *SAMPLED, "trainer.eval_every=1"),
             trace("compiled", "muon", "processes=2 compile=true activation_checkpoint=2"),
             *(trace("2 shards", case, f"processes=2 {more}") for case, (_, more) in BANDED_CASES.items()),
@@ -156,6 +177,7 @@ def test_validating_and_sampling_between_bands_changes_nothing(launched):
 
 def test_two_ranks_resume_bit_for_bit(launched):
     assert weights_of(launched / "two again") == weights_of(launched / "two")
+    assert weights_of(launched / "lora again") == weights_of(launched / "lora")
 
 
 def test_images_give_the_same_curve_and_grid_on_two_ranks(launched):

@@ -25,6 +25,7 @@ qk_norm: true  # RMSNorm on each head's queries and keys
 qkv_bias: false  # on queries, keys and values
 out_bias: false  # on attention's output
 mlp_bias: false  # on the MLP's projections
+output_bias: false  # on the logits; needs tied_head=false
 shift: false  # read token i from output i - 1; init_from turns it on for autoregressive weights
 embedding_std: 0.02  # at the start
 init_scale: 1.0  # of the hidden matrices at the start

@@ -1,0 +1,2 @@
+# Every weight is trained.
+_target_: mdlm.models.no_adapter
