@@ -19,9 +19,13 @@ data:
 draws: 8  # maskings of each sequence
 seq_len: null  # the sequence length; null: the length that the model was trained on
 
+# In place of the NELBO: complete each prompt of data.path, and score that.
+reward: null  # a function score(prompts, completions, **columns), as MODULE.FUNCTION
+chat: auto  # put a prompt of plain text through the chat template; auto: if the model was trained on chat
+
 # Generative perplexity and entropy, of samples and of as many passages of data.path.
 samples: 0  # how many to draw for generative perplexity and entropy
-length: null  # tokens in a sample; null: the length that the model was trained on
+length: null  # tokens in a sample; null: the length that the model was trained on, or with reward what the context leaves, up to 256
 judge: openai-community/gpt2  # the autoregressive model that scores the samples: a Hub id or a folder
 sampler:
   stop_at_eos: false  # entropy grows with length, so all samples keep the same one

@@ -10,6 +10,7 @@ COMMANDS = {
     "sample": "generate text with a trained model",
     "evaluate": "measure a trained model",
     "prepare": "tokenise text or chat into shards",
+    "puzzles": "write Sudoku or Countdown puzzles, for reinforcement learning",
     "export": "write a model for release, also for transformers",
     "bench": "time a training step",
     "jobs": "train on a machine rented from Hugging Face",

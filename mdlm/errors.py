@@ -20,6 +20,10 @@ class Diverged(UserError):
     """The loss or its gradient stopped being finite. Training again would end the same way."""
 
 
+class RewardFailed(UserError):
+    """A reward function raised, or gave no finite number. The weights are intact, so the run saves them."""
+
+
 class RankFailed(RuntimeError):
     """A bug in another process. The message holds that process's traceback, so commands print no second one."""
 

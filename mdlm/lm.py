@@ -56,6 +56,7 @@ class LanguageModel:
         self.mask_id = model.vocabulary.mask_id
         self.vocab_size = model.vocabulary.size
         self.batch_size = max(1, TOKENS_A_PASS // self.trained_length)
+        self.is_chat_model = False  # whether its prompts go through the chat template by default
         self.origin: dict[str, Any] = {}  # the folder, training step and device of loaded weights
 
     def generate(
@@ -350,11 +351,13 @@ def load(
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     folder = locate(checkpoint)
     stored = load_model(folder, target, trust_code, bases_of(folder), dtype)
-    factorization = _factorization(stored, ModelConfig.read(folder), attention)
+    config = ModelConfig.read(folder)
+    factorization = _factorization(stored, config, attention)
     if stored.model.load_warning:
         log.warning(f"{checkpoint} {stored.model.load_warning}")
     chosen = stored.tokenizer if tokenizer is None else _fitting_tokenizer(tokenizer, stored)
     lm = LanguageModel(stored.model, factorization, chosen, stored.context, dtype, stored.trained_length)
+    lm.is_chat_model = config.expects_chat(chosen)
     lm.origin = {"folder": folder.resolve(), "step": stored.step, "device": str(target)}
     return lm
 

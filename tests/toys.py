@@ -53,6 +53,10 @@ def rows_of(tokens, **arrays):
 
 @torch.no_grad()
 def enumerated_nelbo(model, row, block_size=None, loss_mask=None):
+    return float(differentiable_nelbo(model, row, block_size, loss_mask))
+
+
+def differentiable_nelbo(model, row, block_size=None, loss_mask=None):
     """Total nats: every non-empty mask of every block, each a forward pass on the row up to that block."""
     total, block_size = 0.0, block_size or len(row)
     for start in range(0, len(row), block_size):
@@ -65,7 +69,7 @@ def enumerated_nelbo(model, row, block_size=None, loss_mask=None):
                 noisy = clean.clone()
                 noisy[chosen] = model.vocabulary.mask_id
                 log_probs = model.logits(model(noisy[None], mask=sees))[0].log_softmax(-1)
-                total -= log_probs[chosen, clean[chosen]].sum().item() / (k * math.comb(len(free), k))
+                total -= log_probs[chosen, clean[chosen]].sum().double() / (k * math.comb(len(free), k))
     return total
 
 

@@ -13,14 +13,14 @@ EVERY_RUN = """trainer.eval_tokens=12288 trainer.eval_draws=2 trainer.eval_every
 ENCODER = "recipe=adapt_laptop data.path={text} trainer.steps=64 hardware.compile=false"
 SMOLLM2 = f"{ENCODER} init_from=HuggingFaceTB/SmolLM2-135M trainer.batch_size=4"
 SCRATCH = "data.path={text} trainer.tokens=4.2e6 trainer.seq_len=128 model.dim=128"
-SFT = """recipe=sft init_from={folder}/encoder_0.00013 data.path={chat} optimizer=adamw trainer.steps=45
+SFT = """recipe=sft init_from={folder}/encoder_4e-05 data.path={chat} optimizer=adamw trainer.steps=45
     trainer.batch_size=8 trainer.seq_len=80 hardware.compile=false"""
 ARMS = {
-    "encoder": (ENCODER, [1.3e-4, 4e-5, 4e-4]),
-    "lora": (f"{ENCODER} adapter=lora", [1.3e-3, 4e-4, 4e-3]),
+    "encoder": (ENCODER, [1.3e-5, 4e-5, 1.3e-4]),
+    "lora": (f"{ENCODER} adapter=lora", [4e-4, 1.3e-3]),
     "smollm2": (SMOLLM2, [1.7e-4, 5e-4, 1.5e-3]),
     "scratch": (SCRATCH, ["auto"]),
-    "sft": (SFT, [1.3e-4, 4e-5, 4e-4]),
+    "sft": (SFT, [4e-5, 1.3e-4, 4e-4]),
 }
 METRICS = ("tokens", "val/nelbo", "val/nelbo_stderr", "val/bits_per_byte", "perf/peak_memory_bytes")
 

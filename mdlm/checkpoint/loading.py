@@ -28,7 +28,6 @@ class StoredModel:
     context: int
     step: int
     trained_length: int | None = None
-    chat: bool | None = None
 
 
 def load_model(
@@ -48,14 +47,10 @@ def load_model(
     model.check_factorization(factorization)
     tensors.check_fit(folder, stored_parameters(meta_model(recipe, config.vocabulary, config.adapter)))
     tokenizer = read_tokenizer(folder)
-    for module in model.layers.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.to(dtype)
+    model.round_matrices(dtype)
     model.to_empty(device=device).eval()
     read_into([*bases, folder], {name: LocalShard.whole(p.data) for name, p in model.named_parameters()})
-    return StoredModel(
-        model, factorization, tokenizer, config.context, config.step, config.trained_length, config.chat
-    )
+    return StoredModel(model, factorization, tokenizer, config.context, config.step, config.trained_length)
 
 
 def merged_weights(folders: Sequence[Path]) -> Iterator[tuple[str, Tensor]]:

@@ -61,6 +61,10 @@ class ModelConfig:
     adapter: LoRA | None = None  # if set, the folder holds the adapter's weights alone
     base: Base | None = None
 
+    def expects_chat(self, tokenizer: Tokenizer | None) -> bool:
+        """Return whether it was last trained on conversations, or failing a record, whether it has a chat template."""
+        return bool(tokenizer and tokenizer.chat_template) if self.chat is None else self.chat
+
     @property
     def has_denoised(self) -> bool:
         """False for an autoregressive model that was imported, and not yet trained."""

@@ -37,6 +37,7 @@ CONFIG_DIR = "inputs/conf"
 FILES = "mdlm.data.Files"
 _MAX_FILES = 1000
 _MAX_BYTES = 10**10
+_CODE_KEYS = ("_target_", "task.reward")
 _DATA_KEYS = ("data.path", "data.val_path")
 _TEXT_KEYS = ("data.separator", "data.sources", "data.columns", "data.config", "trainer")
 _NOT_INPUTS = (*settings.LABELS, *_TEXT_KEYS, "data.stage_dir", "tracker.aim.repo")
@@ -52,7 +53,7 @@ class Bundle:
         self.requirements = _requirements(extras, request.job.packages)
         flat = settings.flat(request.config)
         values = {key: value for key, value in flat.items() if isinstance(value, str)}
-        code = _users_code([values[key] for key in values if key.endswith("_target_")], self.requirements)
+        code = _users_code([values[key] for key in values if key.endswith(_CODE_KEYS)], self.requirements)
         self.files = {SOURCE: _write_source(self.scratch / SOURCE, code)}
         self.contents = ["this package", *dict.fromkeys(name.partition("/")[0] for name in code)]
         if request.config_dir:
@@ -107,7 +108,7 @@ class Bundle:
         if key == "resume_from":
             return self._add_checkpoint(place, path)
         # A bare word, as in hardware.loss=cut, is no path even if a folder has that name.
-        if (key in _DATA_KEYS or re.search(r"\w[./]|[./]\w", value)) and not key.endswith("_target_"):
+        if (key in _DATA_KEYS or re.search(r"\w[./]|[./]\w", value)) and not key.endswith(_CODE_KEYS):
             name = re.sub(r"[^\w.-]", "_", path.name, flags=re.ASCII)
             return self._add(f"{place}/{name}", path, files_under(path))
         return None

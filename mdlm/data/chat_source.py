@@ -26,6 +26,8 @@ class ChatSource(Source):
     its loss depends neither on the sequence length nor on its neighbours.
     """
 
+    is_chat = True
+
     def __init__(self, shards: ConcatenatedShards, end_id: int | None, examples: np.ndarray) -> None:
         self.shards = shards
         self.end_id = end_id

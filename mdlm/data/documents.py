@@ -96,6 +96,15 @@ class Reader:
 
         return self._parse(path, parse, {"input_ids", "attention_mask", "labels", *_LOSS_MASKS})
 
+    def records(self, path: Path, read: Callable[[Any, str], Any]) -> Iterator:
+        """Yield what `read` makes of each record that is not empty, and of its place."""
+        for place, record in read_records(path):
+            try:
+                if record:
+                    yield read(_renamed(record, self.columns) if self.columns else record, place)
+            except UserError as error:
+                raise UserError(f"{place}: {error}.") from None
+
     def _kind_of(self, record: Any) -> Kind | None:
         fields = _present(record)
         has_ids = "input_ids" in fields and self.version > 1

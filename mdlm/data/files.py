@@ -3,18 +3,20 @@
 import hashlib
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
 from mdlm.core.outputs import writable_folder
 from mdlm.data.bpe import BPE, train_bpe
 from mdlm.data.cache import digest
+from mdlm.data.chat import plain_keys
 from mdlm.data.chat_source import ChatSource, PackedChat, examples_of
 from mdlm.data.corpus import (
     GENERAL,
@@ -31,6 +33,8 @@ from mdlm.data.formats import open_shard
 from mdlm.data.holdout import FileSource, split_off_ends, without_validation
 from mdlm.data.listing import PLACES, list_local
 from mdlm.data.manifest import PREPARE_AGAIN, TOKENIZER_FOLDER, counted, notes_on
+from mdlm.data.prompts import PROMPT_KEYS
+from mdlm.data.records import holds_records
 from mdlm.data.remote import check_address, is_remote, list_files, stage
 from mdlm.data.selection import DataFile, Selection, some
 from mdlm.data.shard import ConcatenatedShards, Shard
@@ -43,6 +47,8 @@ from mdlm.errors import Count, Natural, NonNegative, Positive, UserError, did_yo
 from mdlm.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _MOST_HELD_OUT = 2**22  # tokens
 _SAMPLED_WINDOWS = 4096  # of a source's shards, in all: 16M tokens
@@ -94,9 +100,9 @@ class Files:
 
         Without `download`, nothing is fetched or staged, and data that is not at hand is replaced by random tokens.
         """
-        if not self._is_at_hand and not download:
+        if not self.is_at_hand and not download:
             return self._synthetic(inherited)
-        if not self._is_at_hand:  # so that no mistake waits for the download
+        if not self.is_at_hand:  # so that no mistake waits for the download
             self.check_paths()
             self._stage([])
             if self.tokenizer not in (None, BPE):
@@ -148,6 +154,52 @@ class Files:
         corpus = Corpus(self._vocabulary(tokenizer), tokenizer, {}, {}, _joined(parts), fingerprint="")
         return replace(corpus, origin=path, contents={VALIDATION: contents}, notes=tuple(notes))
 
+    def open_records(
+        self, inherited: Tokenizer | None, download: bool, read: Callable[..., T], whole: bool = False
+    ) -> tuple[Corpus, list[T], list[T]]:
+        """Return a corpus without sources, and what `read` makes of each training and each validation record.
+
+        With `whole`, all of `path` is read as `open_whole` reads it, into the first list.
+        """
+        if not self.is_at_hand and not download:
+            return self._synthetic(inherited), [], []
+        notes: list[str] = []
+        path = self.required_path()
+        selection = replace(self._selection("data.path"), held_out=True)
+        files = selection.find(path, "data.path", self._reader, notes) if whole else self._find(notes)
+        tokenizer = (
+            load_tokenizer(self.tokenizer, inherited)
+            if self.tokenizer and self.tokenizer != BPE
+            else inherited
+        )
+        if tokenizer is None:
+            raise UserError(
+                "The model has no tokenizer, so it cannot read prompts. Name it with data.tokenizer."
+            )
+        training: list[T] = []
+        validation: list[T] = []
+        for file in files:
+            if not holds_records(file.path):
+                raise UserError(
+                    f"{file.path} holds no records. Name JSON, CSV, Parquet or Arrow files with prompts."
+                )
+            part = validation if file.source == VALIDATION and not whole else training
+            part += self._reader.records(file.path, partial(read, tokenizer=tokenizer))
+        if not training:
+            raise UserError(f"data.path={path} has no records to read. {' '.join(notes)}")
+        corpus = Corpus(self._vocabulary(tokenizer), tokenizer, {}, {}, Joined([]), fingerprint="")
+        return replace(corpus, origin=path, notes=tuple(notes)), training, validation
+
+    def holds_plain_text(self) -> bool:
+        """Say whether the first file is text or token shards, and not records with prompts."""
+        files = self._find([])
+        if not files or not holds_records(files[0].path):
+            return bool(files)
+        keys: Any = next(self._reader.records(files[0].path, lambda record, _: record), {})
+        return not files[0].holds_chat and not (
+            isinstance(keys, dict) and plain_keys(keys).keys() & PROMPT_KEYS
+        )
+
     def required_path(self) -> str:
         if self.path is None:
             raise UserError(f"data.path= is required. {PLACES}")
@@ -163,7 +215,7 @@ class Files:
 
     def raw_text_bytes(self, download: bool = True) -> int | None:
         """Return the size of the training files, or None if any of the data is tokenised already."""
-        if self.path is None or not (download or self._is_at_hand):
+        if self.path is None or not (download or self.is_at_hand):
             return SYNTHETIC_TOKENS
         files = self._find([])
         if not files or any(file.holds_ids for file in files):
@@ -171,7 +223,7 @@ class Files:
         return sum(file.size for file in files if file.source != VALIDATION)
 
     @property
-    def _is_at_hand(self) -> bool:
+    def is_at_hand(self) -> bool:
         return self.path is not None and not is_remote(self.path) and not is_remote(self.val_path)
 
     @property

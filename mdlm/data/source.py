@@ -18,6 +18,7 @@ class Source(ABC):
     """Numbered sequences. A new kind of data sets `tokens` and writes `count` and `ordered`."""
 
     tokens: int
+    is_chat = False  # whether its prompts go through the chat template
 
     @abstractmethod
     def count(self, seq_len: int) -> int:

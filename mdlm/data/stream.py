@@ -125,6 +125,12 @@ class SequenceStream:
         tokenizer = self.corpus.tokenizer
         return dataclasses.replace(rows, sources=owners, end_id=tokenizer.eos_id if tokenizer else None)
 
+    def indices(self, step: int) -> tuple[int, np.ndarray]:
+        """For a single source, return the sequences before this step, and the source's number for each of its own."""
+        (order,) = self._orders
+        before = int(self._mixture.counts(step - 1)[0])
+        return before, order.indices(before, range(self.shape(step)[0]))
+
     def describe(self) -> str:
         lines = []
         for text, alike in itertools.groupby(self._reached, self._describe):

@@ -43,8 +43,16 @@ class Factorization(ABC):
     @abstractmethod
     def layout(self, rows: Rows, masked: np.ndarray, mask_id: int) -> ModelInputs: ...
 
-    def batch(self, rows: Rows, masked: np.ndarray, weights: np.ndarray, mask_id: int) -> Batch:
-        inputs = self.layout(rows, masked, mask_id)
+    def batch(
+        self,
+        rows: Rows,
+        masked: np.ndarray,
+        weights: np.ndarray,
+        mask_id: int,
+        unscored: np.ndarray | None = None,
+    ) -> Batch:
+        """The tokens in `masked` are masked and scored, and any in `unscored` are only masked."""
+        inputs = self.layout(rows, masked if unscored is None else masked | unscored, mask_id)
         row, column = np.nonzero(masked)
         padding = padding_for(len(row), masked.size)
         eos_padding = np.zeros_like(masked) if rows.eos_padding is None else rows.eos_padding & rows.loss_mask

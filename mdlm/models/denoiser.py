@@ -198,6 +198,14 @@ class Denoiser(nn.Module, ABC):
             for name, spec in self.specs().items():
                 self.get_parameter(name).copy_(spec.initial(seed, name, range(spec.shape[0])))
 
+    def round_matrices(self, dtype: torch.dtype) -> None:
+        """Keep the layers' linear modules in the precision of the products. That halves them, and changes no result."""
+        for linear in self.layers.modules():
+            if isinstance(linear, nn.Linear):  # `linear.to` cannot swap the fake tensors of a dry run
+                linear.load_state_dict(
+                    {name: p.to(dtype) for name, p in linear.state_dict().items()}, assign=True
+                )
+
     def flops_per_token(self, attended: float) -> float:
         """Return the layers' forward and backward FLOPs for a token that sees `attended` keys (PaLM, appendix B)."""
         return self._matrix_flops + 12 * len(self.layers) * self.head().shape[1] * attended

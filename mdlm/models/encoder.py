@@ -38,13 +38,14 @@ class Encoder(Denoiser):
         decoder = self.network.get_output_embeddings()
         if not isinstance(decoder, nn.Linear):
             raise UserError("its logits do not come from one linear layer")
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self.named_parameters()}
+        head = decoder.weight
+        bias = decoder.bias
+        names = _drop_tied_copies(self, decoder)
         vectors = [name for parameter, name in names.items() if parameter.shape == (decoder.out_features,)]
-        self._head_name = names[decoder.weight]
-        self._bias_name = next(iter(vectors), None) if decoder.bias is None else names[decoder.bias]
+        self._head_name = names[head]
+        self._bias_name = next(iter(vectors), None) if bias is None else names[bias]
         self._hidden: list[Tensor] = []
         decoder.forward = self._keep_hidden  # type: ignore[method-assign, assignment]
-        _drop_tied_copies(self.network)
         _normalise_in_float32(self.network)
         self._constants = _unregister_buffers(self.network)
         self.train()
@@ -155,13 +156,15 @@ def _build(config: dict[str, Any]) -> Any:
             return kind(built)
 
 
-def _drop_tied_copies(network: nn.Module) -> None:
-    """Leave each parameter under one name, as sharding needs. The decoder's copies are no longer read."""
-    first = dict(network.named_parameters())
-    for name, _ in list(network.named_parameters(remove_duplicate=False)):
-        if name not in first:
-            owner, _, leaf = name.rpartition(".")
-            setattr(network.get_submodule(owner), leaf, None)
+def _drop_tied_copies(model: nn.Module, decoder: nn.Module) -> dict[Tensor, str]:
+    """Leave each parameter one name, as sharding needs, and return the names. The decoder's copies go unread."""
+    names: dict[Tensor, str] = {}
+    for prefix, module in sorted(model.named_modules(), key=lambda named: named[1] is decoder):
+        for leaf, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in names:
+                setattr(module, leaf, None)
+            names.setdefault(parameter, f"{prefix}.{leaf}")
+    return names
 
 
 def _normalise_in_float32(network: nn.Module) -> None:

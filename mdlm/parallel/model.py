@@ -4,6 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -61,6 +62,16 @@ class ParallelModel:
     def network(self) -> Iterator[Denoiser]:
         """Yield a model that all ranks may call on the same input, of any length. Use it inside `inference`."""
         yield self.model
+
+    def unsharded(self) -> Denoiser:
+        """Return a model that each rank may call as often as it likes. Use it inside `inference`, and drop it after."""
+        if self.world.size == 1:
+            return self.model
+        whole = copy.deepcopy(self.plain).eval()
+        whole.round_matrices(self.scorer.dtype)
+        shards: Any = {name: self.weights[name].detach().to(p.dtype) for name, p in whole.named_parameters()}
+        whole.load_state_dict({name: shard.full_tensor() for name, shard in shards.items()}, assign=True)
+        return whole
 
     @contextmanager
     def inference(self) -> Iterator[None]:

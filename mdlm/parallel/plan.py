@@ -62,6 +62,8 @@ class Workload:
     step_tokens: float = math.inf  # of data, in the largest step
     dims: ParallelDims = field(default_factory=ParallelDims)
     needs_logits: bool = False  # the loss is not the plain cross-entropy
+    other_copies: float = 0  # of the weights, on each device and in the precision of the products
+    has_few_shapes: bool = True  # else compiling would not repay its time
 
 
 @dataclass(frozen=True)
@@ -138,12 +140,13 @@ def _choose_kernels(hardware: Hardware, work: Workload, device: PlannedDevice) -
     is_short = work.longest * work.expansion <= _UNFUSED_ATTENTION_UP_TO
     fused_is_slow = device.type == "cpu" and in_bf16 and not devices.has_amx()
     needs_compile = hardware.cuda_graphs is True or hardware.async_tensor
+    compiling_pays = work.has_few_shapes and work.flops >= _COMPILE_FROM_FLOPS[device.type]
     return ExecutionPlan(
         device.dtype,
         recompute="none",
         micro_batch_tokens=0,
         unfused_attention=hardware.sdpa == "auto" and is_short and fused_is_slow,
-        compiled=_resolved(hardware.compile, needs_compile or work.flops >= _COMPILE_FROM_FLOPS[device.type]),
+        compiled=_resolved(hardware.compile, needs_compile or compiling_pays),
         cut_loss=cut_loss,
         flex=flex,
         sdpa=hardware.sdpa,
@@ -247,6 +250,7 @@ class MemoryEstimate:
         each = 16 * self.trained + itemsize * (1 - self.trained)
         state = each * (in_layers + self.other_weights / dims.tensor) / (dims.shard * dims.context)
         in_use = itemsize * in_layers * self.trained if dims.ranks == 1 else 16 * self.layer_weights
+        state += self.work.other_copies * itemsize * (in_layers + 2 * self.other_weights)
         return state + in_use + max(each, 3 * itemsize) * self.other_weights
 
     def deferred(self) -> float:

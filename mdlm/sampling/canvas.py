@@ -25,6 +25,7 @@ class Canvas:
         self.revealed_at = np.zeros(
             len(template), np.int32
         )  # the forward pass, from 1, that last drew a token
+        self.scores = np.zeros(len(template))  # that the sampler's order gave each token when it was drawn
         self.index = index  # with the seed, it decides the random draws
         self.condition_length = condition_length  # guidance hides the given tokens before it; None: all
         self.room = room  # how many masks the sampler may add, until the text ends
@@ -51,8 +52,9 @@ class Canvas:
     def has_gaps(self) -> bool:
         return not self.given[: self.prompt_length].all()
 
-    def reveal(self, positions: np.ndarray, tokens: np.ndarray) -> None:
+    def reveal(self, positions: np.ndarray, tokens: np.ndarray, scores: np.ndarray) -> None:
         self.passes += 1
+        self.scores[positions] = scores
         self.tokens[positions] = tokens
         self.masked[positions] = False
         self.revealed_at[positions] = self.passes
@@ -62,6 +64,7 @@ class Canvas:
         self.tokens = np.pad(self.tokens, (0, masks))
         self.given = np.pad(self.given, (0, masks))
         self.revealed_at = np.pad(self.revealed_at, (0, masks))
+        self.scores = np.pad(self.scores, (0, masks))
         self.masked = np.pad(self.masked, (0, masks), constant_values=True)
         self.room -= masks
 
@@ -75,6 +78,7 @@ class Canvas:
             self.given = self.given[:end]
             self.masked = self.masked[:end]
             self.revealed_at = self.revealed_at[:end]
+            self.scores = self.scores[:end]
             self.room = 0
             self.has_ended = True
 

@@ -22,6 +22,7 @@ from mdlm.loss.scorer import autocast
 from mdlm.sampling.canvas import Canvas, grow
 from mdlm.sampling.network import DecodeRequest, KeyValues, Network, Span
 from mdlm.sampling.strategies import (
+    Ancestral,
     Budget,
     Caching,
     Even,
@@ -78,6 +79,13 @@ class Sampler:
             raise UserError(
                 "sampler: a threshold needs scores, which a random order lacks. Add sampler/order=confidence."
             )
+
+    @property
+    def draws_exactly(self) -> bool:
+        """Whether every token is drawn once, from the model's own probabilities, at a place that is chosen blindly."""
+        is_plain = self.temperature == self.top_p == 1 and not (self.top_k or self.guidance or self.eos_last)
+        is_exact = isinstance(self.pace, Even | Ancestral) and isinstance(self.cache, ExactCache | NoCache)
+        return is_plain and is_exact and self.order.blind
 
     def check(self, network: Network, canvases: Sequence[Canvas] = ()) -> None:
         """Refuse what the network cannot run, or its objective did not train it for."""
@@ -202,7 +210,7 @@ class _Decoder:
                 uniform = self.random.random(len(wanted))
                 candidates, scores = yield _Query(requests, uniform, recomputed != span.window, is_first)
                 chosen = self._chosen(move, candidates, scores)
-                self.canvas.reveal(wanted[chosen], candidates[chosen])
+                self.canvas.reveal(wanted[chosen], candidates[chosen], scores[chosen])
                 is_first = False
             if move.remask:
                 masked[revealed] = self.random.random(len(revealed)) < move.remask

@@ -8,7 +8,16 @@ import numpy as np
 
 _MAX_POINTS = 2000  # of a curve
 _PANELS = ("train/lr", "train/grad_norm", "perf/tokens_per_s")  # beside that of the loss
-_DRAWN = ("train/loss", "train/loss_smoothed", "val/nelbo", *_PANELS)
+# Post-training is judged by these, so they take the place of the loss.
+SCORES = (
+    "train/reward",
+    "val/reward",
+    "train/preference_accuracy",
+    "val/preference_accuracy",
+    "val/agreement",
+    "val/tokens_per_pass",
+)
+_DRAWN = ("train/loss", "train/loss_smoothed", "val/nelbo", *SCORES, *_PANELS)
 
 
 class Curves:
@@ -45,12 +54,18 @@ def draw_curves(curves: Curves, path: Path) -> None:
     figure = Figure(figsize=(10, 4.6), layout="constrained")
     axes = figure.subplot_mosaic([["loss", name] for name in _PANELS], width_ratios=[2, 1])
     loss = axes.pop("loss")
-    steps, nelbos = series("val/nelbo")
-    loss.plot(*series("train/loss"), color="0.8", linewidth=0.8, label="train/loss")
-    loss.plot(*series("train/loss_smoothed"), color="0.35", linewidth=1, label="train/loss_smoothed")
-    if len(nelbos):
-        loss.plot(steps, nelbos, "o-", markersize=4, label=f"val/nelbo (last {nelbos[-1]:.3f})")
-    loss.set(xlabel="step", ylabel="nats a token")
+    if scores := [name for name in SCORES if name in curves.last]:
+        for name in scores:
+            label = f"{name} (last {curves.last[name][1]:.3f})"
+            loss.plot(*series(name), "o-" if name.startswith("val/") else "-", markersize=4, label=label)
+        loss.set(xlabel="step")
+    else:
+        steps, nelbos = series("val/nelbo")
+        loss.plot(*series("train/loss"), color="0.8", linewidth=0.8, label="train/loss")
+        loss.plot(*series("train/loss_smoothed"), color="0.35", linewidth=1, label="train/loss_smoothed")
+        if len(nelbos):
+            loss.plot(steps, nelbos, "o-", markersize=4, label=f"val/nelbo (last {nelbos[-1]:.3f})")
+        loss.set(xlabel="step", ylabel="nats a token")
     loss.legend(frameon=False)
     for name, axis in axes.items():
         axis.plot(*series(name), linewidth=0.9)

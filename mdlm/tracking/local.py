@@ -120,6 +120,10 @@ class TerminalTracker(Tracker):
         speed = metrics["perf/tokens_per_s"]
         loss = metrics.get("train/loss_without_tail", metrics["train/loss"])  # of chat, the answers'
         status = f"loss {loss:.3f}  {speed:,.0f} tokens/s"
+        if "train/reward" in metrics:
+            status = (
+                f"reward {metrics['train/reward']:.3f}  KL {metrics['train/kl']:.4f}  {speed:,.0f} tokens/s"
+            )
         if "perf/mfu" in metrics:
             status += f"  MFU {metrics['perf/mfu']:.0%}"
         status += f"  {datetime.timedelta(seconds=round((self.tokens - metrics['tokens']) / speed))} left"
@@ -135,6 +139,12 @@ class TerminalTracker(Tracker):
             if "val/bits_per_byte" in metrics:
                 line += f"  {metrics['val/bits_per_byte']:.3f} bits/byte"
             console.out.print(line, style="bold")
+        if scores := [
+            f"{name} {metrics[name]:.3f}"
+            for name in curves.SCORES
+            if name.startswith("val/") and name in metrics
+        ]:
+            console.out.print(f"step {step}/{self.steps}  {'  '.join(scores)}", style="bold")
 
     def samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
         for prompt, continuation in samples:

@@ -1,8 +1,11 @@
 """From a run's spec to this rank's `Trainer`. Every rank runs all of it."""
 
+import functools
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,7 +15,6 @@ from mdlm.checkpoint.saver import CheckpointSaver
 from mdlm.checkpoint.state import TrainState, read_weights
 from mdlm.config.instantiate import instantiate
 from mdlm.core.secrets import scrub
-from mdlm.diagnostics import LossBreakdown
 from mdlm.errors import UserError
 from mdlm.evals.bound import BoundEstimator
 from mdlm.evals.validation import Validation
@@ -41,6 +43,7 @@ from mdlm.training.resolve import downloads
 from mdlm.training.run_dir import RunDir
 from mdlm.training.spec import RunSpec, workload
 from mdlm.training.start import find_start
+from mdlm.training.tasks import TaskContext
 from mdlm.training.trainer import Trainer
 
 
@@ -64,7 +67,8 @@ def build(spec: RunSpec, world: DistContext, command: list[str], cleanup: ExitSt
     # All that can still be refused, before the folder is written to.
     tracked = world.on_main(lambda: describe_for_trackers(spec, run_dir.path, start.run_id, start.done_steps))
     description = describe_for_checkpoints(spec, plan.dtype, tracked.id)
-    validate = [Validate(build_validation(spec, trainer))] if spec.corpus.validation.tokens else []
+    has_nelbo = spec.corpus.validation.tokens and not spec.task.generates
+    validate = [Validate(build_validation(spec, trainer))] if has_nelbo else []
     draw_samples = build_sampling(spec, plan.dtype)
 
     world.on_main(lambda: run_dir.record_start(tracked.id, spec.config, command, trainer.first_step))
@@ -83,7 +87,7 @@ def build(spec: RunSpec, world: DistContext, command: list[str], cleanup: ExitSt
         diagnostic.folder = run_dir.path / DIAGNOSTICS
     log = Log(tracked, _trackers(spec, start.done_steps) if world.is_main else [])
     # After a step they run in this order, and at the run's end in reverse: export, upload, close the trackers.
-    trainer.callbacks = [LossBreakdown(), *spec.diagnostics.values(), *validate, log]
+    trainer.callbacks = [*spec.task.callbacks(), *spec.diagnostics.values(), *validate, log]
     if uploader:
         trainer.callbacks.append(uploader)
     trainer.callbacks.append(Save(saver, HealthCheck(trainer), run_dir))
@@ -103,10 +107,13 @@ def build_trainer(
     plain = meta_model(spec.config["model"], spec.corpus.vocabulary, spec.adapter)
     model = parallelize(_frozen_in(plain, plan.dtype) if spec.adapter else plain, world, plan, spec.task.loss)
     _initialise(spec, model, list(model.shard_specs if initialise is None else initialise))
-    spec.task.setup(lambda checkpoint: _load_frozen(checkpoint, spec, world, plan))
     groups = parameter_groups(model.plain, matrices_for(model, plan.dtype), model.weights)
     state = TrainState(model, spec.make_optimizer(groups), spec.trainer.ema_decay)
     loader = BatchLoader(spec.stream, spec.objective, spec.run.seed, world, plan)
+    load_frozen = functools.partial(_load_frozen, spec, world, plan)
+    load_base = functools.partial(_frozen_model, spec, world, plan, spec.config["model"], spec.base_folder)
+    context = model_config(spec).context
+    spec.task.setup(TaskContext(model, loader, spec.trainer, spec.sampler, context, load_frozen, load_base))
     return Trainer(spec.trainer, spec.task, loader, state, spec.lr_schedule)
 
 
@@ -173,7 +180,7 @@ def _initialise(spec: RunSpec, model: ParallelModel, names: list[str]) -> None:
         model.assign(name, weights.get(name))
 
 
-def _load_frozen(checkpoint: str, spec: RunSpec, world: DistContext, plan: ExecutionPlan) -> ParallelModel:
+def _load_frozen(spec: RunSpec, world: DistContext, plan: ExecutionPlan, checkpoint: str) -> ParallelModel:
     if spec.run.dry_run:  # it has no other ranks, and needs only the shapes
         folder = locate(checkpoint, "task", verify=False, weights=False)
     else:
@@ -185,9 +192,16 @@ def _load_frozen(checkpoint: str, spec: RunSpec, world: DistContext, plan: Execu
         raise UserError(
             f"{checkpoint} has another vocabulary than this run. Name a model with the same tokenizer."
         )
-    plain = meta_model(stored.model, stored.vocabulary).requires_grad_(False)
-    frozen = parallelize(_frozen_in(plain, plan.dtype), world, plan)
-    if not spec.run.dry_run:
+    return _frozen_model(spec, world, plan, stored.model, folder)
+
+
+def _frozen_model(
+    spec: RunSpec, world: DistContext, plan: ExecutionPlan, recipe: dict[str, Any], folder: Path | None
+) -> ParallelModel:
+    plain = meta_model(recipe, spec.corpus.vocabulary).requires_grad_(False)
+    plain.round_matrices(plan.dtype)
+    frozen = parallelize(plain, world, plan)
+    if folder and not spec.run.dry_run:
         read_weights(frozen, [*bases_of(folder), folder])
     return frozen
 

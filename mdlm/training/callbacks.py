@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from mdlm.checkpoint.saver import CheckpointSaver
 from mdlm.core.callback import Callback, Step
-from mdlm.errors import Diverged
+from mdlm.errors import Diverged, RewardFailed
 from mdlm.evals.validation import Validation
 from mdlm.models import Denoiser
 from mdlm.tracking import Run, Samples, Tracker, Trackers
@@ -69,6 +69,7 @@ class Save(Callback):
         self.health = health
         self.run_dir = run_dir
         self.unhealthy_since: int | None = None
+        self.unsaved: Step | None = None  # the latest step, unless it has been saved
 
     @contextmanager
     def running(self, trainer: Trainer) -> Iterator[None]:
@@ -78,14 +79,27 @@ class Save(Callback):
             self.saver.wait()
             trainer.world.on_main(lambda: self.run_dir.record_ending("diverged"))
             raise
+        except RewardFailed:  # every rank has raised it, between two updates
+            if (step := self.unsaved) and self.health.find_problem(step.number, None) is None:
+                self.saver.save(step.number, None, wait=True)
+                log.info(
+                    f"Saved step {step.number}. `mdlm train run_dir={self.run_dir.path}` continues from it."
+                )
+            self.saver.wait()
+            raise
         self.saver.close()
         if trainer.stopped_by is None:
             self.saver.save_final_model(self.run_dir.model, trainer.last_step)
         ending = "stopped" if trainer.stopped_by else "finished"
         trainer.world.on_main(lambda: self.run_dir.record_ending(ending))
 
-    def after(self, step: Step, trainer: Trainer) -> None:
+    @contextmanager
+    def during(self, step: Step, trainer: Trainer) -> Iterator[None]:
+        yield
+        self.unsaved = step
         self.health.note_step(step.batches)
+
+    def after(self, step: Step, trainer: Trainer) -> None:
         patience = trainer.settings.max_skipped_steps
         if step.logged and (skipped := trainer.state.skipped_in_a_row) >= patience:
             raise _diverged(step, f"the loss or gradient was not finite in {skipped} steps in a row")
@@ -97,7 +111,7 @@ class Save(Callback):
         with trainer.meter.paused():
             problem = self.health.find_problem(step.number, nelbo)
         if problem is None:
-            self.unhealthy_since = None
+            self.unhealthy_since = self.unsaved = None
             self.saver.save(step.number, nelbo, wait=is_last)
             if trainer.stopped_by:
                 log.info(f"Saved step {step.number} and stopped on {trainer.stopped_by}.")

@@ -17,7 +17,7 @@ from mdlm.config.settings import (
     hub_settings,
     run_settings,
 )
-from mdlm.data import Curriculum, Files
+from mdlm.data import Constant, Curriculum, Files
 from mdlm.diagnostics import Diagnostic
 from mdlm.diffusion import Objective, Tweak, Tweaked
 from mdlm.errors import UserError
@@ -29,7 +29,7 @@ from mdlm.parallel.stage import allowed
 from mdlm.sampling import Sampler
 from mdlm.tracking import Tracker
 from mdlm.training.stored_run import OBJECTIVE_PARTS
-from mdlm.training.tasks import Task
+from mdlm.training.tasks import PostTraining, Task
 from mdlm.vocabulary import Vocabulary
 
 
@@ -93,6 +93,8 @@ def check_without_data(config: dict[str, Any], needs_data_path: bool = True) -> 
     )
     _check_adapter(components)
     _check_segments(config, model)
+    if isinstance(components.task, PostTraining):
+        _check_post_training(components, model)
     components.make_optimizer(parameter_groups(model, WholeMatrices()))
     allowed(hardware.candidate_dims, model, [components.trainer.seq_len])
     if hardware.precision == "float8":
@@ -114,6 +116,26 @@ def _check_adapter(components: Components) -> None:
     if hardware.candidate_dims[0].tensor > 1:
         raise UserError(
             "hardware.mesh.tensor cannot split adapter=lora. Use shard, context or pipeline instead."
+        )
+
+
+def _check_post_training(components: Components, model: Denoiser) -> None:
+    name = type(components.task).__name__
+    dims = components.hardware.candidate_dims[0]
+    if not (components.run.init_from or components.run.resume_from):
+        raise UserError(
+            f"{name} goes on from a trained model, and none is named. Add init_from=RUN_OR_MODEL."
+        )
+    obstacles = {
+        f"hardware.mesh.{axis}": getattr(dims, axis) > 1 for axis in ("tensor", "context", "pipeline")
+    }
+    obstacles["hardware.mesh.context"] |= len(components.hardware.candidate_dims) > 1
+    obstacles["hardware.precision=float8"] = components.hardware.precision == "float8"
+    obstacles["a curriculum"] = not isinstance(components.curriculum, Constant)
+    obstacles["a network that reads the noise level"] = model.reads_time
+    if obstacle := next(filter(obstacles.get, obstacles), None):
+        raise UserError(
+            f"{name} cannot run with {obstacle}. Go without it: on many devices, use shard or replicate."
         )
 
 

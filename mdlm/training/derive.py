@@ -11,6 +11,7 @@ from mdlm.config.instantiate import instantiate, validated
 from mdlm.config.overrides import AUTO
 from mdlm.data import Corpus, SequenceStream
 from mdlm.data.chat_source import SHORT_EOS_PADDING, ChatSource
+from mdlm.data.prompt_source import PROMPTS, PromptSource
 from mdlm.errors import Count, Positive, UserError
 from mdlm.optim import MuonAdamW
 from mdlm.training import scaling
@@ -37,7 +38,13 @@ def derive(config: Config, corpus: Corpus, context: int | None = None) -> Config
     if trainer["seq_len"] is None or (trainer["seq_len"] == AUTO and corpus.vocabulary.image):
         trainer["seq_len"] = corpus.default_seq_len()
     _fill(trainer, "seq_len", min(_seq_len(corpus, width, context), _position_table(model) or math.inf))
-    _fill(trainer, "batch_size", scaling.batch_size_for(run_tokens, trainer["seq_len"]))
+    repeats = 1
+    if isinstance(prompts := corpus.sources.get(PROMPTS), PromptSource):
+        repeats = prompts.repeats
+        _fill(config["task"], "length", prompts.length)
+        if isinstance(corpus.validation, PromptSource) and corpus.validation.length:
+            corpus.validation.check_fits(trainer["seq_len"])
+    _fill(trainer, "batch_size", repeats * scaling.batch_size_for(run_tokens, trainer["seq_len"]))
     if all(trainer[key] is None for key in LENGTH_KEYS):
         trainer["steps"] = max(1, run_tokens // (trainer["batch_size"] * trainer["seq_len"]))
 
@@ -95,6 +102,9 @@ def _run_tokens(config: Config, corpus_tokens: int, parameters: int | None) -> i
 
 def _seq_len(corpus: Corpus, width: int, context: int | None) -> int:
     """Return a length that suits the width for text, and that holds the longest conversation for chat."""
+    if isinstance(prompts := corpus.sources.get(PROMPTS), PromptSource):
+        longest = max(each.longest for each in (prompts, corpus.validation) if isinstance(each, PromptSource))
+        return longest if prompts.length else min(longest, max(context or 0, 4096))
     for_text = min(scaling.seq_len_for(width), context) if context else scaling.seq_len_for(width)
     chats = [source for source in corpus.sources.values() if isinstance(source, ChatSource)]
     if not chats:
@@ -185,7 +195,7 @@ def _learning_rate(config: Config, width: int, stream: SequenceStream) -> float:
         rule = scaling.MUON if is_muon else scaling.ADAMW
         lr = rule(width, stream.tokens(stream.steps) // stream.steps, stream.steps)
     else:
-        lr = scaling.fine_tuning_lr(width)
+        lr = instantiate(config["task"], "task").fine_tuning_lr(width)
     if instantiate(config["adapter"], "adapter"):
         lr *= scaling.LORA_LR_FACTOR
     if is_muon and optimizer.get("scaling", "match_adamw") != "match_adamw":

@@ -18,10 +18,10 @@ from mdlm.config.instantiate import with_defaults
 from mdlm.core.secrets import scrub
 from mdlm.data import Files
 from mdlm.data.bpe import BPE
-from mdlm.data.chat_source import ChatSource
 from mdlm.tracking import Run
 from mdlm.training.spec import RunSpec
 from mdlm.training.stored_run import BPE_KEYS, LEARNING_GROUPS, OBJECTIVE_PARTS, READING_KEYS
+from mdlm.training.tasks import GRPO
 
 
 def describe_for_trackers(spec: RunSpec, folder: Path, run_id: str | None, done_steps: int) -> Run:
@@ -71,7 +71,7 @@ def model_config(spec: RunSpec) -> ModelConfig:
         has_tokenizer=spec.corpus.tokenizer is not None,
         image=vocabulary.image,
         trained_length=trained_length if trained_length < context else None,
-        chat=any(isinstance(source, ChatSource) for source in spec.corpus.sources.values()),
+        chat=any(source.is_chat for source in spec.corpus.sources.values()),
         original=original,
         adapter=spec.adapter,
         base=spec.base,
@@ -94,6 +94,8 @@ def learning_settings(spec: RunSpec, dtype: torch.dtype) -> dict[str, Any]:
     settings["seed"] = spec.run.seed
     settings["init_from"] = spec.run.init_from
     settings["tweaks"] = config.get("tweaks") or {}
+    if isinstance(spec.task, GRPO):  # it draws what is learned
+        settings["sampler"] = config["sampler"]
     settings["hardware.precision"] = hardware.precision_name(dtype)
     if hardware.precision == "float8":
         settings["hardware.float8.skip"] = hardware.float8.skip

@@ -90,7 +90,7 @@ def _peak_on_rank(rank: int, spec: RunSpec, plan: ExecutionPlan) -> Peak:
     loader = BatchLoader(
         stream, spec.objective, spec.run.seed, DistContext(_CPU, rank, dims), plan, stages + 1
     )
-    prepared = {step: spec.task.prepare(loader, step) for step in (stream.steps, 1)}
+    prepared = {step: spec.task.planned_batches(loader, step) for step in (stream.steps, 1)}
     step = max(prepared, key=lambda step: prepared[step][0].tokens.numel())
     batches = prepared[step]
     with simulation.simulated(dims, rank) as run:
@@ -100,6 +100,8 @@ def _peak_on_rank(rank: int, spec: RunSpec, plan: ExecutionPlan) -> Peak:
         trainer.update(1, batches[:stages])  # gives the optimiser its state
         run.memory.peak = 0
         trainer.update(1, batches)
+        if spec.task.generates:
+            trainer.state.model.unsharded()
     if stages == 1:
         return Peak(run.memory.peak, run.memory.largest)
 

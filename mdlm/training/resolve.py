@@ -25,10 +25,21 @@ from mdlm.training import init_checkpoint, scaling
 from mdlm.training.components import check_without_data
 from mdlm.training.derive import LENGTH_KEYS, derive, with_placeholders
 from mdlm.training.stored_run import LEARNING_GROUPS, OBJECTIVE_PARTS, continue_with, find_stored_run
+from mdlm.training.tasks import PostTraining
 
 log = logging.getLogger(__name__)
 
 _FINE_TUNING_RECIPES = ("sft", "sft_36b", "adapt", "dpo", "grpo", "distill")
+_ONLY_FOR_DENOISING = (
+    *(*OBJECTIVE_PARTS, "tweaks", "objective.complementary", "objective.min_rate", "data.weights"),
+    *(
+        "data.isolate_documents",
+        "data.document_rows",
+        "data.pack_conversations",
+        "data.answer_tail",
+        "data.vary_tail",
+    ),
+)
 _BYTES_PER_TOKEN = 8  # on disk, with a margin: English takes about 4 as text, and less in Parquet or shards
 _LARGEST_BATCH_TOKENS = 2**22  # that is ever derived
 
@@ -114,7 +125,10 @@ def _read_repo_variable(config: Config, typed: dict[str, str]) -> None:
 
 def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
     data = instantiate(config["data"], "data")
-    return data.open(inherited=tokenizer or init_checkpoint.tokenizer(config), download=not config["dry_run"])
+    source = init_checkpoint.folder(config)
+    start = ModelConfig.read(source) if source else None
+    tokenizer = tokenizer or init_checkpoint.tokenizer(config)
+    return instantiate(config["task"], "task").open_data(data, tokenizer, start, not config["dry_run"])
 
 
 def _tokenizer_to_check(config: Config, typed: dict[str, str]) -> Tokenizer | None:
@@ -150,6 +164,11 @@ def _prefer_typed_length(trainer: dict[str, Any], typed: dict[str, str]) -> None
 
 
 def _warn_of_unused_groups(config: Config, typed: dict[str, str]) -> None:
+    if isinstance(instantiate(config["task"], "task"), PostTraining):
+        for key in typed:
+            if key.startswith(_ONLY_FOR_DENOISING):
+                log.warning(f"This task makes its own sequences and masks, so {key} has no effect.")
+        return
     for part in OBJECTIVE_PARTS:
         if part in typed and config[part] not in config["objective"].values():
             log.warning(f"This objective masks nothing at random, so {part} has no effect.")
@@ -202,7 +221,7 @@ def _choose_bpe(config: Config, by_default: bool) -> None:
 def _differences(given: Config, final: Config) -> dict[str, Any]:
     return {
         f"{group}.{key}": value
-        for group in ("data", "model", "trainer", "optimizer", "lr_schedule")
+        for group in ("task", "data", "model", "trainer", "optimizer", "lr_schedule")
         for key, value in final[group].items()
         if value != given[group].get(key) and not isinstance(given[group].get(key), int | float)
     }

@@ -53,6 +53,11 @@ def fine_tuning_lr(width: int) -> float:
     return 0.1 / width
 
 
+def post_training_lr(width: int) -> float:
+    """Return the learning rate of GRPO and DPO. experiments/post_training measures it."""
+    return 3e-4 * (width / 128) ** -1.5
+
+
 def token_budget(corpus_tokens: int) -> int:
     """Return 16 epochs of a corpus of up to 10M tokens, and fewer of larger ones, down to 1 from 10B."""
     epochs = MAX_EPOCHS * (corpus_tokens / 1e7) ** -0.4

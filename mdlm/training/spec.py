@@ -17,6 +17,7 @@ from mdlm.parallel.world import broadcast
 from mdlm.training import init_checkpoint
 from mdlm.training.components import Components, instantiate_components
 from mdlm.training.resolve import open_corpus
+from mdlm.training.tasks import PostTraining
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def make_spec(config: dict[str, Any], corpus: Corpus | None = None) -> RunSpec:
         init_checkpoint.check_vocabulary(checkpoint, corpus)
     model = meta_model(config["model"], corpus.vocabulary, components.adapter)
     base = base_folder = None
-    if checkpoint and components.adapter and (tensors.weight_files(checkpoint) or not components.run.dry_run):
+    needs_base = components.adapter or components.task.needs_base
+    if checkpoint and needs_base and (tensors.weight_files(checkpoint) or not components.run.dry_run):
         base, base_folder = init_checkpoint.find_start_of_run(config)
     components = replace(components, objective=model.adapt_objective(components.objective))
 
@@ -92,15 +94,23 @@ def workload(spec: RunSpec) -> Workload:
     # On average half of the tokens are masked, in each copy of a sequence that the objective makes.
     scored_share = 1 if is_autoregressive else len(first.tokens) / 2
     flops_per_token = expansion * model.flops_per_token(first.attended) + scored_share * model.head_flops()
+    trained, untrained = spec.task.passes(spec.corpus)
+    # Beside the trained model, a device holds its part of a reference, and a whole copy to generate with.
+    copies = (spec.task.needs_base and not spec.adapter) / spec.dims.shard
+    copies += spec.task.generates and spec.dims.shard > 1
     return Workload(
         seq_len=spec.trainer.seq_len,
         longest=max(length for _, length in stream.shapes()),
         expansion=expansion,
         uses_masks=bool(first.visibility or last.visibility) and model.isolates_segments,
-        flops=flops_per_token * stream.tokens(stream.steps) / spec.dims.ranks,
-        step_tokens=max(batch_size * length for batch_size, length in stream.shapes()) / spec.dims.readers,
+        flops=flops_per_token * (trained + untrained / 3) * stream.tokens(stream.steps) / spec.dims.ranks,
+        step_tokens=trained
+        * max(batch_size * length for batch_size, length in stream.shapes())
+        / spec.dims.readers,
         dims=spec.dims,
         needs_logits=not CrossEntropy.is_plain(spec.task.loss),
+        other_copies=copies,
+        has_few_shapes=not isinstance(spec.task, PostTraining),
     )
 
 

@@ -205,7 +205,7 @@ def _apply_settings(config: Config, settings: dict[str, Any]) -> None:
         node = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
         # A checkpoint may come from anyone, so it never chooses code that is not ours.
         target = node.pop("_target_", None)
-        usable = {key: value for key, value in node.items() if _is_usable(value)}
+        usable = {key: value for key, value in node.items() if _is_usable(value) and key != "reward"}
         if target == config[group].get("_target_"):
             unusable = {
                 key: config[group][key] for key in node.keys() - usable.keys() if key in config[group]

@@ -54,7 +54,17 @@ class Foreign(Transformer):
     """A class from outside mdlm."""
 
 
+def highest(completion_ids):
+    return [max(ids, default=0) for ids in completion_ids]
+
+
+def lowest(completion_ids):
+    return [min(ids, default=0) for ids in completion_ids]
+
+
 def write_inputs():
+    pairs = [{"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(30)]
+    Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     Path("mixed").mkdir()
     for name, letters in (("mixed/code.txt", "abc\n|"), ("mixed/web.txt", "uvwxyz |"), ("other.txt", "012|")):
         Path(name).write_text("".join(np.random.default_rng(0).choice(list(letters), 300)))
@@ -99,7 +109,7 @@ def learned(words):
         trainer = build_trainer(spec, world, choose_plan(spec, world))
         stream = spec.stream
         for step in (1, 3, stream.steps):
-            trainer.update(step, trainer.loader.batches(step))
+            trainer.update(step, trainer.task.prepare(trainer.loader, step))
         assert trainer.metrics()["train/skipped_steps"] == 0
     return [weight.detach().numpy().tobytes() for weight in trainer.state.final_weights.values()]
 

@@ -65,6 +65,18 @@ CHANGES = {
         model.train_embedding=false
         model.shared_conditioning=false
         model.shared_embedding=false
+        task.reward=tests.config.probes.lowest
+        task.group_size=3
+        task.length=3
+        task.beta=0.5
+        task.chat=true
+        task.draws=1
+        task.block_size=2
+        task.entropy_weight=0
+        task.estimator.max_views=1
+        task.estimator.draws=1
+        task.estimator.exponent=3
+        task.estimator.prompt_masking=0.9
         adapter.rank=2
         adapter.alpha=4
         optimizer.lr=0.1
@@ -329,6 +341,8 @@ TESTED_ELSEWHERE = {
     *["grid=search"],
     # interop/
     *["export layout", "export merge", "export base"],
+    # post_training/
+    *["evaluate reward", "evaluate chat", "puzzles kind", "puzzles output", "puzzles count", "puzzles seed"],
     # test_evaluate.py
     *["evaluate samples", "evaluate length", "evaluate judge"],
 }
@@ -340,6 +354,9 @@ RUN_BY = {
     "grid": probes.swept,
 }
 _LOCAL_CORPUS = "data.path=mixed data.tokenizer=bytes data.vocab_size=300 data.mask_id=299"
+_POST_TRAINING = "init_from=text_model data.path=pairs.jsonl trainer.seq_len=32"
+_DISTILL = f"{_POST_TRAINING} task.length=4"
+_GRPO = f"{_DISTILL} task.reward=tests.config.probes.highest task.group_size=2"
 # What an option needs to run, or to show, at a tiny size.
 NEEDS = {
     "model=mnist": IMAGES,
@@ -361,6 +378,10 @@ NEEDS = {
     "recipe=sft": "data.path=chat.json trainer.seq_len=48 trainer.epochs=null init_from=text_model",
     "recipe=adapt": "data.path=mixed init_from=text_model",
     "recipe=adapt_laptop": "data.path=mixed init_from=text_model",
+    **dict.fromkeys(["task=grpo", "recipe=grpo"], _GRPO),
+    **dict.fromkeys(["task=dpo", "recipe=dpo"], f"{_POST_TRAINING} trainer.epochs=null"),
+    **dict.fromkeys(["task=distill", "recipe=distill"], _DISTILL),
+    **{f"task/estimator={name}": f"task=grpo {_GRPO}" for name in keys.options("task/estimator")},
     "adapter=lora": "init_from=text_model",
     "sampler/cache=dual": "sampler.block_size=4",
     "sampler/cache=prefix": "sampler.block_size=4",
@@ -456,9 +477,10 @@ def test_an_option_runs_and_differs_from_the_default(result, choice):
     needs = NEEDS.get(choice, "").split()
     its = result(probe, choice, *needs)
     if default != "null" and choice not in {*ALIKE, f"{group}={default}"}:
-        shared = [
-            word for word in needs if not word.startswith(f"{group}.")
-        ]  # the default may lack the others
+        lacking = (
+            (f"{group}.", "task.") if group == "recipe" else f"{group}."
+        )  # keys that the default may lack
+        shared = [word for word in needs if not word.startswith(lacking)]
         if group == "model":  # every transformer has its keys
             shared = needs
         try:

@@ -40,7 +40,7 @@ def assert_same(ours, theirs):
 
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-LETTERS = "abcdefghijklmnopqrstuvwxyz.,:"
+LETTERS = "abcdefghijklmnopqrstuvwxyz.,:0123456789"
 
 
 def saved_encoder(folder, family="bert", **settings):

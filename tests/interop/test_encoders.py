@@ -39,7 +39,7 @@ def bert(tmp_path_factory):
     ("family", "settings"),
     [
         ("bert", {"tie_word_embeddings": False}),
-        ("roberta", {}),
+        ("xlm-roberta", {}),
         ("modernbert", MODERN),
         ("albert", {"embedding_size": 8}),
     ],

@@ -71,7 +71,7 @@ def test_a_moved_base_is_found_and_a_changed_one_is_refused(base, tmp_path):
     assert torch.equal(mdlm.load(project / "run").logits(IDS), expected)
 
     elsewhere = (project / "base").rename(tmp_path / "elsewhere")
-    with pytest.raises(UserError, match="needs its base model .* base=NEW_PLACE"):
+    with pytest.raises(UserError, match=r"needs its base model .* base=NEW_PLACE"):
         mdlm.load(project / "run")
     export(str(project / "run"), str(tmp_path / "release"), "float32", base=str(elsewhere))
     assert torch.equal(mdlm.load(tmp_path / "release").logits(IDS), expected)
