@@ -51,7 +51,8 @@ def test_the_index_lists_every_page():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"({page.name})" not in index] == ["README.md"]
 
 
-def test_the_quick_commands_run_as_written(tmp_path, monkeypatch, capsys):
+def test_the_quick_commands_run_as_written(tmp_path, tmp_path_factory, monkeypatch, capsys):
+    modules = tmp_path_factory.getbasetemp() / "modules"
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(console, "start_logging", lambda **_: None)
@@ -67,3 +68,6 @@ def test_the_quick_commands_run_as_written(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "release" / "model.safetensors").exists()
     exec(*blocks(readme, "python"), {})
     assert capsys.readouterr().out
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(modules))
+    exec(*blocks(ROOT / "docs" / "export.md", "python"), {})
+    assert "ROMEO:" in capsys.readouterr().out

@@ -382,6 +382,7 @@ NEEDS = {
     **dict.fromkeys(["task=dpo", "recipe=dpo"], f"{_POST_TRAINING} trainer.epochs=null"),
     **dict.fromkeys(["task=distill", "recipe=distill"], _DISTILL),
     **{f"task/estimator={name}": f"task=grpo {_GRPO}" for name in keys.options("task/estimator")},
+    "recipe=sudoku": "data.path=chat.json trainer.seq_len=48",
     "adapter=lora": "init_from=text_model",
     "sampler/cache=dual": "sampler.block_size=4",
     "sampler/cache=prefix": "sampler.block_size=4",

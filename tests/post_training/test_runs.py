@@ -28,7 +28,8 @@ TASKS = {
     "dpo": "data.path={folder}/pairs.jsonl task.draws=1",
     "distill": "data.path={folder}/prompts.jsonl task.length=5 task.block_size=3",
 }
-EVERY_RUN = """trainer.steps=4 trainer.epochs=null trainer.batch_size=9 trainer.log_every=1 trainer.eval_every=2 save.every=2 hardware=cpu
+EVERY_RUN = """trainer.steps=4 trainer.epochs=null trainer.batch_size=9 trainer.log_every=1
+    trainer.eval_every=2 save.every=2 hardware=cpu
     hardware.precision=fp32 hardware.micro_batch_size=4 optimizer.lr=3e-3 optimizer.eps=1e-4"""
 CASES = list(itertools.product(TASKS, ["none", "lora"]))
 

@@ -138,3 +138,10 @@ def test_the_same_run_learns_the_same(expected, curve):
     assert losses(*make.curve_keys(curve), run_dir="new") == pytest.approx(
         expected["curves"][curve], rel=1e-4
     )
+
+
+def test_an_adapter_finds_its_encoder_and_gives_its_logits():
+    logits = mdlm.load(HERE / "v2-adapter" / "model").logits([[2, 9, 4, 3]])[0, 2, 5:9]
+    torch.testing.assert_close(
+        logits, torch.tensor(json.loads((HERE / "v2-adapter" / "logits.json").read_text()))
+    )

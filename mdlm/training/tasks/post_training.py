@@ -26,6 +26,7 @@ from mdlm.lm import LanguageModel
 from mdlm.models import lora
 from mdlm.parallel.model import ParallelModel
 from mdlm.sampling import Sampler
+from mdlm.sampling.network import TOKENS_A_PASS
 from mdlm.training import scaling
 from mdlm.training.loader import BatchLoader
 from mdlm.training.tasks.task import StepOutput, Task, TaskContext
@@ -121,7 +122,10 @@ class PostTraining(Task):
         tokenizer = loader.stream.corpus.tokenizer
         factorization = loader.objective.factorization
         lm = LanguageModel(model.unsharded(), factorization, tokenizer, self.run.context, loader.plan.dtype)
-        lm.batch_size = micro_batch_size(self.run.settings.seq_len, loader)
+        # Without gradients there is room for more than a micro-batch.
+        lm.batch_size = max(
+            1, max(loader.plan.micro_batch_tokens, TOKENS_A_PASS) // self.run.settings.seq_len
+        )
         return roll_out(lm, sampler, prompts, self.source.length, seed, first)
 
     def gather(self, values: list[Any]) -> list[Any]:
