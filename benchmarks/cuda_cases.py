@@ -26,7 +26,7 @@ class Case:
     capability: int = 80  # of the preset's GPU
 
     def keys(self, hardware: str | None = None) -> list[str]:
-        """Return train's keys, for a working folder that `write_chat` has filled."""
+        """Return train's keys, for a working folder that `write_inputs` has filled."""
         return f"{SMALL_RUN} {self.learning} {hardware or self.hardware}".split()
 
 
@@ -76,8 +76,56 @@ USES = {
     "evaluate": "-m mdlm.evaluate checkpoint=block data.path=bundled:tinyshakespeare draws=1",
 }
 
+_PROMPTS = "init_from=block data.path=chat.jsonl task.length=8"
+_GRPO = (
+    f"recipe=grpo {_PROMPTS} task.reward=benchmarks.cuda_cases.alternating task.group_size=2 task.beta=0.1"
+)
+_FSDP = "hardware=a100x4 hardware.processes=2"
+# Runs that start from the model of the case `block`, or from a tiny encoder. They must run, and are not compared.
+FINE_TUNINGS = [
+    Case("lora", f"hardware=a100 {COMPILED}", "recipe=sft init_from=block adapter=lora data.path=chat.jsonl"),
+    Case("encoder", _FSDP, "recipe=sft init_from=bert data.path=chat.jsonl trainer.seq_len=64", gpus=2),
+    Case("grpo", "hardware=a100", _GRPO),
+    Case("grpo_lora", _FSDP, f"{_GRPO} adapter=lora", gpus=2),
+    Case("dpo", _FSDP, "recipe=dpo init_from=block data.path=pairs.jsonl", gpus=2),
+    Case("distill", "hardware=a100", f"recipe=distill {_PROMPTS} adapter=lora"),
+]
 
-def write_chat(folder: Path) -> None:
+
+def fine_tuning_command(case: Case) -> list[str]:
+    size = "trainer.steps=2 trainer.batch_size=4 trainer.eval_tokens=256 trainer.eval_draws=1"
+    return f"-m mdlm.train {case.learning} {case.hardware} {size} run_dir={case.name}".split()
+
+
+def alternating(completions: list[str]) -> list[float]:
+    """A reward that differs within each group, whatever the completions are."""
+    return [number % 2 for number in range(len(completions))]
+
+
+def write_inputs(folder: Path) -> None:
+    import transformers
+
+    pieces = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *"0123456789",
+        *(f"##{digit}" for digit in range(10)),
+    ]
+    transformers.BertTokenizer({piece: id for id, piece in enumerate(pieces)}).save_pretrained(
+        folder / "bert"
+    )
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=32, **shape)).save_pretrained(
+        folder / "bert"
+    )
+    pairs = [
+        {"prompt": f"{number} squared is", "chosen": f" {number**2}", "rejected": " 0"}
+        for number in range(1, 40)
+    ]
+    (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     with (folder / "chat.jsonl").open("w") as file:
         for number in range(200):
             question = {"role": "user", "content": f"What is {number} squared?"}

@@ -19,7 +19,18 @@ from pathlib import Path
 import torch
 
 from benchmarks import gpu_speed
-from benchmarks.cuda_cases import CASES, FLOAT8, ROOT, USES, Case, check_no_fallback, run, write_chat
+from benchmarks.cuda_cases import (
+    CASES,
+    FINE_TUNINGS,
+    FLOAT8,
+    ROOT,
+    USES,
+    Case,
+    check_no_fallback,
+    fine_tuning_command,
+    run,
+    write_inputs,
+)
 from mdlm.loss.cut import has_exact_kernel
 from mdlm.tracking import read_metrics
 
@@ -42,7 +53,8 @@ class GpuCheck:
     def paths(self) -> dict[str, Check]:
         cases = [*CASES, Case("cut_loss", "hardware=gpu hardware.loss=cut")]
         checks: dict[str, Check] = {case.name: functools.partial(self.against_cpu, case) for case in cases}
-        return checks | {"resume": self.resume}
+        checks["resume"] = self.resume
+        return checks | {case.name: functools.partial(self.fine_tune, case) for case in FINE_TUNINGS}
 
     def other_speeds(self) -> dict[str, Check]:
         choices = [gpu_speed.BASE, *gpu_speed.CHOICES]
@@ -85,6 +97,12 @@ class GpuCheck:
                 self.python([*command.split(), "device=cuda"])
             verdict += "; sample and evaluate ran"
         return verdict
+
+    def fine_tune(self, case: Case) -> str:
+        if case.gpus > torch.cuda.device_count():
+            raise Skipped(f"it needs {case.gpus} GPUs")
+        self.python(fine_tuning_command(case))
+        return "ran"
 
     def resume(self) -> str:
         keys = Case("resume", "hardware=gpu hardware.deterministic=true save.every=3").keys()
@@ -156,7 +174,7 @@ def main() -> int:
     )
     results: list[dict[str, str]] = []
     with tempfile.TemporaryDirectory() as folder:
-        write_chat(Path(folder))
+        write_inputs(Path(folder))
         gpu = GpuCheck(Path(folder), options.peer, options.minutes)
         # Compiling keeps a core busy and leaves the GPU idle, so paths run side by side. Timings run alone.
         side_by_side = min(max(1, (os.cpu_count() or 1) // 2), 8)

@@ -19,14 +19,16 @@ import numpy as np
 
 from benchmarks.cuda_cases import (
     CASES,
+    FINE_TUNINGS,
     ROOT,
     SMALL_RUN,
     STEPS,
     USES,
     Case,
     check_no_fallback,
+    fine_tuning_command,
     run,
-    write_chat,
+    write_inputs,
 )
 
 TIMEOUT = 1200
@@ -47,11 +49,16 @@ class Rehearsal:
             case.name: functools.partial(self.train, case) for case in CASES if case.name not in NEED_VALUES
         }
         checks |= {name: functools.partial(self.use, command) for name, command in USES.items()}
+        checks |= {case.name: functools.partial(self.fine_tune, case) for case in FINE_TUNINGS}
         return checks | {"two_nodes": self.two_nodes, "slm388": self.slm388, "headline": self.headline}
 
     def train(self, case: Case) -> str:
         keys = [*case.keys(), f"run_dir={case.name}"]
         return describe(steady_step(self.python(["-m", "mdlm.train", *keys], case.gpus, case.capability)))
+
+    def fine_tune(self, case: Case) -> str:
+        self.python(fine_tuning_command(case), case.gpus)
+        return "ran"
 
     def use(self, command: str) -> str:
         self.python([*command.split(), "device=cuda"])
@@ -131,7 +138,7 @@ def main() -> int:
     failures = 0
     for version in options.torch:
         with tempfile.TemporaryDirectory() as folder:
-            write_chat(Path(folder))
+            write_inputs(Path(folder))
             write_shards(Path(folder))
             checks = Rehearsal(options.stub.resolve(), Path(folder), version).checks()
             for name in options.names or checks:

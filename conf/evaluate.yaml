@@ -25,7 +25,7 @@ chat: auto  # put a prompt of plain text through the chat template; auto: if the
 
 # Generative perplexity and entropy, of samples and of as many passages of data.path.
 samples: 0  # how many to draw for generative perplexity and entropy
-length: null  # tokens in a sample; null: the length that the model was trained on, or with reward what the context leaves, up to 256
+length: null  # tokens in a sample; null: the length that the model was trained on, and with reward as task.length=auto
 judge: openai-community/gpt2  # the autoregressive model that scores the samples: a Hub id or a folder
 sampler:
   stop_at_eos: false  # entropy grows with length, so all samples keep the same one

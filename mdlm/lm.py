@@ -57,6 +57,7 @@ class LanguageModel:
         self.vocab_size = model.vocabulary.size
         self.batch_size = max(1, TOKENS_A_PASS // self.trained_length)
         self.is_chat_model = False  # whether its prompts go through the chat template by default
+        self.completion_length: int | None = None  # the canvas on which it was post-trained
         self.origin: dict[str, Any] = {}  # the folder, training step and device of loaded weights
 
     def generate(
@@ -358,6 +359,7 @@ def load(
     chosen = stored.tokenizer if tokenizer is None else _fitting_tokenizer(tokenizer, stored)
     lm = LanguageModel(stored.model, factorization, chosen, stored.context, dtype, stored.trained_length)
     lm.is_chat_model = config.expects_chat(chosen)
+    lm.completion_length = config.completion_length
     lm.origin = {"folder": folder.resolve(), "step": stored.step, "device": str(target)}
     return lm
 

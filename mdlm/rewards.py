@@ -14,6 +14,7 @@ _OPERATORS: dict[type, Any] = {
     ast.Div: operator.truediv,
 }
 _EXPRESSION = re.compile(r"[0-9 ()+*/-]{1,100}")
+_BOXED = "\\boxed{"
 _NUMBER = re.compile(r"(?<![\d.])-?\d[\d,]{0,40}(?:\.\d{1,40})?", re.ASCII)
 # The cells of each row, column and box of a 4 × 4 grid
 SUDOKU_UNITS = [
@@ -57,7 +58,7 @@ def countdown(
 
 
 def gsm8k(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
-    """The final number equals that of `answer`. It is the first after ####, or in \\boxed{}, or else the last."""
+    """The final number equals that of `answer`. It is the one after ####, or in \\boxed{}, or else the last."""
     rewards = []
     for completion, solution in zip(completions, answer, strict=True):
         if (expected := _final_number(str(solution))) is None:
@@ -96,6 +97,12 @@ def _integers(text: str) -> list[int]:
 
 
 def _final_number(text: str) -> Fraction | None:
-    marks = [mark for mark in ("####", "\\boxed{") if mark in text]
-    numbers = _NUMBER.findall(text.rpartition(marks[0])[2] if marks else text)
-    return Fraction(numbers[0 if marks else -1].replace(",", "")) if numbers else None
+    text = text.replace("{,}", "").replace("\\,", "")
+    if text.rfind(_BOXED) > text.rfind("####"):
+        boxed = text.rpartition(_BOXED)[2].partition("}")[0]
+        numbers = [] if "frac" in boxed else _NUMBER.findall(boxed)[:1]
+    elif marked := re.findall(rf"#### *\$?({_NUMBER.pattern})", text, re.ASCII):
+        numbers = marked
+    else:
+        numbers = _NUMBER.findall(text)
+    return Fraction(numbers[-1].replace(",", "")) if numbers else None

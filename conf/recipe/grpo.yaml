@@ -2,17 +2,17 @@
 # Reinforcement learning: mdlm train recipe=grpo init_from=RUN data.path=PROMPTS task.reward=MODULE.FUNCTION
 defaults:
   - override /task: grpo
-  - override /optimizer: adamw
+  - override /optimizer: muon_adamw
   - override /lr_schedule: linear
 
 data:
   path: null  # required
 trainer:
-  steps: 300
-  batch_size: 128  # completions
-  eval_every: 50
+  steps: 600
+  batch_size: 64  # completions
+  eval_every: 100
   eval_tokens: 32768
   prompts: []
 save:
-  every: 50
+  every: 100
   best: false  # there is no val/nelbo to go by

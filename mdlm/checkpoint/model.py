@@ -34,7 +34,13 @@ _KEYS_OF_TRANSFORMERS = (
     *("model_type", "architectures", "auto_map", "dtype", "transformers_version"),
     *("hidden_size", "mask_token_id", "generation"),
 )
-_OPTIONAL_KEYS = ("trained_length", "chat", "original", "adapter", "base")
+TRAINING_KEYS = (
+    "step",
+    "trained_length",
+    "chat",
+    "completion_length",
+)  # an export in another layout keeps them
+_OPTIONAL_KEYS = ("trained_length", "chat", "completion_length", "original", "adapter", "base")
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class ModelConfig:
     image: ImageFormat | None = None
     trained_length: Count | None = None  # the longest that it has denoised, if that is less than the context
     chat: bool | None = None  # whether it was last trained on conversations; None: not on record
+    completion_length: Count | None = None  # the canvas on which it was post-trained
     original: dict[str, Any] | None = None  # the config.json of the imported model that it comes from
     adapter: LoRA | None = None  # if set, the folder holds the adapter's weights alone
     base: Base | None = None

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mdlm.data import chat
 from mdlm.data.tokenizer import Tokenizer
 from mdlm.errors import UserError
 
-PROMPT_KEYS = ("prompt", "question", "problem", "query")
+PROMPT_KEYS = ("prompt", "instruction", "question", "query", "problem")
 _TEMPLATE_VARIABLES = ("tools", "documents")
 
 
@@ -27,65 +27,57 @@ def read_prompt(record: Any, place: str, tokenizer: Tokenizer, text_is_chat: boo
     """With `text_is_chat`, a prompt that is plain text becomes a user's turn."""
     if not isinstance(record, dict):
         raise UserError(f'there is {record!r:.60} where a record such as {{"prompt": "..."}} should be')
-    fields = chat.plain_keys(record)
-    key = next((key for key in PROMPT_KEYS if fields.get(key) is not None), None)
+    fields = _filled(record)
     columns = {name: value for name, value in record.items() if name != "prompt"}
     variables = dict(chat.decoded(fields.get("chat_template_kwargs")) or {})
-    variables |= {name: chat.decoded(fields[name]) for name in _TEMPLATE_VARIABLES if fields.get(name)}
-    if key and not (chat.is_chat(fields) and fields.keys() & {"input", "context", "history"}):
-        given = chat.decoded(fields[key], only_turns=True)
-    elif chat.is_chat(fields):  # a record for fine-tuning: its last answer is left to the model
+    variables |= {name: chat.decoded(fields[name]) for name in _TEMPLATE_VARIABLES if name in fields}
+    if (given := _given(fields)) is None and chat.is_chat(fields):  # its last answer is left to the model
         conversation = next(chat.conversations(record))
         given = conversation.messages[: max(conversation.targets, default=None)]
         variables = conversation.variables
-    else:
+    if given is None:
         raise UserError(
-            f"the record has no prompt, only {', '.join(record):.200}. Name it with 'data.columns={{prompt: NAME}}'"
+            f"the record has no prompt, only {', '.join(fields):.200}. Name it with 'data.columns={{prompt: NAME}}'"
         )
     if isinstance(given, list):
-        return Prompt(tokenizer.chat_prompt(given, **variables), given, columns, place, is_chat=True)
-    if not isinstance(given, str):
-        raise UserError(f"the prompt {given!r:.60} is neither text nor a list of messages")
-    chat.check_unicode(given)
-    if not text_is_chat:
+        ids = tokenizer.chat_prompt(given, **variables)
+    elif not text_is_chat:
         text = given.removesuffix(" ") if tokenizer.words_carry_space else given  # the next token brings it
         return Prompt(tokenizer.start_ids + tokenizer.encode(text), given, columns, place)
-    if tokenizer.template.is_prompt(given):  # the template has been applied already
-        return Prompt(tokenizer.encode_rendered([given])[0], given, columns, place, is_chat=True)
-    turns = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
-    ids = tokenizer.chat_prompt([*turns, {"role": "user", "content": given}], **variables)
+    elif tokenizer.template.is_prompt(given):  # the template has been applied already
+        ids = tokenizer.encode_rendered([given])[0]
+    else:
+        turns = [{"role": "system", "content": fields["system"]}] if "system" in fields else []
+        ids = tokenizer.chat_prompt([*turns, {"role": "user", "content": given}], **variables)
     return Prompt(ids, given, columns, place, is_chat=True)
 
 
 def read_pair(record: Any, place: str, tokenizer: Tokenizer, text_is_chat: bool) -> Prompt:
     """Read TRL's, Alpaca's or ShareGPT's layout. Each answer gets the tokens that fine-tuning would give it."""
-    fields = chat.plain_keys(record) if isinstance(record, dict) else {}
+    fields = _filled(record) if isinstance(record, dict) else {}
     for key in ("chosen", "rejected"):
-        if fields.get(key) in (None, "", []):
+        if fields.get(key, []) == []:
             raise UserError(
                 f"the record has no {key} answer. A pair needs chosen and rejected; name other columns with "
                 "'data.columns={chosen: A, rejected: B}'"
             )
-    answers = [chat.decoded(fields[key], only_turns=True) for key in ("chosen", "rejected")]
-    others = {
-        key: value for key, value in fields.items() if key.strip().lower() not in ("chosen", "rejected")
-    }
-    are_texts = all(isinstance(answer, str) for answer in answers)
-    if (
-        are_texts
-        and not chat.is_chat({*others, "output", "text"})
-        and not others.keys() & {*PROMPT_KEYS, "input"}
-    ):
-        shared = _shared_words(*answers)  # TRL's implicit prompt
-        others["prompt"] = shared
-        answers = [answer[len(shared) :] for answer in answers]
-    prompt = chat.decoded(others.get("prompt"), only_turns=True)
-    if are_texts and isinstance(prompt, str) and not text_is_chat:
-        return _plain_pair(prompt, answers, place, tokenizer)
+    answers = [chat.decoded(fields.pop(key), only_turns=True) for key in ("chosen", "rejected")]
+    given = _given(fields)
+    if all(isinstance(answer, str) for answer in answers):
+        if given is None and not chat.is_chat(
+            {*fields, "output"}
+        ):  # the prompt is their common start, as it is
+            fields["prompt"] = given = _shared_words(*answers)
+            answers = [answer[len(given) :] for answer in answers]
+            text_is_chat = False
+        if isinstance(given, str) and (not text_is_chat or tokenizer.template.is_prompt(given)):
+            return _with_answers(
+                read_prompt({"prompt": given}, place, tokenizer, text_is_chat), answers, tokenizer
+            )
+    elif given is not None:  # some also hold the chosen conversation as `messages`
+        fields.pop("messages", None)
 
-    if all(isinstance(answer, list) for answer in answers):  # some also hold the chosen one as `messages`
-        others = {key: value for key, value in others.items() if key != "messages" or prompt is None}
-    examples = [list(tokenizer.template.examples(others | {"chosen": answer}))[-1] for answer in answers]
+    examples = [list(tokenizer.template.examples(fields | {"chosen": answer}))[-1] for answer in answers]
     if not all(example.answer for example in examples):
         raise UserError("its chosen or its rejected answer is empty, or is not the assistant's")
     if examples[0].prompt != examples[1].prompt:
@@ -96,14 +88,32 @@ def read_pair(record: Any, place: str, tokenizer: Tokenizer, text_is_chat: bool)
     return Prompt(ids[: is_answer.argmax()].tolist(), place=place, is_chat=True, answers=answer_ids)
 
 
-def _plain_pair(prompt: str, answers: list[str], place: str, tokenizer: Tokenizer) -> Prompt:
-    chat.check_unicode("".join([prompt, *answers]))
-    space = " " if tokenizer.words_carry_space and prompt.endswith(" ") else ""
-    end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-    answer_ids = tuple(tokenizer.encode_after(space + answer) + end for answer in answers)
-    return Prompt(
-        tokenizer.start_ids + tokenizer.encode(prompt.removesuffix(space)), place=place, answers=answer_ids
-    )
+def _filled(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in record.items() if value not in (None, "")}
+
+
+def _given(fields: Mapping[str, Any]) -> Any:
+    """Return `prompt` as it is, or a question with its input and context joined as for fine-tuning, or None."""
+    if "history" in fields or not fields.keys() & PROMPT_KEYS:
+        return None
+    keys = ["prompt"] if "prompt" in fields else [*PROMPT_KEYS, "input", "context"]
+    parts = [chat.decoded(fields[key], only_turns=True) for key in keys if key in fields]
+    if isinstance(parts[0], list):
+        return parts[0]
+    if not isinstance(parts[0], str):
+        raise UserError(f"the prompt {parts[0]!r:.60} is neither text nor a list of messages")
+    chat.check_unicode(text := "\n".join(map(str, parts)))
+    return text
+
+
+def _with_answers(prompt: Prompt, answers: list[str], tokenizer: Tokenizer) -> Prompt:
+    """Continue a prompt with two texts, as they are."""
+    chat.check_unicode("".join(answers))
+    is_spaced = not prompt.is_chat and tokenizer.words_carry_space and prompt.given.endswith(" ")
+    end_id = tokenizer.turn_end_id if prompt.is_chat else tokenizer.eos_id
+    end = [] if end_id is None else [end_id]
+    encoded = tuple(tokenizer.encode_after(f" {answer}" if is_spaced else answer) + end for answer in answers)
+    return replace(prompt, answers=encoded)
 
 
 def _shared_words(chosen: str, rejected: str) -> str:

@@ -85,8 +85,8 @@ class Trajectory(Estimator):
             shares = np.bincount(ranks, doubts)[1:]
             shares = (1 - _UNIFORM_SHARE) * shares / shares.sum() + _UNIFORM_SHARE / len(passes)
             points = (np.arange(self.max_views) + random.random()) / self.max_views
-            weights = np.bincount(shares.cumsum()[:-1].searchsorted(points), minlength=len(passes))
-            weights = weights / (self.max_views * shares)
+            draws = np.bincount(shares.cumsum()[:-1].searchsorted(points), minlength=len(passes))
+            weights = draws / (self.max_views * shares)
         chosen = passes[weights > 0, None]
         masked = (ranks >= chosen) | completion.never_drawn
         return Views(completion.tokens, masked, (ranks == chosen) * weights[weights > 0, None])

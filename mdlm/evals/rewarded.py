@@ -32,7 +32,7 @@ def measure_reward(
         raise UserError("reward= is for a model of text, and for records with prompts in data.path.")
     read = functools.partial(read_prompt, text_is_chat=chat)
     _, prompts, _ = data.open_records(lm.tokenizer, True, read, whole=True)
-    length = length or completion_length(prompts, lm.context, "length")
+    length = length or lm.completion_length or completion_length(prompts, lm.context, "length")
     for prompt in prompts:
         lm.canvas(prompt.ids, length)  # refuses one that is too long, before any work
     rollouts = []

@@ -1,5 +1,6 @@
 """Completions of prompts, and their rewards under a user's function."""
 
+import copy
 import inspect
 import math
 import pkgutil
@@ -96,7 +97,9 @@ class Reward:
         arguments["completion_ids"] = [rollout.ids for rollout in rollouts]
         if self.accepted is not None:
             arguments = {name: values for name, values in arguments.items() if name in self.accepted}
-        rewards = [math.nan if each is None else float(each) for each in self.function(**arguments)]
+        rewards = [
+            math.nan if each is None else float(each) for each in self.function(**copy.deepcopy(arguments))
+        ]
         if len(rewards) != len(rollouts):
             raise ValueError(f"it returned {len(rewards)} rewards for {len(rollouts)} completions")
         return rewards

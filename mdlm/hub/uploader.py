@@ -20,7 +20,8 @@ from mdlm.core.callback import Callback
 from mdlm.core.hub_client import HubError, retried
 from mdlm.errors import UserError
 from mdlm.hub.repo import Contents, Index, Repo, is_checkpoint_file
-from mdlm.interop.card import CARD
+from mdlm.interop.base import bases_of
+from mdlm.interop.card import CARD, public_name
 from mdlm.interop.release import write_release
 from mdlm.interop.remote import place_of
 from mdlm.parallel.signals import on_stop_signal
@@ -98,8 +99,11 @@ class Uploader(Callback):
         folder = self.run_dir / "model"
         shutil.rmtree(self.release, ignore_errors=True)
         try:
-            if not self.saver.description.model.adapter:  # which goes as it is, so that mdlm.load reads it
-                write_release(folder, self.release, torch.float32)
+            model = self.saver.description.model
+            if not (
+                model.adapter and model.base and public_name(model.base.name)
+            ):  # others can load that as it is
+                write_release(folder, self.release, torch.float32, bases=bases_of(folder))
                 folder = self.release
         except UserError as error:
             log.warning(f"The model is uploaded without a card and without code for transformers: {error}")

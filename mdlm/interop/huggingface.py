@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mdlm.checkpoint.model import CONFIG, ModelConfig, meta_model, recipe_of, write_weights
+from mdlm.checkpoint.model import CONFIG, TRAINING_KEYS, ModelConfig, meta_model, recipe_of, write_weights
 from mdlm.config.instantiate import validated
 from mdlm.core.outputs import read_json
 from mdlm.data import Tokenizer, load_tokenizer
@@ -50,7 +50,7 @@ def convert(path: Path, folder: Path, weights: bool = True) -> None:
     else:
         config, tokenizer = _convert_decoder(stored, tokenizer, path, folder if weights else None)
     training = validated(stored.get("training", {}), dict[str, Natural | bool], f"{path / CONFIG}: training")
-    training = {key: training[key] for key in ("step", "trained_length", "chat") if key in training}
+    training = {key: training[key] for key in TRAINING_KEYS if key in training}
     replace(config, context=min(config.context, _MAX_CONTEXT), **training).write(folder, tokenizer)
 
 

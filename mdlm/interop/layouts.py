@@ -11,7 +11,15 @@ from typing import Any
 from torch import Tensor
 
 from mdlm import models
-from mdlm.checkpoint.model import CONFIG, ENCODER, TRANSFORMER, ModelConfig, meta_model, recipe_of
+from mdlm.checkpoint.model import (
+    CONFIG,
+    ENCODER,
+    TRAINING_KEYS,
+    TRANSFORMER,
+    ModelConfig,
+    meta_model,
+    recipe_of,
+)
 from mdlm.data import Tokenizer
 from mdlm.diffusion import NextToken, WholeRow
 from mdlm.errors import UserError
@@ -104,7 +112,7 @@ class Layout:
 
     def _write_theirs(self, folder: Path, content: dict[str, Any], dtype: str) -> None:
         """Write another program's config.json, with what mdlm needs to read the model again."""
-        training = {key: getattr(self.config, key) for key in ("step", "trained_length", "chat")}
+        training = {key: getattr(self.config, key) for key in TRAINING_KEYS}
         content = content | {"training": {key: value for key, value in training.items() if value is not None}}
         content |= {key: dtype for key in ("dtype", "torch_dtype") if key in content}
         (folder / CONFIG).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -26,6 +26,7 @@ class UnmaskingSampler:
         top_p: float = 1.0,
         eos_token_id: int | list[int] | None = None,
         pad_token_id: int | None = None,
+        use_cache: bool | None = None,  # unused, like token_type_ids
     ) -> Tensor:
         """Return each prompt with `max_new_tokens` more ids. All after the first stop token are padding.
 
@@ -34,7 +35,7 @@ class UnmaskingSampler:
         """
         settings = self.config.generation
         stop_ids = input_ids.new_tensor(settings["stop_ids"] if eos_token_id is None else eos_token_id)
-        per_step = math.ceil(max_new_tokens / (steps or max_new_tokens or 1))
+        tokens_per_step = max(1, max_new_tokens / (steps or max_new_tokens or 1))
         choice = {"temperature": temperature * do_sample, "top_k": top_k, "top_p": top_p}
         continuations = []
         for index, prompt in enumerate(input_ids):
@@ -46,8 +47,11 @@ class UnmaskingSampler:
             tokens = torch.cat([prompt, prompt.new_full([max_new_tokens], self.config.mask_token_id)])
             new = tokens[len(prompt) :]
             for window in _windows(tokens, settings["block_size"], settings["context"]):
-                while (window == self.config.mask_token_id).any():
-                    self._reveal(window, per_step, **choice)
+                masks = int((window == self.config.mask_token_id).sum())
+                for steps_left in range(math.ceil(masks / tokens_per_step - 1e-9), 0, -1):
+                    count = math.ceil(masks / steps_left)
+                    self._reveal(window, count, **choice)
+                    masks -= count
                 if len(stops := torch.isin(new, stop_ids).nonzero()):
                     end = int(stops[0])
                     new[end + 1 :] = int(new[end]) if pad_token_id is None else pad_token_id

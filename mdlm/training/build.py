@@ -20,7 +20,7 @@ from mdlm.evals.bound import BoundEstimator
 from mdlm.evals.validation import Validation
 from mdlm.hub.repo import Repo
 from mdlm.hub.uploader import Uploader
-from mdlm.interop.base import bases_of
+from mdlm.interop.base import bases_of, keep_base
 from mdlm.interop.locate import locate
 from mdlm.lm import LanguageModel
 from mdlm.models import Denoiser, initialisation
@@ -72,6 +72,8 @@ def build(spec: RunSpec, world: DistContext, command: list[str], cleanup: ExitSt
     draw_samples = build_sampling(spec, plan.dtype)
 
     world.on_main(lambda: run_dir.record_start(tracked.id, spec.config, command, trainer.first_step))
+    if spec.base and spec.base_folder and spec.run.init_from and not start.manifest and world.is_main:
+        keep_base(spec.run.init_from, spec.base_folder, spec.base)
     world.on_main(lambda: resume.set_aside_after(run_dir.own_checkpoints(), start.done_steps))
     checkpoints = world.on_main(run_dir.own_checkpoints)
     saver = CheckpointSaver(run_dir.root, checkpoints, spec.save, trainer.state, description)

@@ -18,6 +18,7 @@ from mdlm.config.instantiate import with_defaults
 from mdlm.core.secrets import scrub
 from mdlm.data import Files
 from mdlm.data.bpe import BPE
+from mdlm.data.prompt_source import PROMPTS, PromptSource
 from mdlm.tracking import Run
 from mdlm.training.spec import RunSpec
 from mdlm.training.stored_run import BPE_KEYS, LEARNING_GROUPS, OBJECTIVE_PARTS, READING_KEYS
@@ -62,6 +63,7 @@ def model_config(spec: RunSpec) -> ModelConfig:
         # Its sizes are a part of the weights, so they are stored even if they came from the environment.
         model |= {key: value for key, value in spec.config["model"].items() if key != "embedding_from"}
     vocabulary = spec.corpus.vocabulary
+    prompts = spec.corpus.sources.get(PROMPTS)
     return ModelConfig(
         model=model,
         factorization=recipe_of(spec.objective.factorization),
@@ -71,7 +73,9 @@ def model_config(spec: RunSpec) -> ModelConfig:
         has_tokenizer=spec.corpus.tokenizer is not None,
         image=vocabulary.image,
         trained_length=trained_length if trained_length < context else None,
-        chat=any(source.is_chat for source in spec.corpus.sources.values()),
+        chat=spec.config["task"].get("chat") is True
+        or any(each.is_chat for each in spec.corpus.sources.values()),
+        completion_length=prompts.length if isinstance(prompts, PromptSource) and prompts.length else None,
         original=original,
         adapter=spec.adapter,
         base=spec.base,

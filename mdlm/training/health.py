@@ -54,7 +54,8 @@ class HealthCheck:
         state.optimizer.zero_grad()
         if not is_finite:
             return "the weights give a loss or gradient that is not finite"
-        if (loss := float(self._mean_loss(probe))) > _MAX_LOSS_RATIO * max(self.uniform_loss, first_loss):
+        loss = float(self._mean_loss(probe))
+        if self.trainer.task.fits_data and loss > _MAX_LOSS_RATIO * max(self.uniform_loss, first_loss):
             return f"the cross-entropy has risen to {loss:,.1f} nats a token, far above a uniform guess"
         self.healthy_weight = largest
         return None

@@ -11,6 +11,8 @@ from mdlm.checkpoint.model import TRANSFORMER, Base, ModelConfig, read_tokenizer
 from mdlm.config.environment import is_reference
 from mdlm.config.instantiate import accepts, instantiate, locate_target
 from mdlm.config.overrides import AUTO
+from mdlm.core.hub_client import on_disk
+from mdlm.core.secrets import scrub
 from mdlm.data import Corpus, Tokenizer
 from mdlm.data.bpe import BPE
 from mdlm.diffusion import NextToken
@@ -18,6 +20,7 @@ from mdlm.errors import UserError
 from mdlm.interop.base import describe_base, find_base
 from mdlm.interop.locate import locate
 from mdlm.training.run_dir import RunDir
+from mdlm.training.tasks import PostTraining
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +42,10 @@ def find_start_of_run(config: Mapping[str, Any]) -> tuple[Base, Path]:
     continued = _own_checkpoint(config) or (None if init_from else folder(config))
     if continued:
         found = find_base(continued, init_from)
-        return cast(Base, ModelConfig.read(continued).base), found
+        base = cast(Base, ModelConfig.read(continued).base)
+        if init_from and (place := on_disk(init_from)) and found.resolve().is_relative_to(place.resolve()):
+            base = Base(scrub(str(place.absolute())), base.digest)  # it may have moved
+        return base, found
     assert init_from
     return describe_base(init_from), locate(init_from, "init_from", verify=False)
 
@@ -67,7 +73,14 @@ def inherit(config: dict[str, Any], typed: dict[str, str]) -> None:
             raise UserError(
                 f"data.tokenizer=bpe would train a new tokenizer, which the weights of {source} do not know. Drop it."
             )
+        if config["task"].get("chat") == AUTO:
+            config["task"]["chat"] = stored.expects_chat(read_tokenizer(source))
         if not any(key.partition(".")[0] == "objective" for key in typed):
+            if not stored.has_denoised and isinstance(instantiate(config["task"], "task"), PostTraining):
+                raise UserError(
+                    f"init_from={config['init_from']} is autoregressive, and cannot denoise yet. Train it with "
+                    "recipe=adapt or recipe=sft first, or keep it as it is with objective=autoregressive."
+                )
             _inherit_objective(source, stored, config["objective"])
 
     model = config["model"]

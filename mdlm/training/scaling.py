@@ -8,7 +8,7 @@ WIDTHS = (96, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3
 TOKENS_PER_PARAMETER = 40
 MAX_EPOCHS = 16  # repeats are worth little past this (Muennighoff et al., arXiv 2305.16264)
 FINE_TUNING_EPOCHS = 4
-LORA_LR_FACTOR = 10
+LORA_LR_FACTOR = 15
 
 
 # The edges of the sweep in experiments/learning_rate. Past them the fitted exponents are not trusted.
@@ -50,7 +50,7 @@ ADAMW = LearningRateRule(
 
 def fine_tuning_lr(width: int) -> float:
     """Return the learning rate for weights that have been trained before. experiments/adaptation measures it."""
-    return 0.1 / width
+    return 0.05 / width
 
 
 def post_training_lr(width: int) -> float:

@@ -94,6 +94,17 @@ def test_a_moved_base_is_found_and_a_changed_one_is_refused(base, tmp_path):
             attempt()
 
 
+def test_an_adapter_outlives_the_further_training_of_its_base(base, tmp_path):
+    shutil.copytree(base, parent := tmp_path / "base")
+    train(tmp_path / "run", f"init_from={parent}", *LORA, "trainer.steps=1")
+    expected = mdlm.load(tmp_path / "run").logits(IDS)
+    before = weights_of(parent)
+    mdlm.fit(f"run_dir={parent}", "trainer.steps=5", "save.keep=1", "save.best=false")
+    assert weights_of(parent) != before
+    assert torch.equal(mdlm.load(tmp_path / "run").logits(IDS), expected)
+    mdlm.fit(f"run_dir={tmp_path / 'run'}", "trainer.steps=2")
+
+
 @pytest.mark.parametrize("kind", ["ours", "llama", "gpt2", "bert"])
 @torch.no_grad()
 def test_peft_gives_the_logits_of_the_merged_model(base, tmp_path, without_mdlm, kind):

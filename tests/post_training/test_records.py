@@ -36,6 +36,7 @@ def opened(path, read, **keys):
             "messages": ASKED + said("So."),
         },
         {"instruction": "Why?", "input": "", "output": "Other", "chosen": "So.", "rejected": "No"},
+        {"prompt": bytes(CHAT_PROMPT).decode(), "chosen": "So.", "rejected": "No"},
         {"Question": "Why?", "Chosen": "So.", "Rejected": "No"},
         {
             "conversations": [{"from": "human", "value": "Why?"}],
@@ -71,6 +72,15 @@ def test_a_prompt_goes_through_the_template_once_or_not_at_all():
         {"instruction": "Why?", "output": "So."},
     ]:
         assert read_prompt(record, "", BYTES, text_is_chat=True).ids == CHAT_PROMPT
+    for record in (
+        {"instruction": "Why?", "input": "A"},
+        {"question": "Why?", "context": "A", "answer": "So."},
+    ):
+        assert read_prompt(record, "", BYTES, text_is_chat=False).ids == list(b"Why?\nA")
+    implicit = read_pair(
+        {"chosen": "Human: Hi AI: a", "rejected": "Human: Hi AI: b"}, "", BYTES, text_is_chat=True
+    )
+    assert implicit.ids == list(b"Human: Hi AI:")
     plain = read_prompt({"prompt": "Why?", "input": 3, "level": 2}, "", BYTES, text_is_chat=False)
     assert (plain.ids, plain.given, plain.columns) == (list(b"Why?"), "Why?", {"input": 3, "level": 2})
 

@@ -59,6 +59,8 @@ def test_gsm8k_compares_final_numbers():
         "9" * 5000,
     ]
     assert rewards.gsm8k(answers, ["6 * 200 = 1200\n#### 1,200"] * 7) == [1, 1, 1, 0, 0, 0, 0]
+    answers = ["#### Step 2\n\\boxed{1{,}000}", "#### Step 2\nSo 1000", "\\boxed{\\frac{1000}{2}}"]
+    assert rewards.gsm8k(answers, ["1000"] * 3) == [1, 1, 0]
 
 
 def test_the_public_answers_score_1(shared_data):

@@ -16,7 +16,7 @@ from mdlm.config.stored import read_config
 from mdlm.errors import UserError
 from mdlm.tracking import read_metrics
 from tests.checkpoint.runs import config_as_typed, train, train_as_typed
-from tests.interop.pretrained import saved_encoder
+from tests.interop.pretrained import saved, saved_encoder
 from tests.parallel import forks, ranks
 from tests.toys import weights_of
 
@@ -96,6 +96,7 @@ def test_the_reference_is_the_start_and_stays_there(runs, adapter):
     assert dpo[1, "train/loss"] == pytest.approx(math.log(2))
     assert dpo[4, "val/preference_loss"] < dpo[2, "val/preference_loss"] < math.log(2)
     assert dpo[4, "val/preference_accuracy"] == 1
+    assert read_config(runs / f"dpo {adapter}")["task"]["chat"] is False
     assert grpo[1, "train/kl"] == 0 != grpo[4, "train/kl"]
     assert {name for _, name in grpo} >= {"train/reward", "train/length", "train/entropy", "val/reward"}
     assert (
@@ -144,13 +145,12 @@ def test_grpo_raises_a_reward_that_evaluate_then_measures(folder, tmp_path, esti
             f"checkpoint={checkpoint}",
             f"data.path={folder}/prompts.jsonl",
             f"reward={reward}",
-            "length=4",
             *more,
         ]
         return evaluate.main(compose("evaluate", words), words)
 
     before, after = (
-        measured(folder / "base"),
+        measured(folder / "base", "length=4"),
         measured(run.dir, "sampler.pace.steps=2", f"output={tmp_path}/a.json"),
     )
     assert after["reward"] > before["reward"] + 3 * before["reward_stderr"]
@@ -209,6 +209,18 @@ def test_they_run_on_an_encoder_on_blocks_and_on_plain_text(folder, tmp_path):
 def test_what_cannot_work_is_refused_by_name(folder, tmp_path, more, message):
     with pytest.raises(UserError, match=message):
         train_as_typed(*keys(folder, "grpo", *more.split(), f"run_dir={tmp_path}/run"))
+
+
+def test_a_run_that_makes_its_first_completions_very_unlikely_is_still_saved(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("mdlm.training.health._MAX_LOSS_RATIO", 0)
+    train_as_typed(*keys(folder, "grpo", "trainer.steps=1", f"run_dir={tmp_path}/run"))
+    assert weights_of(tmp_path / "run")
+
+
+def test_an_autoregressive_import_must_be_adapted_first(folder, tmp_path):
+    saved(tmp_path / "llama")
+    with pytest.raises(UserError, match="cannot denoise yet"):
+        train_as_typed(*keys(folder, "grpo", f"init_from={tmp_path}/llama", f"run_dir={tmp_path}/run"))
 
 
 def test_a_checkpoint_never_chooses_the_reward_function(runs, tmp_path):

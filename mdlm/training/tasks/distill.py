@@ -80,7 +80,11 @@ class Distill(PostTraining):
             return with_prompts(corpus, training, passages(corpus.validation, longest, 1000), length)
         corpus, training, validation = self.read_prompts(data, tokenizer, start, download, read_prompt)
         assert start
-        length = length or completion_length([*training, *validation], start.context, "task.length")
+        length = (
+            length
+            or start.completion_length
+            or completion_length([*training, *validation], start.context, "task.length")
+        )
         return with_prompts(corpus, training, validation, length)
 
     def prepare(self, loader: BatchLoader, step: int) -> list[Batch]:

@@ -44,7 +44,7 @@ class DPO(PostTraining):
     def prepare(self, loader: BatchLoader, step: int) -> list[Batch]:
         first, pairs = self.own_prompts(step)
         views = self._views(self.estimator, pairs, loader.seed, first)
-        margins = self._margins(views, self.run.model.inference)
+        margins = self._margins(self._gains(views, self.run.model.inference))
         self.sums = {
             "loss": _losses(margins).sum(),
             "count": len(pairs),
@@ -68,9 +68,12 @@ class DPO(PostTraining):
     def validate(self, step: Step, trainer: "Trainer") -> None:
         first, pairs = self.own_held_out()
         views = self._views(Elbo(self.run.settings.eval_draws), pairs, seed=0, first=first)
-        if len(margins := np.array(self.gather(self._margins(views, trainer.inference).tolist()))):
+        tokens = [int(each.weights.any(axis=0).sum()) for each in views]
+        if len(gains := np.array(self.gather(self._gains(views, trainer.inference).tolist()))):
+            margins = self._margins(gains)
             step.metrics["val/preference_accuracy"] = float(_is_preferred(margins).mean())
             step.metrics["val/preference_loss"] = float(_losses(margins).mean())
+            step.metrics["val/chosen_gain"] = float(gains[0::2].sum() / sum(self.gather(tokens[0::2])))
 
     def passes(self, corpus: Corpus) -> tuple[int, int]:
         views = 2 * self.estimator.count(length=1)
@@ -91,15 +94,15 @@ class DPO(PostTraining):
                 views.append(estimator.views(Completion(tokens, turns), self.block_length(length), random))
         return views
 
-    def _margins(
-        self, views: list[Views], inference: Callable[[], AbstractContextManager[None]]
-    ) -> np.ndarray:
-        """Return beta × each pair's margin."""
+    def _gains(self, views: list[Views], inference: Callable[[], AbstractContextManager[None]]) -> np.ndarray:
+        """Return how far each answer's ELBO lies above the reference's."""
         batches = ViewBatches.of(views, self.run.loader)
         with inference():
             policy = np.array(list(map(Views.estimate, views, batches.log_probs(self.run.model))))
         with self.reference() as reference:
-            gains = policy - np.array(list(map(Views.estimate, views, batches.log_probs(reference))))
+            return policy - np.array(list(map(Views.estimate, views, batches.log_probs(reference))))
+
+    def _margins(self, gains: np.ndarray) -> np.ndarray:
         return self.beta * (gains[0::2] - gains[1::2])
 
 

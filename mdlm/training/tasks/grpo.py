@@ -61,7 +61,9 @@ class GRPO(PostTraining):
         assert start
         length = self.length
         if length == "auto":
-            length = completion_length([*training, *validation], start.context, "task.length")
+            length = start.completion_length or completion_length(
+                [*training, *validation], start.context, "task.length"
+            )
         return with_prompts(corpus, training, validation, length, self.group_size)
 
     def setup(self, run: TaskContext) -> None:

@@ -35,13 +35,14 @@ from mdlm.training.tasks.view_batches import make_batch, micro_batch_size
 if TYPE_CHECKING:
     from mdlm.training.trainer import Trainer
 
-Chat = bool | Literal["auto"]
+Chat = bool | Literal["auto"]  # `resolve` replaces auto
 _SHOWN = 8  # completions in a table
 
 
 class PostTraining(Task):
     steps_ahead = 0
     needs_base = True
+    fits_data = False  # it is meant to make some completions very unlikely
     chat: Chat
 
     def setup(self, run: TaskContext) -> None:
@@ -87,8 +88,7 @@ class PostTraining(Task):
     ) -> tuple[Corpus, list[Prompt], list[Prompt]]:
         if not isinstance(data, Files) or start is None:
             raise UserError(f"{type(self).__name__} needs a model in init_from, and records in data.path.")
-        is_chat = start.expects_chat(tokenizer) if self.chat == "auto" else self.chat
-        return open_prompts(data, tokenizer, download, functools.partial(read, text_is_chat=is_chat))
+        return open_prompts(data, tokenizer, download, functools.partial(read, text_is_chat=self.chat))
 
     def own_prompts(self, step: int) -> tuple[int, list[Prompt]]:
         """Return this rank's prompts of a step, after the number that the first one has in the whole run."""

@@ -51,6 +51,7 @@ class Task(ABC):
         2  # how early `prepare` runs, on another thread; 0: just before its step, on the main thread
     )
     needs_base = False  # it runs the weights of init_from until the end
+    fits_data = True  # so a cross-entropy far above a uniform guess means that it has diverged
     generates = False  # it draws with `sampler`, and has no val/nelbo
 
     def open_data(
