@@ -23,6 +23,9 @@ _NORMS = ("grad_norm/", "update_norm/", "weight_norm/", "activation_rms/")
 _PLOTS = {
     "Loss": ["train/loss_smoothed", "train/loss", "train/loss_smoothed by tokens"],
     "NELBO": ["val/nelbo", "val/nelbo by tokens", "val/bits_per_byte"],
+    "Reinforcement learning": ["train/reward", "val/reward", "train/kl", "train/entropy", "train/length"],
+    "Preferences": ["train/preference_accuracy", "val/preference_accuracy", "val/chosen_gain"],
+    "Distillation": ["val/agreement", "val/tokens_per_pass"],
     "Loss by masking rate": ["val/loss_by_rate/", "train/loss_by_rate/"],
     "Mixture": ["data/share/", "train/loss_by_source/", "data/seq_len", "data/batch_size"],
     "Optimiser health": ["train/grad_norm", "train/lr", "train/skipped_steps", *_NORMS],
@@ -73,7 +76,8 @@ def _panels() -> dict[str, list[Any]]:
 
     sections = {section: list(map(line_plot, titles)) for section, titles in _PLOTS.items()}
     sections["Text"] = [
-        panels.WeavePanelSummaryTable(table_name=name) for name in ("samples", "reconstruction")
+        panels.WeavePanelSummaryTable(table_name=name)
+        for name in ("samples", "reconstruction", "completions")
     ]
     final = panels.SummaryMetric("val/nelbo")
     axes = [*map(panels.Config, _COMPARED_KEYS), final]

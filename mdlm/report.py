@@ -7,7 +7,7 @@
 sweep     any folder of run folders
 output    a folder (default: report/ in the sweep's)
 baseline  the arm that the others are paired with, by its name in the table or by key=value,key=value
-metric    any of metrics.jsonl (default: val/nelbo); maximize=true if higher is better
+metric    any of metrics.jsonl (default: val/nelbo, or post-training's score); maximize=true if higher is better
 target    count the tokens until the metric gets here (default: the baseline's worst final value)
 
 docs/sweeps.md explains the figures.
@@ -31,8 +31,8 @@ def report(
     sweep: str,
     output: str | None,
     baseline: str | None,
-    metric: str,
-    maximize: bool,
+    metric: str | None,
+    maximize: bool | None,
     target: FiniteFloat | None,
 ) -> None:
     from mdlm.reports import compare, find_runs, tables, write_report  # scipy, which --help need not wait for

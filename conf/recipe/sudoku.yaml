@@ -9,7 +9,7 @@ model:
   dim: 64
   layers: 3
 trainer:
-  steps: 180
+  steps: 160
   batch_size: 32
   seq_len: 56
   log_every: 20

@@ -1,11 +1,19 @@
 """Reads a run's metrics.jsonl."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 METRICS = "metrics.jsonl"
+# A run is judged by the first of these that it logs. Post-training moves away from its data, so its NELBO says little.
+GOALS = ("val/reward", "val/preference_accuracy", "val/agreement", "val/nelbo")
+HIGHER_IS_BETTER = GOALS[:3]
+
+
+def goal_of(records: Iterable[dict[str, Any]]) -> str:
+    logged = {name for record in records for name in record}
+    return next((name for name in GOALS if name in logged), GOALS[-1])
 
 
 def read_metrics(run_dir: Path, strict: bool = False) -> list[dict[str, Any]]:

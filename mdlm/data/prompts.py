@@ -28,7 +28,9 @@ def read_prompt(record: Any, place: str, tokenizer: Tokenizer, text_is_chat: boo
     if not isinstance(record, dict):
         raise UserError(f'there is {record!r:.60} where a record such as {{"prompt": "..."}} should be')
     fields = _filled(record)
-    columns = {name: value for name, value in record.items() if name != "prompt"}
+    columns = {
+        name.strip(): value for name, value in record.items() if name.strip().lower() not in ("prompt", "")
+    }
     variables = dict(chat.decoded(fields.get("chat_template_kwargs")) or {})
     variables |= {name: chat.decoded(fields[name]) for name in _TEMPLATE_VARIABLES if name in fields}
     if (given := _given(fields)) is None and chat.is_chat(fields):  # its last answer is left to the model

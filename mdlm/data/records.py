@@ -123,8 +123,9 @@ def _csv_records(path: Path) -> Records:
                 yield f"{path}, line {line}", {name: cells[at] or None for at, name in enumerate(columns)}
                 line = skipped + rows.line_num + 1
         except csv.Error as error:
+            cause = str(error).replace("'\x1f'", "the row's end")
             raise UserError(
-                f"{path}, line {line}: {error}. Name the columns in the first row, put a cell that holds a "
+                f"{path}, line {line}: {cause}. Name the columns in the first row, put a cell that holds a "
                 'delimiter, a line end or a " in quotes, and write that " twice.'
             ) from None
 

@@ -105,7 +105,11 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
     if isinstance(mask, BlockMask):
         is_eager_on_gpu = queries.is_cuda and not torch.compiler.is_compiling()
         kernel: Any = _fused_flex_attention() if is_eager_on_gpu else flex_attention
-        return kernel(queries, keys, values, block_mask=mask, enable_gqa=group_size > 1)
+        # Below 128 queries torch would take its decoding kernel, which fails to compile for many grouped shapes.
+        options = {"BACKEND": "TRITON"} if queries.is_cuda else None
+        return kernel(
+            queries, keys, values, block_mask=mask, enable_gqa=group_size > 1, kernel_options=options
+        )
     if group_size > 1 and queries.is_cuda and (mask is not None or queries.dtype == torch.float32):
         # The only fused kernel for these takes no grouped heads, and SDPA would keep length² scores.
         keys = keys.repeat_interleave(group_size, dim=1)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from scipy.special import stdtrit
 
+from mdlm.core.metrics import HIGHER_IS_BETTER, goal_of
 from mdlm.errors import UserError, did_you_mean
 from mdlm.reports.runs import Run, default_settings, varied_keys
 
@@ -113,11 +114,13 @@ class Comparison:
 
 def compare(
     runs: Sequence[Run],
-    metric: str = "val/nelbo",
+    metric: str | None = None,
     baseline: str | None = None,
     target: float | None = None,
-    maximize: bool = False,
+    maximize: bool | None = None,
 ) -> Comparison:
+    metric = metric or goal_of(record for run in runs for record in run.records)
+    maximize = metric in HIGHER_IS_BETTER if maximize is None else maximize
     _check_metric(runs, metric)
     keys = varied_keys([run for run in runs if run.records])
     arms, left_out = _group_by_arm(runs, keys, metric)

@@ -95,7 +95,7 @@ class Sweep:
         return self.mailbox / "stop"
 
     def __call__(self, config: command.Config) -> float:
-        """Run one arm and return its val/nelbo. Optuna gets infinity for a failure, and NaN for a stopped sweep."""
+        """Run one arm and return its cost. Optuna gets infinity for a failure, and NaN for a stopped sweep."""
         console.start_logging(quiet=not cluster.is_first_task())
         in_queue = "submitit" in self.plan.launcher
         in_worker = not in_queue and os.getpid() != self.pid
@@ -107,11 +107,13 @@ class Sweep:
             return bool(signals.received) or is_orphan or self.stop_file.exists()
 
         ending = INTERRUPTED
+        score = None
         with signals.on_stop_signal(lambda: None):
             if not should_stop():
                 result = Trial(self.plan, config, self.gpus, self.mailbox, in_worker, should_stop).run()
                 self._post(result)
                 ending = result.ending
+                score = result.score
             requeue = in_queue and ending == INTERRUPTED and self._is_preempted()
         if requeue:
             signal.raise_signal(signal.SIGUSR2)  # the arm is saved, so submitit's handler may requeue it
@@ -125,7 +127,7 @@ class Sweep:
                 raise _Stopped
         if ending == INTERRUPTED:
             return math.nan
-        return math.inf if ending.nelbo is None else ending.nelbo
+        return score.cost if score else math.inf
 
     def finish(self) -> None:
         """Print the summary, and exit with the status of the worst arm."""
@@ -155,8 +157,8 @@ class Sweep:
         if ending.status in FAILURES and not result.skipped:
             console.error(f"{result.name}: {ending.reason}")
         else:
-            nelbo = "" if ending.nelbo is None else f", val/nelbo {ending.nelbo:.4f}"
-            log.info(f"=== {result.name}: {result.label}{nelbo}")
+            score = f", {result.score.metric} {result.score.value:.4f}" if result.score else ""
+            log.info(f"=== {result.name}: {result.label}{score}")
         if self.mailbox.exists():  # a queued job may outlive the command
             file = self.mailbox / f"{time.time_ns()}-{os.getpid()}.json"
             outputs.write_whole(file, TypeAdapter(Result).dump_json(result))
@@ -184,11 +186,12 @@ def _show_summary(results: list[Result]) -> None:
             lines = (result.ending.reason or "").split("\n")
             cause = lines[-1] if status == "crashed" else lines[0]  # a traceback ends with its cause
             log.info(f"  {status:9}{result.name}: {cause.split('. ')[0]}")
-    nelbos = [(result.ending.nelbo, result.name) for result in results if result.ending.nelbo is not None]
+    scores = {result.name: result.score for result in results if result.score}
     parents = {result.parent for result in results if result.parent}
-    if nelbos:
-        log.info("Lowest val/nelbo: {:.4f}, of {}".format(*min(nelbos)))
-    if nelbos and len(parents) == 1:
+    if scores:
+        best = min(scores, key=lambda name: scores[name].cost)
+        log.info(f"Best {scores[best].metric}: {scores[best].value:.4f}, of {best}")
+    if scores and len(parents) == 1:
         log.info(f"Compare them with: mdlm report {shlex.quote(f'sweep={parents.pop()}')}")
 
 

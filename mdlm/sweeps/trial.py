@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from mdlm.config.multirun import Multirun
 from mdlm.config.stored import read_config, restore_group
 from mdlm.core.hub_client import arm_repo
 from mdlm.core.locks import try_lock
+from mdlm.core.metrics import HIGHER_IS_BETTER, goal_of, iter_metrics
 from mdlm.core.secrets import REDACTED
 from mdlm.errors import UNFINISHED, UserError
 from mdlm.parallel import cluster, signals
@@ -29,12 +31,23 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Score:
+    metric: str
+    value: float
+
+    @property
+    def cost(self) -> float:
+        return -self.value if self.metric in HIGHER_IS_BETTER else self.value
+
+
+@dataclass(frozen=True)
 class Result:
     name: str
     ending: Ending
     parent: Path | None = None  # of the arm's folder
     skipped: bool = False
     dry_run: bool = False
+    score: Score | None = None
 
     @property
     def label(self) -> str:
@@ -71,10 +84,12 @@ class Trial:
                 folder = self._folder(arm)
                 self._set_places(arm, folder)
                 if not self.config["dry_run"] and (ending := self._final_ending(arm, folder)):
-                    return Result(name, ending, folder.parent, skipped=True)
+                    return Result(name, ending, folder.parent, skipped=True, score=_score(ending, folder))
                 log.info(f"=== {name}: {'dry run' if self.config['dry_run'] else folder}")
                 ending = self._train(arm, folder, overrides, locks)
-                return Result(name, ending, folder.parent, dry_run=bool(self.config["dry_run"]))
+                if self.config["dry_run"]:
+                    return Result(name, ending, folder.parent, dry_run=True)
+                return Result(name, ending, folder.parent, score=_score(ending, folder))
         except UserError as error:
             return Result(name, ending_of(error))
 
@@ -203,6 +218,15 @@ def _train_here(config: command.Config, overrides: list[str]) -> Ending:
     if stopped_by:  # the signal may have reached only another rank, and the sweep must end on all
         signals.received.add(signal.SIGTERM)
     return Ending("finished", outcome["nelbo"])
+
+
+def _score(ending: Ending, folder: Path) -> Score | None:
+    if ending.status != "finished":
+        return None
+    last = deque(iter_metrics(folder), maxlen=1)
+    metric = goal_of(last)
+    value = ending.nelbo if metric == "val/nelbo" else last[0][metric]
+    return None if value is None else Score(metric, value)
 
 
 def _changed_keys(before: Arm, after: Arm) -> str:

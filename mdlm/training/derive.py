@@ -5,7 +5,7 @@ import math
 import pkgutil
 from typing import Any
 
-from mdlm.checkpoint.model import meta_model
+from mdlm.checkpoint.model import ModelConfig, meta_model
 from mdlm.config.command import Config
 from mdlm.config.instantiate import instantiate, validated
 from mdlm.config.overrides import AUTO
@@ -19,8 +19,9 @@ from mdlm.training import scaling
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 
 
-def derive(config: Config, corpus: Corpus, context: int | None = None) -> Config:
-    """Return `config` with no `auto` left in what is learned. `context` is that of the weights it starts from."""
+def derive(config: Config, corpus: Corpus, start: ModelConfig | None) -> Config:
+    """Return `config` with no `auto` left in what is learned. `start` describes the weights that it starts from."""
+    context = start.context if start else None
     config = copy.deepcopy(config)
     model = config["model"]
     trainer = config["trainer"]
@@ -53,7 +54,7 @@ def derive(config: Config, corpus: Corpus, context: int | None = None) -> Config
     _fill(model, "rope_theta", scaling.rope_theta_for(max(length for _, length in stream.shapes())))
     _fill(config["lr_schedule"], "warmup_steps", scaling.warmup_steps_for(stream.steps))
     if config["optimizer"].get("lr") == AUTO:
-        config["optimizer"]["lr"] = _learning_rate(config, width, stream)
+        config["optimizer"]["lr"] = _learning_rate(config, width, stream, start)
     return config
 
 
@@ -187,7 +188,7 @@ def _stream(config: Config, corpus: Corpus) -> SequenceStream:
     return streams[0]
 
 
-def _learning_rate(config: Config, width: int, stream: SequenceStream) -> float:
+def _learning_rate(config: Config, width: int, stream: SequenceStream, start: ModelConfig | None) -> float:
     optimizer = config["optimizer"]
     target = pkgutil.resolve_name(optimizer["_target_"])
     is_muon = isinstance(target, type) and issubclass(target, MuonAdamW)
@@ -196,6 +197,8 @@ def _learning_rate(config: Config, width: int, stream: SequenceStream) -> float:
         lr = rule(width, stream.tokens(stream.steps) // stream.steps, stream.steps)
     else:
         lr = instantiate(config["task"], "task").fine_tuning_lr(width)
+        if start and not start.has_denoised:
+            lr *= scaling.ADAPTATION_LR_FACTOR
     if instantiate(config["adapter"], "adapter"):
         lr *= scaling.LORA_LR_FACTOR
     if is_muon and optimizer.get("scaling", "match_adamw") != "match_adamw":

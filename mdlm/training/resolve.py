@@ -108,7 +108,7 @@ def _with_corpus(given: Config, typed: dict[str, str], has_saved: bool) -> Resol
 
 def _derive(given: Config, config: Config, corpus: Corpus) -> Resolved:
     source = init_checkpoint.folder(config)
-    final = derive(config, corpus, ModelConfig.read(source).context if source else None)
+    final = derive(config, corpus, ModelConfig.read(source) if source else None)
     return Resolved(final, corpus, _differences(given, final))
 
 

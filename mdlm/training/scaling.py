@@ -9,6 +9,7 @@ TOKENS_PER_PARAMETER = 40
 MAX_EPOCHS = 16  # repeats are worth little past this (Muennighoff et al., arXiv 2305.16264)
 FINE_TUNING_EPOCHS = 4
 LORA_LR_FACTOR = 15
+ADAPTATION_LR_FACTOR = 3  # an autoregressive model has further to go than one that denoises
 
 
 # The edges of the sweep in experiments/learning_rate. Past them the fitted exponents are not trusted.

@@ -85,6 +85,11 @@ def test_a_prompt_goes_through_the_template_once_or_not_at_all():
     assert (plain.ids, plain.given, plain.columns) == (list(b"Why?"), "Why?", {"input": 3, "level": 2})
 
 
+def test_a_header_as_typed_gives_a_reward_its_columns(tmp_path):
+    (path := tmp_path / "prompts.csv").write_text("Prompt ,answer ,\nOne?,007,\nTwo?,2,\n")
+    assert opened(path, read_prompt)[1][0].columns == {"answer": "007"}
+
+
 def test_a_held_out_prompt_is_never_trained_on(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"prompt": str(n % 20)}) for n in range(50)))
     corpus, training, validation = opened(tmp_path / "a.jsonl", read_prompt)

@@ -9,11 +9,12 @@ import signal
 import pytest
 
 import mdlm
-from mdlm import evaluate
+from mdlm import dashboard, evaluate
 from mdlm.checkpoint import folders
 from mdlm.config.command import compose
 from mdlm.config.stored import read_config
 from mdlm.errors import UserError
+from mdlm.reports import compare, find_runs
 from mdlm.tracking import read_metrics
 from tests.checkpoint.runs import config_as_typed, train, train_as_typed
 from tests.interop.pretrained import saved, saved_encoder
@@ -31,6 +32,7 @@ TASKS = {
 EVERY_RUN = """trainer.steps=4 trainer.epochs=null trainer.batch_size=9 trainer.log_every=1
     trainer.eval_every=2 save.every=2 hardware=cpu
     hardware.precision=fp32 hardware.micro_batch_size=4 optimizer.lr=3e-3 optimizer.eps=1e-4"""
+SECTIONS = {"grpo": "Reinforcement learning", "dpo": "Preferences", "distill": "Distillation"}
 CASES = list(itertools.product(TASKS, ["none", "lora"]))
 
 
@@ -103,6 +105,24 @@ def test_the_reference_is_the_start_and_stays_there(runs, adapter):
         "completion: "
         in (runs / f"grpo {adapter}" / "diagnostics" / "step_00000004_completions.txt").read_text()
     )
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_dashboard_names_what_a_task_logs(runs, task):
+    assert set(dashboard._PLOTS[SECTIONS[task]]) <= {name for _, name in curves(runs / f"{task} none")}
+
+
+def test_a_sweep_and_its_report_prefer_the_higher_reward(folder, tmp_path):
+    words = keys(folder, "grpo", "optimizer.lr=0,3e-2", f"run_dir={tmp_path}/sweep", "trainer.steps=8")
+    command = forks.Command(["python", "-m", "mdlm.train", "-m", *words], tmp_path)
+    output = command.read(until="Compare them with")
+    command.process.join()
+    runs = find_runs(tmp_path / "sweep")
+    low, high = sorted(run.final("val/reward") for run in runs)
+    assert low < high
+    assert f"Best val/reward: {high:.4f}" in output
+    comparison = compare(runs)
+    assert (comparison.metric, comparison.maximize) == ("val/reward", True)
 
 
 def test_a_killed_run_ends_with_the_same_weights(runs, tmp_path):

@@ -7,6 +7,7 @@ from mdlm import dashboard
 from mdlm.config.command import compose
 from mdlm.errors import UserError
 from mdlm.tracking import read_metrics
+from tests.post_training.test_runs import SECTIONS  # whose runs show that these are logged
 from tests.toys import config_of, train
 
 pytestmark = pytest.mark.slow
@@ -25,6 +26,7 @@ def test_the_saved_dashboard_names_only_what_a_run_logs(service, tmp_path, monke
     view = view.get("input", view)
     assert (view["entityName"], view["projectName"], view["displayName"]) == ("team", "study", "Muon")
     sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
+    sections = [section for section in sections if section["name"] not in SECTIONS.values()]
     panels = [panel["config"] for section in sections for panel in section["panels"]]
 
     train(tmp_path, "diagnostics=[layers,reconstruction]", "trainer.prompts=[to]", "trainer.sample_length=2")
@@ -40,7 +42,7 @@ def test_the_saved_dashboard_names_only_what_a_run_logs(service, tmp_path, monke
     assert len(patterns) == 8
     assert all(any(re.search(pattern, name) for name in logged) for pattern in patterns)
     tables = re.findall(r'"val": "(\w+)"', json.dumps([panel for panel in panels if "panel2Config" in panel]))
-    assert tables == ["samples", "reconstruction"]
+    assert tables == ["samples", "reconstruction", "completions"]
     assert (tmp_path / "diagnostics" / "step_00000006_reconstruction.txt").exists()
 
 
