@@ -8,7 +8,7 @@ defaults:
 data:
   path: null  # required
 trainer:
-  steps: 600
+  steps: 1000
   batch_size: 64  # completions
   eval_every: 100
   eval_tokens: 32768

@@ -1,13 +1,12 @@
 # @package _global_
 # A model that solves under half of the 4 × 4 Sudoku of `mdlm puzzles`, as a start for recipe=grpo. It takes seconds.
+defaults:
+  - override /model: sudoku
 
 data:
   path: null  # required
   tokenizer: bytes
   answer_tail: 0
-model:
-  dim: 64
-  layers: 3
 trainer:
   steps: 160
   batch_size: 32

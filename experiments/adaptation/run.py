@@ -18,9 +18,9 @@ SFT = """recipe=sft init_from={folder}/encoder_4e-05 data.path={chat} optimizer=
 ARMS = {
     "encoder": (ENCODER, [1.3e-5, 4e-5, 1.3e-4]),
     "lora": (f"{ENCODER} adapter=lora", [4e-4, 1.3e-3]),
-    "smollm2": (SMOLLM2, [1.7e-4, 5e-4, 1.5e-3]),
+    "smollm2": (SMOLLM2, [1.7e-4, 5e-4]),
     "scratch": (SCRATCH, ["auto"]),
-    "sft": (SFT, [4e-5, 1.3e-4, 4e-4]),
+    "sft": (SFT, [4e-5, 1.3e-4]),
 }
 METRICS = ("tokens", "val/nelbo", "val/nelbo_stderr", "val/bits_per_byte", "perf/peak_memory_bytes")
 

@@ -155,7 +155,14 @@ def test_loss_gradients_and_weights_agree_with_one_process(launched, layout, cas
         if "bf16" in case:  # later steps would compare two roundings' different trajectories
             if name.startswith("1/"):
                 assert_close(many[name], one[name], 0.02, name)
-        elif not name.startswith("count/"):
+        elif name.startswith("count/"):
+            continue
+        elif name.endswith("self.key.bias"):  # softmax ignores it, so its gradient is rounding alone
+            assert many[name].norm() < 1e-7
+        elif case == "lora" and not name.startswith("1/"):
+            # B starts at 0, so it holds nothing but Muon's updates, with all of their rounding.
+            assert_close(many[name], one[name], 1e-4, name)
+        else:
             assert_close(many[name], one[name], 1e-5, name)
 
 

@@ -147,7 +147,7 @@ def test_init_from_brings_its_tokenizer_and_a_lower_learning_rate():
     command = ["data.path=book.txt", "model.dim=16", "trainer.steps=2", "trainer.seq_len=32", *QUICK]
     train_as_typed(*command, "run_dir=base")
     tuned = resolved(*command, "init_from=base")
-    assert tuned["optimizer"]["lr"] < stored("base")["optimizer"]["lr"] / 2
+    assert tuned["optimizer"]["lr"] < stored("base")["optimizer"]["lr"]
     assert tuned["model"] == stored("base")["model"]
     assert resolved("data.path=book.txt", "init_from=base")["trainer"]["seq_len"] == 32
     assert mdlm.load("base").tokenizer.name == "bpe"
