@@ -23,6 +23,9 @@ SEEDS = (0, 1, 2)
 ON_THE_CPU = "hardware=cpu hardware.precision=fp32 trainer.eval_every=null save.every=null"
 GRPO = f"recipe=grpo data.path={FOLDER}/sudoku task.reward=mdlm.rewards.sudoku task.length=17"
 DISTILL = f"recipe=distill data.path={FOLDER}/sudoku task.length=17 trainer.steps=200 trainer.batch_size=32"
+COUNTDOWN_START = "recipe=sudoku model.dim=96 trainer.steps=600"
+COUNTDOWN = f"""recipe=grpo init_from={FOLDER}/countdown_start task.reward=mdlm.rewards.countdown task.length=11
+    trainer.steps=100"""
 DPO = "recipe=dpo init_from=multirun/adaptation/sft_0.00013 task.draws=1 trainer.batch_size=8"
 SAMPLERS = {
     "default": Sampler(),
@@ -52,6 +55,17 @@ def sudoku_model(name: str, keys: str, *samplers: str) -> Figures:
     return figures
 
 
+def countdown_model(name: str, keys: str) -> Figures:
+    """The same on a task and a width that nothing was tuned on."""
+    if not (FOLDER / "countdown").exists():
+        runs.mdlm("puzzles", "kind=countdown", f"output={FOLDER}/countdown")
+    runs.train(FOLDER / name, f"{keys} data.path={FOLDER}/countdown {ON_THE_CPU} trainer.eval_tokens=1000")
+    reward = Reward("mdlm.rewards.countdown", "reward")
+    puzzles = Files(f"{FOLDER}/countdown/test.jsonl")
+    result = measure_reward(mdlm.load(FOLDER / name), Sampler(), reward, puzzles, 11, True, 0)
+    return {"solved, default": result["reward"]}
+
+
 def dpo(name: str, keys: str) -> Figures:
     last = runs.train(FOLDER / name, f"{keys} {ON_THE_CPU}")[-1]
     return {key: last[key] for key in ("val/preference_accuracy", "val/preference_loss", "val/chosen_gain")}
@@ -65,19 +79,17 @@ def arms(pairs: str) -> dict[str, Callable[[str], Figures]]:
     found = {
         "start": on_sudoku(f"recipe=sudoku data.path={FOLDER}/sudoku", "default", "surest first"),
         "teacher": on_sudoku(f"recipe=sudoku data.path={FOLDER}/sudoku trainer.steps=400", *few_passes),
+        "countdown_start": functools.partial(countdown_model, keys=COUNTDOWN_START),
+        "countdown": functools.partial(countdown_model, keys=COUNTDOWN),
     }
+    grpo = f"{GRPO} init_from={FOLDER}/start"
+    distill = f"{DISTILL} init_from={FOLDER}/teacher"
+    for estimator in ("trajectory", "elbo", "spg", "d1"):
+        found[f"{estimator}_0"] = on_sudoku(f"{grpo} trainer.steps=100 task/estimator={estimator}", "default")
+    found["sdtt_0"] = on_sudoku(f"{distill} task._target_=experiments.post_training.sdtt.SDTT", *few_passes)
     for seed in SEEDS:
-        grpo = f"{GRPO} init_from={FOLDER}/start seed={seed}"
-        found[f"grpo_{seed}"] = on_sudoku(grpo, "default", "surest first")
-        for estimator in ("trajectory", "elbo", "spg", "d1"):
-            found[f"{estimator}_{seed}"] = on_sudoku(
-                f"{grpo} trainer.steps=100 task/estimator={estimator}", "default"
-            )
-        distill = f"{DISTILL} init_from={FOLDER}/teacher seed={seed}"
-        found[f"dparallel_{seed}"] = on_sudoku(distill, *few_passes)
-        found[f"sdtt_{seed}"] = on_sudoku(
-            f"{distill} task._target_=experiments.post_training.sdtt.SDTT", *few_passes
-        )
+        found[f"grpo_{seed}"] = on_sudoku(f"{grpo} seed={seed}", "default", "surest first")
+        found[f"dparallel_{seed}"] = on_sudoku(f"{distill} seed={seed}", *few_passes)
         found[f"dpo_{seed}"] = functools.partial(
             dpo, keys=f"{DPO} data.path={pairs} trainer.steps=20 seed={seed}"
         )
