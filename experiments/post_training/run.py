@@ -1,6 +1,6 @@
 """The runs of this study: python -m experiments.post_training.run PAIRS [--only NAME ...]
 
-DPO starts from a run of experiments/adaptation, which must have been made first.
+Some start from runs of experiments/adaptation, which must have been made first.
 """
 
 import argparse
@@ -23,9 +23,8 @@ SEEDS = (0, 1, 2)
 ON_THE_CPU = "hardware=cpu hardware.precision=fp32 trainer.eval_every=null save.every=null"
 GRPO = f"recipe=grpo data.path={FOLDER}/sudoku task.reward=mdlm.rewards.sudoku task.length=17"
 DISTILL = f"recipe=distill data.path={FOLDER}/sudoku task.length=17 trainer.steps=200 trainer.batch_size=32"
-COUNTDOWN_START = "recipe=sudoku model.dim=96 trainer.steps=600"
-COUNTDOWN = f"""recipe=grpo init_from={FOLDER}/countdown_start task.reward=mdlm.rewards.countdown task.length=11
-    trainer.steps=100"""
+OTHER_TASK = """recipe=grpo init_from=multirun/adaptation/scratch_auto task.length=6
+    task.reward=experiments.post_training.run.ends_a_sentence"""
 DPO = "recipe=dpo init_from=multirun/adaptation/sft_0.00013 task.draws=1 trainer.batch_size=8"
 SAMPLERS = {
     "default": Sampler(),
@@ -55,15 +54,13 @@ def sudoku_model(name: str, keys: str, *samplers: str) -> Figures:
     return figures
 
 
-def countdown_model(name: str, keys: str) -> Figures:
-    """The same on a task and a width that nothing was tuned on."""
-    if not (FOLDER / "countdown").exists():
-        runs.mdlm("puzzles", "kind=countdown", f"output={FOLDER}/countdown")
-    runs.train(FOLDER / name, f"{keys} data.path={FOLDER}/countdown {ON_THE_CPU} trainer.eval_tokens=1000")
-    reward = Reward("mdlm.rewards.countdown", "reward")
-    puzzles = Files(f"{FOLDER}/countdown/test.jsonl")
-    result = measure_reward(mdlm.load(FOLDER / name), Sampler(), reward, puzzles, 11, True, 0)
-    return {"solved, default": result["reward"]}
+def ends_a_sentence(completions: list[str]) -> list[float]:
+    """A reward that nothing was tuned on: the completion has one full stop, at its end."""
+    return [float(text.endswith(".") and text.count(".") == 1) for text in completions]
+
+
+def other_task(name: str, keys: str) -> Figures:
+    return {"val/reward": runs.train(FOLDER / name, f"{keys} {ON_THE_CPU}")[-1]["val/reward"]}
 
 
 def dpo(name: str, keys: str) -> Figures:
@@ -76,11 +73,12 @@ def arms(pairs: str) -> dict[str, Callable[[str], Figures]]:
         return lambda name: sudoku_model(name, keys, *samplers)
 
     few_passes = list(SAMPLERS)[1:]
+    other = f"{OTHER_TASK} data.path={pairs}"  # its instructions are the prompts
     found = {
         "start": on_sudoku(f"recipe=sudoku data.path={FOLDER}/sudoku", "default", "surest first"),
         "teacher": on_sudoku(f"recipe=sudoku data.path={FOLDER}/sudoku trainer.steps=400", *few_passes),
-        "countdown_start": functools.partial(countdown_model, keys=COUNTDOWN_START),
-        "countdown": functools.partial(countdown_model, keys=COUNTDOWN),
+        "other_start": functools.partial(other_task, keys=f"{other} trainer.steps=1 optimizer.lr=0"),
+        "other": functools.partial(other_task, keys=f"{other} trainer.steps=250"),
     }
     grpo = f"{GRPO} init_from={FOLDER}/start"
     distill = f"{DISTILL} init_from={FOLDER}/teacher"
