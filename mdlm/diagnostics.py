@@ -133,8 +133,11 @@ def _activation_rms(step: Step, trainer: "Trainer") -> Iterator[None]:
         nonlocal is_filler
         is_filler = not inputs[0].loss_mask.any()
 
-    def add(name: str, layer: nn.Module, inputs: object, output: Tensor) -> None:
+    def add(name: str, layer: nn.Module, inputs: tuple[object, ...], output: Tensor) -> None:
         if not is_filler:
+            if output.ndim == 2:  # the last layer has run only at the scored positions
+                with torch.no_grad():
+                    output = layer.forward(*inputs)
             squares[name] += sum_of_squares([output.detach().float()])
             sizes[name] += output.numel()
 
@@ -142,7 +145,7 @@ def _activation_rms(step: Step, trainer: "Trainer") -> Iterator[None]:
     with model.scorer.register_forward_pre_hook(before_forward), ExitStack() as hooks:
         for index, layer in enumerate(model.model.layers):
             hook = functools.partial(add, f"activation_rms/layer_{index:02}")
-            hooks.enter_context(layer.register_forward_hook(hook))
+            hooks.enter_context(layer.register_forward_hook(hook, prepend=True))  # while it is gathered
         yield
     total_sizes = _sum_over_ranks(sizes, trainer)
     for name, total in _sum_over_ranks(squares, trainer).items():

@@ -94,8 +94,7 @@ class LanguageModel:
             self.canvas(self.encode_prompt(prompt), length, index, truncate)
             for index, prompt in enumerate(prompts)
         ]
-        for start in range(0, len(canvases), self.batch_size):
-            sampler.fill(self.network, canvases[start : start + self.batch_size], seed)
+        sampler.fill(self.network, canvases, seed, batch_size=self.batch_size)
         return [self.continuation(prompt, canvas) for prompt, canvas in zip(prompts, canvases, strict=True)]
 
     def chat(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra.core.global_hydra import GlobalHydra
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -18,3 +19,8 @@ def initialised() -> AbstractContextManager[Any]:
     if GlobalHydra.instance().is_initialized():
         return nullcontext()
     return hydra.initialize_config_dir(str(CONF), version_base="1.3")
+
+
+def option_of(group: str, name: str) -> dict[str, Any]:
+    """Return the keys of an option that builds on no other."""
+    return yaml.safe_load((CONF / group / f"{name}.yaml").read_bytes())

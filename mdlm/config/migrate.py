@@ -22,6 +22,7 @@ _ADDED_TO_CLASSES: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("tied_head", "norm_gain", "qk_norm"), True),
         **dict.fromkeys(("norm_bias", "qkv_bias", "out_bias", "mlp_bias", "shift"), False),
     },
+    **{f"mdlm.optim.{name}": {"spelling_lr_scale": 0.0} for name in ("AdamW", "MuonAdamW", "NorMuonAdamW")},
     "mdlm.parallel.hardware.Hardware": {"timeout": 600},
     "mdlm.data.Files": {
         "version": 1,

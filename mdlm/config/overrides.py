@@ -52,7 +52,7 @@ def names_recipe(overrides: list[str]) -> bool:
 def with_recipe(overrides: list[str], config: dict[str, Any], chosen: str | None) -> list[str]:
     """Add the recipe that applies to `overrides` that name none. They compose `config`, with the recipe `chosen`.
 
-    `recipe=auto` derives a run from the user's data. Without any, it stands for a whole run that suits the hardware.
+    `recipe=auto` derives a run from the user's data. Without any, that is the demo's text, or on a named GPU slm388.
     """
     if chosen is None or holds_run(str(config["run_dir"])):
         return overrides  # a run that continues has its recipe
@@ -61,5 +61,5 @@ def with_recipe(overrides: list[str], config: dict[str, Any], chosen: str | None
         is_named_gpu = (
             isinstance(hardware, dict) and hardware.get("accelerator") and hardware["device"] != "cpu"
         )
-        chosen = "slm388" if is_named_gpu else "shakespeare"
+        chosen = "slm388" if is_named_gpu else AUTO
     return [f"recipe={chosen}", *(word for word in overrides if not word.startswith("recipe="))]

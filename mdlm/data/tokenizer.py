@@ -83,6 +83,10 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(id) for id in ids], skip_special_tokens=False)
 
+    def token_texts(self) -> list[str]:
+        """Return what each id stands for, with no text for a special token."""
+        return self._backend.decode_batch([[id] for id in range(self.vocab_size)])
+
     def token_id(self, token: str | None) -> int | None:
         return self._backend.token_to_id(token) if token else None
 

@@ -1,6 +1,6 @@
 """Objectives: how clean sequences become noised ones, targets and loss weights. All of it runs on the host."""
 
-from mdlm.diffusion.draw import Draw, Independent, Stratified, TimeSampling
+from mdlm.diffusion.draw import Bell, Draw, Independent, Stratified, TimeSampling
 from mdlm.diffusion.factorization import Blocks, Factorization, NextToken, WholeRow
 from mdlm.diffusion.objectives import Annealed, Autoregressive, MaskedDiffusion, Objective
 from mdlm.diffusion.schedules import Clipped, Cosine, Fixed, Geometric, Linear, Polynomial, Schedule
@@ -10,6 +10,7 @@ from mdlm.diffusion.weightings import Cart, Elbo, StepElbo, Unweighted, Weightin
 __all__ = [
     "Annealed",
     "Autoregressive",
+    "Bell",
     "Blocks",
     "Cart",
     "Clipped",

@@ -5,8 +5,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 from mdlm.core import rng
+from mdlm.errors import Positive
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Draw:
 class TimeSampling(ABC):
     @abstractmethod
     def times(self, draw: Draw, blocks: int) -> np.ndarray:
-        """Return (batch, blocks) times, each uniform on (0, 1]."""
+        """Return (batch, blocks) times in (0, 1]. If each is uniform, the loss is the NELBO."""
 
 
 class Independent(TimeSampling):
@@ -50,3 +52,17 @@ class Stratified(TimeSampling):
         offset = rng.generator(draw.seed, "strata", draw.step).integers(strata)
         index = np.array(draw.picks)[:, None] * blocks + np.arange(blocks)
         return ((stride * index + offset) % strata + 1 - draw.uniform("time", blocks)) / strata
+
+
+@dataclass(frozen=True)
+class Bell(Stratified):
+    """Times whose log-odds are normal (arXiv 2605.13026). The weights do not undo that, so the loss is no NELBO.
+
+    A nearly clean sequence has few tokens to learn from, and a nearly masked one teaches only their frequencies.
+    """
+
+    width: Positive
+
+    def times(self, draw: Draw, blocks: int) -> np.ndarray:
+        uniform = torch.from_numpy(super().times(draw, blocks))
+        return torch.sigmoid(self.width * torch.special.ndtri(uniform)).numpy()

@@ -48,9 +48,7 @@ def roll_out(
     uncut = [(canvas.tokens, canvas.masked, canvas.revealed_at, canvas.scores) for canvas in canvases]
     if sampler.draws_exactly:
         sampler = replace(sampler, order=_RandomWithConfidence())
-    by_length = sorted(canvases, key=len)
-    for start in range(0, len(canvases), lm.batch_size):
-        sampler.fill(lm.network, by_length[start : start + lm.batch_size], seed)
+    sampler.fill(lm.network, canvases, seed, batch_size=lm.batch_size)
     rollouts = []
     for prompt, canvas, (tokens, masked, turns, scores) in zip(prompts, canvases, uncut, strict=True):
         canvas.cut_at(lm.network.stop_ids)

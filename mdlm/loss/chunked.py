@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from mdlm.errors import UserError
 from mdlm.loss.losses import Loss
+from mdlm.models.attention import is_on_cpu
 
 _CLASS_MULTIPLE = 64  # at other sizes, cuBLAS takes kernels that are several times slower (pytorch#146817)
 
@@ -124,8 +125,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
         return
     # On a CPU, adding bf16 to float32 first converts all of it; piece by piece, that stays in the cache.
-    is_real = type(total) is Tensor  # a dry run plans for any device
-    piece = 2**18 if total.is_cpu and is_real else total.numel()
+    piece = 2**18 if is_on_cpu(total) else total.numel()
     for target, source in zip(total.view(-1).split(piece), (left @ right).view(-1).split(piece), strict=True):
         target += source
 

@@ -11,11 +11,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from mdlm.batch import Visibility
 from mdlm.models.rope import RopeScaling
+from mdlm.models.sparse_attention import sparse_attention
 
 # None is full attention. Booleans, (B, 1, queries, keys), go to SDPA, and a block mask to flex attention.
 Mask: TypeAlias = Tensor | BlockMask | None
 
 _TILE = 128  # flex attention skips work in squares of this many queries and keys
+_SPARSE_FROM = 512  # queries; with fewer, a CPU is as fast at computing every score
 
 
 class Cache(Protocol):
@@ -100,7 +102,13 @@ def predecessors(positions: Tensor, mask: Mask | Visibility) -> Tensor:
     return torch.where((positions[:, before] == wanted) & sees(wanted.clamp(min=0)), before, source)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
+def is_on_cpu(tensor: Tensor) -> bool:
+    """The fake tensors of a dry run are not: they stand for any device."""
+    return tensor.is_cpu and type(tensor) is Tensor
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, wanted: Tensor | None = None) -> Tensor:
+    """`wanted`, (B, L) booleans, says which queries' results are read. The others may be anything."""
     group_size = queries.shape[1] // keys.shape[1]
     if isinstance(mask, BlockMask):
         is_eager_on_gpu = queries.is_cuda and not torch.compiler.is_compiling()
@@ -110,6 +118,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask) -> Tensor:
         return kernel(
             queries, keys, values, block_mask=mask, enable_gqa=group_size > 1, kernel_options=options
         )
+    can_skip = mask is not None or wanted is not None
+    if can_skip and is_on_cpu(queries) and queries.shape[2] >= _SPARSE_FROM:
+        return sparse_attention(queries, keys, values, mask, wanted)
     if group_size > 1 and queries.is_cuda and (mask is not None or queries.dtype == torch.float32):
         # The only fused kernel for these takes no grouped heads, and SDPA would keep length² scores.
         keys = keys.repeat_interleave(group_size, dim=1)

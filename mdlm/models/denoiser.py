@@ -97,14 +97,24 @@ class Denoiser(nn.Module, ABC):
         return self.finish(self._residual_stream(tokens, positions_of(tokens, positions), mask, caches))
 
     def hidden_at(
-        self, scored: Tensor, tokens: Tensor, positions: Tensor | None, mask: Mask, **conditioning: np.ndarray
+        self,
+        scored: Tensor,
+        tokens: Tensor,
+        positions: Tensor | None,
+        mask: Mask,
+        caches: Sequence[Cache] | None = None,
+        **conditioning: np.ndarray,
     ) -> Tensor:
-        """Return the hidden states, (n, D), of n flat positions. Where it can, it runs `finish` on those alone."""
+        """Return the hidden states, (n, D), of n flat positions. Where it can, it skips the others' last steps."""
         if type(self).forward is not Denoiser.forward or self._forward_hooks or self._forward_pre_hooks:
-            return self(tokens, positions, mask, **conditioning).flatten(0, 1).index_select(0, scored)
-        x = self._residual_stream(tokens, positions_of(tokens, positions), mask, None)
-        x = x.flatten(0, 1).index_select(0, scored)
-        return self.finish(x)
+            inputs = (tokens, positions, mask, caches) if caches else (tokens, positions, mask)
+            return self(*inputs, **conditioning).flatten(0, 1).index_select(0, scored)
+        return self.finish(self._stream_at(scored, tokens, positions_of(tokens, positions), mask, caches))
+
+    def _stream_at(
+        self, scored: Tensor, tokens: Tensor, positions: Tensor, mask: Mask, caches: Sequence[Cache] | None
+    ) -> Tensor:
+        return self._residual_stream(tokens, positions, mask, caches).flatten(0, 1).index_select(0, scored)
 
     def _residual_stream(
         self, tokens: Tensor, positions: Tensor, mask: Mask, caches: Sequence[Cache] | None

@@ -81,7 +81,13 @@ class Attention(nn.Module):
         self.out = Projection(heads * head_dim, [dim], out_scale, out_bias)
 
     def forward(
-        self, x: Tensor, cos: Tensor | None, sin: Tensor | None, mask: Mask, cache: Cache | None
+        self,
+        x: Tensor,
+        cos: Tensor | None,
+        sin: Tensor | None,
+        mask: Mask,
+        cache: Cache | None,
+        wanted: Tensor | None = None,
     ) -> Tensor:
         q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in self.qkv(x).split(self.qkv.parts, -1))
         q, k = self.query_norm(q), self.key_norm(k)
@@ -90,7 +96,7 @@ class Attention(nn.Module):
         q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))  # (B, H, L, E)
         if cache is not None:
             k, v = cache.update(k, v)
-        return self.out(attend(q, k, v, mask).transpose(1, 2).flatten(2))
+        return self.out(attend(q, k, v, mask, wanted).transpose(1, 2).flatten(2))
 
 
 class SwiGLU(nn.Module):
@@ -155,9 +161,18 @@ class Layer(nn.Module):
         mask: Mask,
         cache: Cache | None,
         visible: Tensor | None = None,
+        scored: Tensor | None = None,
     ) -> Tensor:
+        """With n flat positions in `scored`, return only those, (n, D), and skip the work that they do not need."""
+        wanted = None
+        if scored is not None and self.convolution is None:
+            wanted = x.new_zeros(x.shape[:2], dtype=torch.bool).flatten().index_fill(0, scored, True)
+            wanted = wanted.view(x.shape[:2])
         if self.attention is not None and self.attention_norm is not None:
-            x = x + self.attention(self.attention_norm(x), cos, sin, mask, cache)
-        if self.convolution is None:
-            return x + self.mlp(self.mlp_norm(x))
-        return x + self.mlp(self.convolution(self.mlp_norm(x), visible))
+            x = x + self.attention(self.attention_norm(x), cos, sin, mask, cache, wanted)
+        normed = self.mlp_norm(x)
+        if self.convolution is not None:
+            normed = self.convolution(normed, visible)
+        if scored is not None:
+            x, normed = (each.flatten(0, 1).index_select(0, scored) for each in (x, normed))
+        return x + self.mlp(normed)

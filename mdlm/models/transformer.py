@@ -12,7 +12,15 @@ from torch import Tensor, nn
 
 from mdlm.diffusion import Factorization, NextToken, WholeRow
 from mdlm.errors import Count, Positive, UserError
-from mdlm.models.attention import Cache, Mask, predecessors, rotary_angles, rotate, visible_neighbours
+from mdlm.models.attention import (
+    Cache,
+    Mask,
+    is_on_cpu,
+    predecessors,
+    rotary_angles,
+    rotate,
+    visible_neighbours,
+)
 from mdlm.models.denoiser import Denoiser, ParameterSpec, Role
 from mdlm.models.layers import (
     Attention,
@@ -117,14 +125,23 @@ class Transformer(Denoiser):
         return x if self.position_embedding is None else x + self.position_embedding(positions)
 
     def blocks(
-        self, x: Tensor, positions: Tensor, mask: Mask, caches: Sequence[Cache] | None, indices: range
+        self,
+        x: Tensor,
+        positions: Tensor,
+        mask: Mask,
+        caches: Sequence[Cache] | None,
+        indices: range,
+        scored: Tensor | None = None,
     ) -> Tensor:
+        """With `scored`, the last of these layers returns only those flat positions."""
         cos, sin = self.angles(positions)
         for_convolution = []
         if self.convolution_reach and mask is not None:
             for_convolution.append(visible_neighbours(x, self.convolution_reach, mask))
         for index in indices:
-            x = self.layers[index](x, cos, sin, mask, caches[index] if caches else None, *for_convolution)
+            cache = caches[index] if caches else None
+            for_last = {"scored": scored} if scored is not None and index == indices[-1] else {}
+            x = self.layers[index](x, cos, sin, mask, cache, *for_convolution, **for_last)
         return x
 
     def finish(self, x: Tensor) -> Tensor:
@@ -148,6 +165,17 @@ class Transformer(Denoiser):
         if self.shift:  # weights that were trained to predict the next token answer one position early
             x = x.take_along_dim(predecessors(positions.expand_as(tokens), mask)[..., None], dim=1)
         return x
+
+    def _stream_at(
+        self, scored: Tensor, tokens: Tensor, positions: Tensor, mask: Mask, caches: Sequence[Cache] | None
+    ) -> Tensor:
+        is_stock = type(self).blocks is Transformer.blocks and type(self.layers[-1]).forward is Layer.forward
+        # In training a GPU replays recorded graphs, and the number of scored positions changes with every batch.
+        needs_one_shape = torch.is_grad_enabled() and not is_on_cpu(tokens)
+        if self.shift or needs_one_shape or not is_stock:
+            return super()._stream_at(scored, tokens, positions, mask, caches)
+        x = self.embed(tokens, positions)
+        return self.blocks(x, positions, mask, caches, range(len(self.layers)), scored)
 
     @property
     def cacheable(self) -> bool:

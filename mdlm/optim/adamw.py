@@ -8,6 +8,7 @@ from torch.optim.adamw import adamw
 
 from mdlm.errors import BelowOne, NonNegative, Positive
 from mdlm.models import Role
+from mdlm.optim.spelling import SharedSpelling
 
 
 class AdamW(torch.optim.Optimizer):
@@ -23,9 +24,12 @@ class AdamW(torch.optim.Optimizer):
         betas: tuple[BelowOne, BelowOne] = (0.9, 0.95),
         eps: Positive = 1e-8,
         decay_embedding: bool = True,
+        spelling_lr_scale: NonNegative = 0.0,
     ) -> None:
         defaults = {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps, "fused": True}
         super().__init__(params, defaults)
+        self.spelling_lr_scale = spelling_lr_scale
+        self.spelling: SharedSpelling | None = None
         for group in self.param_groups:
             if group.get("role") is Role.EMBEDDING and not decay_embedding:
                 group["weight_decay"] = 0.0
@@ -63,3 +67,20 @@ class AdamW(torch.optim.Optimizer):
             weight_decay=group["weight_decay"],
             eps=group["eps"],
         )
+        if self.spelling_lr_scale and (head := group.get("head")) is not None:
+            self._share_by_spelling(group, head)
+
+    def _share_by_spelling(self, group: dict[str, Any], head: Tensor) -> None:
+        matrices = group["matrices"]
+        if self.spelling is None:
+            (block,) = matrices.blocks(head, head.shape[:1])
+            self.spelling = SharedSpelling(group["token_texts"](), range(len(head)), block.rows, head.device)
+        state = self.state[head]
+        moments = [matrices.local(state[name]) for name in ("exp_avg", "exp_avg_sq")]
+        step = state["step"].clamp_min(1)
+        beta1, beta2 = group["betas"]
+        lr = group["lr"] * self.spelling_lr_scale * (1 - beta2**step).sqrt() / (1 - beta1**step)
+        if self.found_inf is not None:
+            lr *= 1 - self.found_inf
+        direction = self.spelling.direction(moments, group["eps"], matrices.total)
+        matrices.local(head).addcmul_(direction, lr, value=-1)

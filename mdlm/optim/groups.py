@@ -55,7 +55,10 @@ class WholeMatrices:
 
 
 def parameter_groups(
-    model: Denoiser, matrices: WholeMatrices, weights: Mapping[str, Tensor] | None = None
+    model: Denoiser,
+    matrices: WholeMatrices,
+    weights: Mapping[str, Tensor] | None = None,
+    token_texts: Callable[[], Sequence[str]] = list,
 ) -> list[dict[str, Any]]:
     """Put every trained parameter into the group of its role. Gains and biases are not decayed.
 
@@ -80,5 +83,8 @@ def parameter_groups(
         }
         if role is Role.VECTOR:
             group["weight_decay"] = 0.0
+        for name in names:
+            if model.get_parameter(name) is model.head():
+                group.update(head=weights[name], token_texts=token_texts)
         groups.append(group)
     return groups

@@ -1,33 +1,17 @@
 """Muon (Jordan et al. 2024) for the hidden matrices, AdamW for everything else."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from mdlm.errors import BelowOne, Count, NonNegative, Positive, UserError
+from mdlm.errors import BelowOne, Count, NonNegative, Positive
 from mdlm.models import Role
 from mdlm.optim.adamw import AdamW
 from mdlm.optim.groups import Block
+from mdlm.optim.newton_schulz import Coefficients, coefficients_by_step, orthogonalise
 
-Coefficients = tuple[float, float, float]
-
-_JORDAN = (3.4445, -4.7750, 2.0315)
-# Fitted for exactly five steps (arXiv 2505.16932), on a matrix of norm 1 / _MARGIN.
-_POLAR_EXPRESS = [
-    (8.156554524902461, -22.48329292557795, 15.878769915207462),
-    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
-    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
-    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
-    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
-]
-_MARGIN = 1.02
-# Rounding errors in a Gram matrix grow by a squared each step, so it is formed afresh, and never used in bf16.
-_GRAM_STEPS = 3
-_BATCH_ELEMENTS = 2**27  # bounds the working memory of one batch
 _NORMUON_DECAY = 0.9
 _NORMUON_FLOOR = 1e-10
 # The size of the update to a matrix of (outputs, inputs).
@@ -55,12 +39,13 @@ class MuonAdamW(AdamW):
         cautious: bool = False,
         decay_embedding: bool = True,
         adamw_lr_scale: Positive = 1.0,
+        spelling_lr_scale: NonNegative = 0.0,
     ) -> None:
-        super().__init__(params, lr, weight_decay, betas, eps, decay_embedding)
+        super().__init__(params, lr, weight_decay, betas, eps, decay_embedding, spelling_lr_scale)
         for group in self.param_groups:
             if group["role"] is not Role.HIDDEN:
                 group["lr"] *= adamw_lr_scale
-        self.coefficients = _coefficients_by_step(coefficients, ns_steps)
+        self.coefficients = coefficients_by_step(coefficients, ns_steps)
         self.scaling = SCALINGS[scaling]
         self.momentum = momentum
         self.nesterov = nesterov
@@ -154,57 +139,3 @@ class _Piece:
 
     def scale(self, factors: Tensor) -> None:
         self.values.mul_(factors[self.neurons, None] if self.by_row else factors[self.neurons])
-
-
-def _coefficients_by_step(
-    coefficients: str | Coefficients | list[Coefficients], steps: int
-) -> list[Coefficients]:
-    """Return the (a, b, c) of each Newton-Schulz step, from `optimizer.coefficients`."""
-    if coefficients == "polar_express":
-        (a, b, c), *rest = _POLAR_EXPRESS
-        coefficients = [(a / _MARGIN, b / _MARGIN**3, c / _MARGIN**5), *rest]
-    if not isinstance(coefficients, list):
-        return [_JORDAN if isinstance(coefficients, str) else coefficients] * steps
-    if len(coefficients) != steps:
-        raise UserError(
-            f"optimizer.coefficients has {len(coefficients)} triples for optimizer.ns_steps={steps}. "
-            f"Set optimizer.ns_steps={len(coefficients)}, or give one [a, b, c] for all steps."
-        )
-    return coefficients
-
-
-def orthogonalise(matrices: list[Tensor], steps: Sequence[Coefficients]) -> list[Tensor]:
-    """Push each matrix's singular values towards 1, with one (a, b, c) for each step."""
-    wide = [matrix.T if matrix.shape[0] > matrix.shape[1] else matrix for matrix in matrices]
-    by_shape = defaultdict(list)
-    for index, matrix in enumerate(wide):
-        by_shape[matrix.shape].append(index)
-    results: dict[int, Tensor] = {}
-    for shape, indices in by_shape.items():
-        size = max(1, _BATCH_ELEMENTS // shape.numel())
-        for start in range(0, len(indices), size):
-            batch = indices[start : start + size]
-            orthogonal = _newton_schulz(torch.stack([wide[i] for i in batch]), steps)
-            results.update(zip(batch, orthogonal, strict=True))
-    return [results[i] if wide[i] is matrix else results[i].T for i, matrix in enumerate(matrices)]
-
-
-def _newton_schulz(x: Tensor, steps: Sequence[Coefficients]) -> Tensor:
-    """Run Newton-Schulz on a batch of matrices that have no more rows than columns."""
-    x /= torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-7)
-    if x.dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
-        for start in range(0, len(steps), _GRAM_STEPS):
-            x = _through_gram(x @ x.mT, steps[start : start + _GRAM_STEPS]) @ x
-        return x
-    for a, b, c in steps:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
-
-
-def _through_gram(gram: Tensor, steps: Sequence[Coefficients]) -> Tensor:
-    """Return the square matrix by which these steps multiply x, from x @ x.T alone. That is cheaper if x is wide."""
-    (a, b, c), *rest = steps
-    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-    factor.diagonal(dim1=1, dim2=2).add_(a)
-    return _through_gram(factor @ gram @ factor, rest) @ factor if rest else factor

@@ -167,6 +167,8 @@ def _forward_preferring(sdpa: str) -> Forward:
 def _replace_forward(layer: nn.Module, training: Forward, inference: Forward) -> None:
     # Validation and sampling stay eager: they bring many shapes, and too little work to repay compiling.
     def forward(self: nn.Module, *inputs: Any, **named: Any) -> Tensor:
+        if "scored" in named:  # one graph serves every count of them
+            torch._dynamo.maybe_mark_dynamic(named["scored"], 0)
         return (training if torch.is_grad_enabled() else inference)(self, *inputs, **named)
 
     layer.forward = MethodType(forward, layer)

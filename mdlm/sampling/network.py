@@ -14,6 +14,8 @@ from mdlm.loss.scorer import autocast
 from mdlm.models import Denoiser
 
 TOKENS_A_PASS = 8192  # sets the default batch size
+# What a forward pass costs whatever its size, in tokens: reading the weights, and on a GPU launching the kernels.
+_TOKENS_A_PASS_COSTS = {"cpu": 128, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,36 @@ class Network:
         return Span(range(first, min(first + (size or block_size), end)), block, window)
 
     def hidden(self, requests: Sequence[DecodeRequest], caches: Sequence[KeyValues] | None = None) -> Tensor:
-        """Run one forward pass, and return the (n, dim) hidden states of all wanted positions, in order."""
+        """Return the (n, dim) hidden states of all wanted positions, in order. Those of a like size share a pass."""
+        states: dict[int, Tensor] = {}
+        for group in self._groups(requests):
+            members = [requests[index] for index in group]
+            hidden = self._forward(members, caches)
+            states.update(zip(group, hidden.split([len(each.wanted) for each in members]), strict=True))
+        return torch.cat([states[index] for index in range(len(requests))])
+
+    def _groups(self, requests: Sequence[DecodeRequest]) -> list[list[int]]:
+        """Return the indices of each pass's requests. Padding is accepted where it costs less than another pass."""
+        overhead = _TOKENS_A_PASS_COSTS.get(self.device.type, _TOKENS_A_PASS_COSTS["cuda"])
+        keys_a_token_costs = 6 * self.model.head().shape[1]  # attending to so many is as dear as its matrices
+        shapes = np.array(
+            [((each.stop or len(each.tokens)) - each.start, len(each.tokens)) for each in requests]
+        )
+
+        def cost(shape: np.ndarray) -> float:
+            width, keys = shape
+            return width * (1 + keys / keys_a_token_costs)
+
+        falling = sorted(range(len(requests)), key=lambda index: -cost(shapes[index]))
+        groups: list[list[int]] = []
+        for place, index in enumerate(falling):
+            left = len(falling) - place
+            if not groups or left * (cost(shapes[groups[-1][0]]) - cost(shapes[index])) > overhead:
+                groups.append([])
+            groups[-1].append(index)
+        return [sorted(group, key=lambda index: requests[index].cache_index) for group in groups]
+
+    def _forward(self, requests: Sequence[DecodeRequest], caches: Sequence[KeyValues] | None) -> Tensor:
         shift = int(getattr(self.model, "shift", False))  # such a model reads a token from the output before
         lengths = np.array([len(request.tokens) for request in requests])
         starts = np.array([max(request.start - shift, 0) for request in requests])
@@ -147,8 +178,10 @@ class Network:
         conditioning = {}
         if self.model.reads_time:
             conditioning["time"] = np.array([self._masking_rate(request.masked) for request in requests])
-        hidden = self.model(self._tensor(tokens), slots.clamp(min=0), mask, caches, **conditioning)
-        return hidden.flatten(0, 1)[self._tensor(np.concatenate(wanted))]
+        scored = self._tensor(np.concatenate(wanted))
+        return self.model.hidden_at(
+            scored, self._tensor(tokens), slots.clamp(min=0), mask, caches, **conditioning
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Apply the head in its own precision. Autocast would round the logits, and copy the head each step."""

@@ -6,6 +6,7 @@ It yields a query whenever it needs the network, and the queries of a batch shar
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated
@@ -43,7 +44,6 @@ class _Query:
     requests: list[DecodeRequest]  # the sequence and, under guidance, its copy with the condition masked
     uniform: np.ndarray  # for each wanted position, the number that draws its candidate
     uses_cache: bool
-    opens_span: bool
 
 
 _Answer = tuple[np.ndarray, np.ndarray]  # a candidate and its score for each wanted position
@@ -109,31 +109,53 @@ class Sampler:
 
     @torch.no_grad()
     def fill(
-        self, network: Network, canvases: Sequence[Canvas], seed: int = 0, watchers: _Watchers = ()
+        self,
+        network: Network,
+        canvases: Sequence[Canvas],
+        seed: int = 0,
+        watchers: _Watchers = (),
+        batch_size: int | None = None,
     ) -> None:
-        """Fill the canvases in place, as one batch. `watchers` are called after each forward pass."""
+        """Fill the canvases in place, `batch_size` at a time: as soon as one is done, the next takes its place.
+
+        `watchers` are called after each step.
+        """
         self.check(network, canvases)
+        batch_size = batch_size or max(len(canvases), 1)
         with autocast(network.device, network.dtype):  # entered once, so that the weights are cast once
             for attempt in itertools.count():  # a text that has not ended goes on, while its canvas has room
-                grow(network, [canvas for canvas in canvases if canvas.room])
-                coroutines = []
-                for index, canvas in enumerate(canvases):
-                    random = rng.generator(seed, "sample", canvas.index, attempt)
-                    coroutines.append(_Decoder(self, network, canvas, index, random).decode())
-                self._run(network, coroutines, max(map(len, canvases), default=0), watchers)
+                growing = [canvas for canvas in canvases if canvas.room]
+                for start in range(0, len(growing), batch_size):
+                    grow(network, growing[start : start + batch_size])
+                longest_first = deque(sorted(canvases, key=len, reverse=True))
+                slots = range(min(batch_size, len(canvases)))
+                length = max(map(len, canvases), default=0)
+                self._run(
+                    network,
+                    [self._decode(network, longest_first, slot, seed, attempt) for slot in slots],
+                    length,
+                    watchers,
+                )
                 canvases = [canvas for canvas in canvases if canvas.room]
                 if not canvases or not self.stop_at_eos:
                     return
+
+    def _decode(
+        self, network: Network, queue: deque[Canvas], slot: int, seed: int, attempt: int
+    ) -> _Coroutine:
+        """Fill one canvas of the queue after another, in one slot of the batch."""
+        while queue:
+            canvas = queue.popleft()
+            random = rng.generator(seed, "sample", canvas.index, attempt)
+            yield from _Decoder(self, network, canvas, slot, random).decode()
 
     def _run(self, network: Network, coroutines: list[_Coroutine], length: int, watchers: _Watchers) -> None:
         batch_size = 2 * len(coroutines) if self.guidance else len(coroutines)
         caches = [KeyValues(batch_size, min(length, network.context)) for _ in network.model.layers]
         waiting = {coroutine: query for coroutine in coroutines if (query := next(coroutine, None))}
         while waiting:
-            # Opening a span takes a wide forward pass, so the sequences wait to take it together.
-            ready = [each for each, query in waiting.items() if not query.opens_span] or list(waiting)
-            answers = self._answer(network, [waiting[coroutine] for coroutine in ready], caches)
-            for coroutine, answer in zip(ready, answers, strict=True):
+            answers = self._answer(network, list(waiting.values()), caches)
+            for coroutine, answer in zip(list(waiting), answers, strict=True):
                 try:
                     waiting[coroutine] = coroutine.send(answer)
                 except StopIteration:
@@ -208,7 +230,7 @@ class _Decoder:
                 run = range(min(stale_from, recomputed.start), span.window.stop) if is_first else recomputed
                 requests = self._requests(span.window, run, wanted)
                 uniform = self.random.random(len(wanted))
-                candidates, scores = yield _Query(requests, uniform, recomputed != span.window, is_first)
+                candidates, scores = yield _Query(requests, uniform, recomputed != span.window)
                 chosen = self._chosen(move, candidates, scores)
                 self.canvas.reveal(wanted[chosen], candidates[chosen], scores[chosen])
                 is_first = False

@@ -109,7 +109,8 @@ def build_trainer(
     plain = meta_model(spec.config["model"], spec.corpus.vocabulary, spec.adapter)
     model = parallelize(_frozen_in(plain, plan.dtype) if spec.adapter else plain, world, plan, spec.task.loss)
     _initialise(spec, model, list(model.shard_specs if initialise is None else initialise))
-    groups = parameter_groups(model.plain, matrices_for(model, plan.dtype), model.weights)
+    token_texts = spec.corpus.tokenizer.token_texts if spec.corpus.tokenizer else list
+    groups = parameter_groups(model.plain, matrices_for(model, plan.dtype), model.weights, token_texts)
     state = TrainState(model, spec.make_optimizer(groups), spec.trainer.ema_decay)
     loader = BatchLoader(spec.stream, spec.objective, spec.run.seed, world, plan)
     load_frozen = functools.partial(_load_frozen, spec, world, plan)

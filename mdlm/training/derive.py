@@ -7,9 +7,10 @@ from typing import Any
 
 from mdlm.checkpoint.model import ModelConfig, meta_model
 from mdlm.config.command import Config
-from mdlm.config.instantiate import instantiate, validated
+from mdlm.config.instantiate import instantiate, validated, with_defaults
 from mdlm.config.overrides import AUTO
 from mdlm.data import Corpus, SequenceStream
+from mdlm.data.bpe import BPE
 from mdlm.data.chat_source import SHORT_EOS_PADDING, ChatSource
 from mdlm.data.prompt_source import PROMPTS, PromptSource
 from mdlm.errors import Count, Positive, UserError
@@ -53,6 +54,7 @@ def derive(config: Config, corpus: Corpus, start: ModelConfig | None) -> Config:
     trainer["steps"] = stream.steps
     _fill(model, "rope_theta", scaling.rope_theta_for(max(length for _, length in stream.shapes())))
     _fill(config["lr_schedule"], "warmup_steps", scaling.warmup_steps_for(stream.steps))
+    _choose_spelling(config, corpus)
     if config["optimizer"].get("lr") == AUTO:
         config["optimizer"]["lr"] = _learning_rate(config, width, stream, start)
     return config
@@ -69,6 +71,7 @@ def with_placeholders(config: Config) -> Config:
     if config["trainer"]["seq_len"] in (None, AUTO):
         config["trainer"]["seq_len"] = 128
     _fill(config["optimizer"], "lr", 1e-3)
+    _fill_spelling(config["optimizer"], 0.0)
     _fill(config["lr_schedule"], "warmup_steps", 0)
     return config
 
@@ -186,6 +189,25 @@ def _stream(config: Config, corpus: Corpus) -> SequenceStream:
         keys = " or ".join(f"trainer.{key}" for key in given)
         raise UserError(f"Set {keys}: one of them, and the other to null.")
     return streams[0]
+
+
+def _choose_spelling(config: Config, corpus: Corpus) -> None:
+    optimizer = config["optimizer"]
+    is_new_bpe = config["data"].get("tokenizer") == BPE and config["init_from"] is None
+    _fill_spelling(optimizer, scaling.SPELLING_LR_SCALE if is_new_bpe else 0.0)
+    if optimizer.get("spelling_lr_scale") and corpus.tokenizer is None and not config["dry_run"]:
+        raise UserError(
+            "optimizer.spelling_lr_scale needs each token's text. Add data.tokenizer=, or drop it."
+        )
+
+
+def _fill_spelling(optimizer: dict[str, Any], value: float) -> None:
+    """An optimiser from elsewhere may be named with AdamW's keys, and does not know this one."""
+    if optimizer.get("spelling_lr_scale") == AUTO:
+        if "spelling_lr_scale" in with_defaults({"_target_": optimizer["_target_"]}, "optimizer"):
+            optimizer["spelling_lr_scale"] = value
+        else:
+            del optimizer["spelling_lr_scale"]
 
 
 def _learning_rate(config: Config, width: int, stream: SequenceStream, start: ModelConfig | None) -> float:

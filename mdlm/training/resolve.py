@@ -11,7 +11,7 @@ from typing import Any
 
 from mdlm.checkpoint.model import ENCODER, ModelConfig
 from mdlm.config.command import Config
-from mdlm.config.files import CONF
+from mdlm.config.files import CONF, option_of
 from mdlm.config.instantiate import check_component, check_group, instantiate
 from mdlm.config.overrides import AUTO, is_demo_data, typed_values
 from mdlm.config.settings import hub_settings
@@ -21,7 +21,7 @@ from mdlm.data.bpe import BPE, suitable_vocab_size
 from mdlm.data.remote import is_remote
 from mdlm.errors import UserError
 from mdlm.hub.resume import stored_settings
-from mdlm.training import init_checkpoint, scaling
+from mdlm.training import init_checkpoint
 from mdlm.training.components import check_without_data
 from mdlm.training.derive import LENGTH_KEYS, derive, with_placeholders
 from mdlm.training.stored_run import LEARNING_GROUPS, OBJECTIVE_PARTS, continue_with, find_stored_run
@@ -40,6 +40,7 @@ _ONLY_FOR_DENOISING = (
         "data.vary_tail",
     ),
 )
+_DEFAULT_NOISE = {"masking": "linear", "time_sampling": "stratified", "weighting": "elbo"}
 _BYTES_PER_TOKEN = 8  # on disk, with a margin: English takes about 4 as text, and less in Parquet or shards
 _LARGEST_BATCH_TOKENS = 2**22  # that is ever derived
 
@@ -99,11 +100,14 @@ def downloads(config: Mapping[str, Any]) -> dict[str, str]:
 def _with_corpus(given: Config, typed: dict[str, str], has_saved: bool) -> Resolved:
     """Choose the tokenizer, and fetch and tokenise the data. A dry run gets a synthetic corpus for remote data."""
     config = copy.deepcopy(given)
-    is_automatic = typed.get("recipe", AUTO) == AUTO and not is_demo_data(config)
+    is_automatic = typed.get("recipe", AUTO) == AUTO and not has_saved
     if not has_saved:
         _limit_download(config)
-    _choose_bpe(config, by_default=is_automatic and not has_saved)
-    return _derive(given, config, open_corpus(config, _tokenizer_to_check(config, typed)))
+    _choose_bpe(config, by_default=is_automatic)
+    corpus = open_corpus(config, _tokenizer_to_check(config, typed))
+    if is_automatic and not any(source.is_chat for source in corpus.sources.values()):
+        _choose_time_sampling(config, typed)
+    return _derive(given, config, corpus)
 
 
 def _derive(given: Config, config: Config, corpus: Corpus) -> Resolved:
@@ -201,7 +205,7 @@ def _limit_download(config: Config) -> None:
 
 
 def _choose_bpe(config: Config, by_default: bool) -> None:
-    """Give raw text a BPE, and a BPE a size that suits the text and the model."""
+    """Give raw text a BPE, and a BPE a size that suits the text. All models of a sweep then share it."""
     data = config["data"]
     files = instantiate(data, "data")
     if not isinstance(files, Files) or init_checkpoint.folder(config, weights=False):
@@ -212,14 +216,22 @@ def _choose_bpe(config: Config, by_default: bool) -> None:
         return
     if (text_bytes := files.raw_text_bytes(download=not config["dry_run"])) is None:
         return
-    vocab_size = suitable_vocab_size(text_bytes)
-    if isinstance(width := config["model"].get("dim"), int):
-        vocab_size = min(vocab_size, scaling.max_vocab_size_for(width))
-    data.update(tokenizer=BPE, vocab_size=files.vocab_size or vocab_size)
+    data.update(tokenizer=BPE, vocab_size=files.vocab_size or suitable_vocab_size(text_bytes))
+
+
+def _choose_time_sampling(config: Config, typed: dict[str, str]) -> None:
+    """Pretrain on raw text at mostly middling times, unless the user has had any say in the noise."""
+    groups = ("objective", *OBJECTIVE_PARTS)
+    is_untouched = all(config[group] == option_of(group, name) for group, name in _DEFAULT_NOISE.items())
+    is_typed = any(key.startswith(groups) for key in typed)
+    if is_untouched and not is_typed and config["data"].get("tokenizer") == BPE and not config["init_from"]:
+        config["time_sampling"] = option_of("time_sampling", "bell")
+        config["objective"]["time_sampling"] = config["time_sampling"]
 
 
 def _differences(given: Config, final: Config) -> dict[str, Any]:
-    return {
+    chosen = {} if final["time_sampling"] == given["time_sampling"] else {"time_sampling": "bell"}
+    return chosen | {
         f"{group}.{key}": value
         for group in ("task", "data", "model", "trainer", "optimizer", "lr_schedule")
         for key, value in final[group].items()

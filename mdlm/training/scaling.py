@@ -9,6 +9,7 @@ TOKENS_PER_PARAMETER = 40
 MAX_EPOCHS = 16  # repeats are worth little past this (Muennighoff et al., arXiv 2305.16264)
 FINE_TUNING_EPOCHS = 4
 LORA_LR_FACTOR = 15
+SPELLING_LR_SCALE = 0.5
 ADAPTATION_LR_FACTOR = 3  # an autoregressive model has further to go than one that denoises
 
 
@@ -92,11 +93,6 @@ def mlp_width_for(width: int) -> int:
 def embedding_std_for(width: int) -> float:
     """Return the standard deviation at which a tied head's first logits have the same size at every width."""
     return two_digits(0.8 / math.sqrt(width))
-
-
-def max_vocab_size_for(width: int) -> int:
-    """Return the largest BPE whose head does not take most of a model's arithmetic."""
-    return max(512, _nearest_power_of_two(width**2 / 8))
 
 
 def seq_len_for(width: int) -> int:

@@ -31,6 +31,8 @@ CHANGES = {
         trainer.seq_len=12
         trainer.grad_clip=0.001
         trainer.ema_decay=0.5
+        optimizer.spelling_lr_scale=0.5
+        time_sampling.width=0.3
         model.dim=32
         model.layers=3
         model.heads=4
@@ -301,6 +303,8 @@ TESTED_ELSEWHERE = {
     ],  # checkpoint/test_resume.py
     # parallel/test_launch.py
     *["hardware.timeout"],
+    # training/test_resolve.py: it is model=auto at a given size, and the probes set that size
+    *["model=sudoku"],
     # training/test_trainer.py
     *["trainer.max_skipped_steps"],
     # models/test_banded.py

@@ -45,4 +45,4 @@ def test_a_text_with_few_pairs_gets_no_unused_ids(tmp_path):
 
 
 def test_the_vocabulary_grows_with_the_corpus():
-    assert [suitable_vocab_size(size) for size in (10**3, 10**6, 10**9, 10**12)] == [512, 1024, 32768, 32768]
+    assert [suitable_vocab_size(size) for size in (10**3, 10**6, 10**9, 10**12)] == [512, 4096, 32768, 32768]

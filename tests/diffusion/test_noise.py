@@ -1,3 +1,5 @@
+import statistics
+
 import numpy as np
 import pytest
 import torch
@@ -23,6 +25,13 @@ def test_slope_is_the_derivative_of_rate(schedule):
 def test_each_block_has_its_own_stratum(batch_size, blocks, step):
     times = d.Stratified().times(d.Draw(0, step, range(batch_size), batch_size), blocks)
     assert sorted(np.ceil(times.ravel() * times.size)) == list(range(1, times.size + 1))
+
+
+def test_bell_times_have_normal_log_odds():
+    times = d.Bell(0.7).times(d.Draw(0, 1, range(1000), 1000), 1).ravel()
+    normal = statistics.NormalDist(0, 0.7)
+    quantiles = sorted(normal.cdf(log_odds) for log_odds in np.log(times / (1 - times)))
+    np.testing.assert_allclose(quantiles, (np.arange(1000) + 0.5) / 1000, atol=0.501e-3)
 
 
 def test_every_ranks_share_is_masked_about_equally():

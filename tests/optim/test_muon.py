@@ -170,3 +170,10 @@ def test_coefficients_must_fit_the_steps():
 )
 def test_learning_rate_schedules(schedule, expected):
     assert [schedule(step, 6) for step in range(1, 7)] == pytest.approx(expected)
+
+
+def test_large_matrices_go_by_panels_and_are_still_the_formula():
+    shapes = [(300, 300), (620, 260)]
+    for index, moved in enumerate(three_steps(muon, shapes)):
+        expected = formula(shapes[index], index)
+        assert (moved - expected).norm() / expected.norm() < 5e-5

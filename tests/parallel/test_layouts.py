@@ -56,7 +56,10 @@ CASES = {
     ],
     "init_from={base} adapter=lora adapter.rank=3": [("pipeline=2 context=2", "")],
     "model.tied_head=false model.output_bias=true": [("pipeline=2 tensor=2", "")],
-    "model.attention_every=2": [("tensor=2 context=2", "")],
+    "model.attention_every=2 optimizer.spelling_lr_scale=0.5": [
+        ("tensor=2 context=2", ""),
+        ("pipeline=2", ""),
+    ],
     "hardware.precision=bf16": [("tensor=2 context=2", ""), ("pipeline=2", "")],
     FLOAT8: [("shard=4", ""), SAME_ROUNDING, ("tensor=2", "float8.all_gather=true")],
 }

@@ -23,7 +23,7 @@ LONGER = "curriculum=slm388 curriculum.phases.2.after=3/4 curriculum.phases.1.ra
 # What is learned, and the keys of `hardware` with which the ranks run it. One process always runs it plainly.
 CASES = {
     "muon": ("", ""),
-    "adamw, untied": ("optimizer=adamw model.tied_head=false", ""),
+    "adamw, untied": ("optimizer=adamw model.tied_head=false optimizer.spelling_lr_scale=0.5", ""),
     "normuon": ("optimizer=normuon_adamw model.kv_heads=1", ""),
     "uneven accumulation": ("trainer.batch_size=11 model.kv_heads=1", "micro_batch_size=2"),
     "reduced in every micro-batch": (
@@ -65,7 +65,12 @@ BANDED_CASES = {
     "bf16, cut, untied": ("hardware.precision=bf16 model.tied_head=false", "loss=cut"),
 }
 LAYOUTS = {"2 shards": (2, 1), "2 replicas": (2, 2), "3 shards": (3, 1), "4 shards": (4, 1), "2 x 2": (4, 2)}
-LEARNED = ["optimizer=normuon_adamw", "trainer.ema_decay=0.5", "model.heads=8"]  # every kind of saved state
+LEARNED = [
+    "optimizer=normuon_adamw",
+    "trainer.ema_decay=0.5",
+    "model.heads=8",
+    "optimizer.spelling_lr_scale=0.5",
+]  # every kind of saved state
 RESUMED = [*LEARNED, "save.every=3", "save.keep=5", "trainer.eval_every=2"]
 SAMPLED = ["trainer.prompts=[to]", "trainer.sample_every=2", "trainer.sample_length=4"]
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from mdlm.diffusion import Blocks, NextToken, WholeRow
 from mdlm.sampling import (
     Ancestral,
+    Canvas,
     Confidence,
     DualCache,
     Even,
@@ -117,3 +118,26 @@ def test_spans_cover_each_mask_once_inside_a_window_that_fits_the_context(
 def test_a_prompt_that_ends_inside_a_block_keeps_the_blocks_where_training_had_them():
     steps, _ = reveal_order(Sampler(Even(1)), network_of(MODEL, Blocks(4)), [1] * 6 + [None] * 7)
     assert steps == [[6, 7], [8, 9, 10, 11], [12]]
+
+
+@pytest.mark.parametrize("factorization", FACTORIZATIONS)
+def test_a_finished_sequence_makes_room_for_the_next_and_none_changes(factorization):
+    network = network_of(MODEL, factorization)
+    templates = [SHORT + [None] * 2, LONG + [None] * 12, [None] * 4, SHORT + [None] * 3, [5] + [None] * 3]
+    canvases = [Canvas(template, index) for index, template in enumerate(templates)]
+    steps = []
+    Sampler().fill(network, canvases, watchers=[lambda: steps.append(1)], batch_size=2)
+    assert len(steps) == 12  # the four short ones take their turns beside the long one
+    alone = [tokens(Sampler(), network, [each], first_index=index)[0] for index, each in enumerate(templates)]
+    assert [canvas.tokens.tolist() for canvas in canvases] == alone
+
+
+@pytest.mark.parametrize("factorization", FACTORIZATIONS)
+def test_short_prompts_are_not_padded_to_a_far_longer_one(factorization):
+    network = network_of(opinionated(), factorization, context=400)
+    templates = [SHORT + [None] * 4, LONG * 15 + [None] * 4, [5] + [None] * 4]
+    alone = [tokens(Sampler(), network, [each], first_index=index)[0] for index, each in enumerate(templates)]
+    shapes = []
+    network.model.embedding.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    assert tokens(Sampler(), network, templates) == alone
+    assert max(batch * width for batch, width in shapes) <= len(templates[1])

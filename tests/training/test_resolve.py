@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 TEXT = (ROOT / "mdlm/assets/tinyshakespeare.txt").read_text()
 QUICK = ["hardware=cpu", "trainer.prompts=[]", "trainer.eval_draws=1", "trainer.log_every=1"]
-LEARNED = ("model", "optimizer", "lr_schedule", "masking", "objective", "data", "trainer")
+LEARNED = ("model", "optimizer", "lr_schedule", "masking", "time_sampling", "objective", "data", "trainer")
 
 
 @pytest.fixture(autouse=True)
@@ -39,9 +39,6 @@ def stored(run_dir):
 @pytest.mark.parametrize(
     ("overrides", "recipe"),
     [
-        ("", "shakespeare"),
-        ("hardware=gpu", "shakespeare"),
-        ("hardware=a100x4 hardware.device=cpu", "shakespeare"),
         ("hardware=a100x4 optimizer=muon_adamw", "slm388"),
         ("hardware=h100 recipe=auto", "slm388"),
         ("hardware=h100 recipe=speedrun", "speedrun"),
@@ -50,6 +47,37 @@ def stored(run_dir):
 def test_without_data_the_hardware_chooses_a_whole_run(overrides, recipe):
     named = [word for word in overrides.split() if not word.startswith("recipe=")]
     assert compose("train", overrides.split()) == compose("train", [*named, f"recipe={recipe}"])
+
+
+@pytest.mark.parametrize("overrides", ["", "hardware=gpu", "hardware=a100x4 hardware.device=cpu"])
+def test_the_demo_is_what_its_text_would_get_as_a_users_own(overrides):
+    Path("whole.txt").write_text(TEXT)
+    demo, own = resolved(*overrides.split()), resolved("data.path=whole.txt")
+    assert demo["data"].pop("path") != own["data"].pop("path")
+    assert all(demo[group] == own[group] for group in LEARNED)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "times", "spelling"),
+    [
+        ("", "Bell", 0.5),
+        ("optimizer=adamw", "Bell", 0.5),
+        ("masking=linear", "Stratified", 0.5),
+        ("time_sampling=stratified", "Stratified", 0.5),
+        ("objective=block", "Stratified", 0.5),
+        ("data.tokenizer=bytes", "Stratified", 0),
+    ],
+)
+def test_pretraining_on_raw_text_gets_the_faster_defaults(overrides, times, spelling):
+    config = resolved("data.path=book.txt", *overrides.split())
+    assert config["objective"]["time_sampling"]["_target_"] == f"mdlm.diffusion.{times}"
+    assert config["optimizer"]["spelling_lr_scale"] == spelling
+
+
+def test_a_model_that_names_only_its_size_gets_the_rest_derived():
+    model = resolved("data.path=book.txt", "model=sudoku")["model"]
+    assert model == resolved("data.path=book.txt", "model.dim=64", "model.layers=3")["model"]
+    assert model != resolved("data.path=book.txt")["model"]
 
 
 def test_with_data_the_hardware_changes_nothing_that_is_learned():
