@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PEER_VERSION := 0.1.74
+PEER := .peer/slm388_torchdiff-$(PEER_VERSION).dist-info
 GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda,float8]')
 
 .PHONY: demo test test-quick setup lint docs dist bench-peer gpu-check
@@ -31,12 +33,12 @@ dist: $(VENV)/.dev
 	$(BIN)/python -m build
 	$(BIN)/twine check --strict dist/*
 
-bench-peer: $(VENV)/.dev .peer/torchdiff  ## time a step beside TorchDiff's
+bench-peer: $(VENV)/.dev $(PEER)  ## time a step beside TorchDiff's
 	$(BIN)/python benchmarks/peer/compare.py --peer .peer
 
 # With no network the first line fails, and the check runs in the Python that is there.
 gpu-check:  ## check and time the CUDA-only code on a GPU
-	-PIP_RETRIES=0 PIP_TIMEOUT=5 $(MAKE) $(VENV)/.core .peer/torchdiff
+	-PIP_RETRIES=0 PIP_TIMEOUT=5 $(MAKE) $(VENV)/.core $(PEER)
 	$$(test -e $(VENV)/.core && echo $(BIN)/python || echo $(PYTHON)) -m benchmarks.gpu_check
 
 $(BIN)/python:
@@ -51,5 +53,5 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	@touch $(VENV)/.core $@
 
-.peer/torchdiff: | $(VENV)/.core
-	$(INSTALL) --no-deps --target .peer slm388-torchdiff==0.1.44
+$(PEER): | $(VENV)/.core
+	$(INSTALL) --no-deps --upgrade --target .peer slm388-torchdiff==$(PEER_VERSION)

@@ -70,7 +70,7 @@ class GpuCheck:
 
     def torchdiff(self) -> str:
         if not (self.peer / "torchdiff").is_dir():
-            raise Skipped("where there is a network, run: make .peer/torchdiff")
+            raise Skipped("where there is a network, run: make gpu-check")
         theirs = gpu_speed.time_torchdiff(32, 2048, self.peer, self.folder, self.seconds(SECONDS_TO_TIME))
         verdict = f"{theirs:,.0f} tokens/s"
         if ours := self.speeds.get(gpu_speed.SMALL):

@@ -1,4 +1,4 @@
-"""Compare the arms of a sweep: a CSV, a Markdown table and plots, with 95% intervals over seeds.
+"""Compare the arms of a sweep: tables and figures for a paper, with 95% intervals over seeds.
 
   mdlm report sweep=multirun/optimizers output=report/
   mdlm report sweep=multirun/optimizers baseline=optimizer=adamw target=2.1
@@ -48,7 +48,9 @@ def report(
     console.out.print(table)
     for caveat in tables.caveats(comparison):
         log.info(f"- {caveat}")
-    log.info(f"Wrote {', '.join(file.name for file in files)} in {files[0].parent}")
+    log.info(
+        f"Wrote {files[0]}, and beside it the tables as CSV and LaTeX, and the figures as PNG, PDF and SVG."
+    )
 
 
 def main(config: command.Config) -> None:

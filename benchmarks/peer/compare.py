@@ -1,4 +1,4 @@
-"""Times a training step of mdlm beside TorchDiff 0.1.44's and a transformers masked LM's: make bench-peer
+"""Times a training step of mdlm beside TorchDiff 0.1.74's and a transformers masked LM's: make bench-peer
 
 Each has its own process, and they take their steps in turns, so that a slow minute slows all of them. Together
 they hold about 16 GiB; --against names fewer. docs/performance.md says how the models differ.

@@ -19,7 +19,7 @@ from mdlm.evals.generation import Judge, passages, quality
 
 SAMPLES, LENGTH, JUDGE = 48, 128, "openai-community/gpt2"
 RESULTS = Path(__file__).with_suffix(".json")
-PLOT = Path(__file__).parents[2] / "docs" / "images" / "samplers.png"
+PLOT = Path(__file__).with_name("samplers.png")
 
 
 def sweep(fixed: str, key: str, *values: float) -> list[str]:

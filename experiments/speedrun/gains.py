@@ -1,56 +1,59 @@
-"""What each of the speedrun's changes to the demo gains, on a split of the training text and on a second text."""
+"""Confirm each change on a larger corpus and model: python -m experiments.speedrun.gains corpora/books.jsonl
+
+Each arm adds to the one before it. Starting again continues the study.
+"""
 
 import argparse
-import json
-import subprocess
-import sys
-from importlib import resources
+import csv
+import math
 from pathlib import Path
 
-from mdlm.tracking import read_metrics
+from experiments import runs
 
-# Each is added to those before it.
+FOLDER = Path("multirun/gains")
+HELD_OUT = 40  # passages
+SEEDS = (0, 1)
+COMMON = f"""data.path={FOLDER}/train.jsonl data.val_path={FOLDER}/val.jsonl model.dim=192 trainer.seq_len=128
+    trainer.batch_size=16 trainer.steps=400 trainer.eval_every=null trainer.eval_draws=2 trainer.prompts=[]
+    save.every=null hardware=cpu hardware.precision=fp32 hardware.compile=true
+    time_sampling=stratified optimizer.spelling_lr_scale=0"""
 CHANGES = {
-    "the demo": "",
-    "rate, momentum and decay": "optimizer=muon_short optimizer.lr=1e-2 optimizer.weight_decay=0.05",
-    "clipped masking": "masking=clipped",
-    "convolutions, one attention": "model=local",
+    "start": "data.tokenizer=bpe data.vocab_size=4096",
+    "bell": "time_sampling=bell",
+    "spelling": "optimizer.spelling_lr_scale=0.5",
+    "embedding_lr": "optimizer.adamw_lr_scale=2",
+    "vocabulary": "data.vocab_size=16384 trainer.steps=260",  # the same arithmetic
 }
-SHORT = (
-    "trainer.steps=400 trainer.eval_every=null trainer.eval_draws=1 trainer.prompts=[] hardware.compile=false"
-)
+
+
+def write_inputs(corpus: Path) -> None:
+    """Hold the same text out for every tokenizer."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    lines = corpus.read_text().splitlines(keepends=True)
+    (FOLDER / "train.jsonl").write_text("".join(lines[:-HELD_OUT]))
+    (FOLDER / "val.jsonl").write_text("".join(lines[-HELD_OUT:]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("second_text", type=Path)
+    parser.add_argument("corpus", type=Path)
     parser.add_argument(
-        "--folder", type=Path, default=Path("runs/gains"), help="finished runs are not repeated"
+        "--seeds", nargs="*", type=int, default=SEEDS, help="so that two commands can share the work"
     )
     options = parser.parse_args()
-    # The demo validates on the last tenth. Here that tenth is left out, and the one before it validates.
-    shakespeare = resources.files("mdlm").joinpath("assets/tinyshakespeare.txt").read_bytes()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    (split := options.folder / "split.txt").write_bytes(shakespeare[: len(shakespeare) * 9 // 10])
-    results = {}
-    # The recipe is named, since a data.path would otherwise choose recipe=auto.
-    keys = f"recipe=shakespeare {SHORT} hub.repo_id=null"
-    for number, (change, more) in enumerate(CHANGES.items()):
-        keys += f" {more}"
-        for name, text in (("split", split), ("second text", options.second_text)):
-            run_dir = options.folder / f"{name} {number}"
-            line = [
-                sys.executable,
-                "-m",
-                "mdlm.train",
-                *keys.split(),
-                f"data.path={text}",
-                f"run_dir={run_dir}",
-            ]
-            subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
-            results.setdefault(change, {})[name] = round(read_metrics(run_dir)[-1]["val/nelbo"], 4)
-        print(f"{change:30}{results[change]}", flush=True)
-    Path(__file__).with_name("gains.json").write_text(json.dumps(results, indent=2) + "\n")
+    if not (FOLDER / "val.jsonl").exists():
+        write_inputs(options.corpus)
+    rows = [["change", "seed", "nats_per_byte"]]
+    keys: dict[str, str] = {}
+    for name, change in CHANGES.items():
+        keys |= dict(word.split("=") for word in f"{'' if keys else COMMON} {change}".split())
+        for seed in options.seeds:
+            words = " ".join(f"{key}={value}" for key, value in keys.items())
+            last = runs.train(FOLDER / f"{name}_{seed}", f"{words} seed={seed}")[-1]
+            rows.append([name, seed, f"{last['val/bits_per_byte'] * math.log(2):.4f}"])
+    if tuple(options.seeds) == SEEDS:
+        with Path(__file__).with_name("gains.csv").open("w", newline="") as table:
+            csv.writer(table, lineterminator="\n").writerows(rows)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,9 @@ def run(
     if "--help" in arguments or "-h" in arguments:
         print((usage or "").strip())
         return
+    # By default OpenMP's idle threads spin for milliseconds, on a busy machine in place of the one that they wait for.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # read when torch is imported
     console.start_logging()
     _find_users_classes()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises instead of printing

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import tokenizers
-from tokenizers.pre_tokenizers import ByteLevel, Split
+from tokenizers.pre_tokenizers import ByteLevel
 
 from mdlm.data.cache import cache_path, cached_file, content_digest, digest
 from mdlm.data.corpus import VALIDATION
@@ -18,16 +18,6 @@ log = logging.getLogger(__name__)
 
 BPE = "bpe"
 _SAMPLE_CHARACTERS = 2**27
-# No token spans two of these. As in GPT-4's tokenizer, punctuation keeps the line breaks after it.
-_WORDS = "|".join(
-    [
-        r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+",  # a word, with the space or apostrophe before it
-        r"\p{N}{1,3}",
-        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
-        r"\s*[\r\n]+",
-        r"\s+(?!\S)|\s+",
-    ]
-)
 
 
 def suitable_vocab_size(corpus_bytes: int) -> int:
@@ -50,9 +40,7 @@ def train_bpe(files: Sequence[DataFile], reader: Reader, size: int | None, val_f
     def train() -> str:
         log.info(f"Training a BPE of {size:,} tokens on the training split.")
         backend = tokenizers.Tokenizer(tokenizers.models.BPE())
-        words = Split(tokenizers.Regex(_WORDS), "isolated")
-        as_bytes = ByteLevel(add_prefix_space=False, use_regex=False)
-        backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([words, as_bytes])
+        backend.pre_tokenizer = ByteLevel(add_prefix_space=False)
         backend.decoder = tokenizers.decoders.ByteLevel()
         trainer = tokenizers.trainers.BpeTrainer(
             vocab_size=size,
@@ -65,7 +53,7 @@ def train_bpe(files: Sequence[DataFile], reader: Reader, size: int | None, val_f
         return backend.to_str()
 
     contents = [(file.source, content_digest(file.path)) for file in training]
-    key = digest(contents, reader.identity, size, usable_fraction, _WORDS)
+    key = digest(contents, reader.identity, size, usable_fraction)
     path = cached_file(cache_path("tokenizers", key, "tokenizer.json"), train)
     return Tokenizer(BPE, tokenizers.Tokenizer.from_file(str(path)), {"eos_token": END_OF_TEXT})
 

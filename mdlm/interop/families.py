@@ -30,7 +30,7 @@ _Size = Annotated[int, pydantic.Field(gt=0, le=2**24)]
 
 
 class Family(pydantic.BaseModel, extra="forbid"):
-    """How one `model_type` maps onto `Transformer`. docs/pretrained.md explains the fields."""
+    """How one `model_type` maps onto `Transformer`. README.md, beside this file, explains the fields."""
 
     attention: Literal["causal", "full", "blocks", "either"]
     modules: dict[str, list[str]]

@@ -1,4 +1,4 @@
-# The decoders that mdlm maps onto its own network, by model_type. docs/pretrained.md explains the fields.
+# The decoders that mdlm maps onto its own network, by model_type. README.md explains the fields.
 # N stands for a layer's number. Several of their modules are fused into one of ours, in the order given.
 
 llama:

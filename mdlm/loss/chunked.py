@@ -13,6 +13,10 @@ from mdlm.models.attention import is_on_cpu
 
 _CLASS_MULTIPLE = 64  # at other sizes, cuBLAS takes kernels that are several times slower (pytorch#146817)
 
+# A chunk's losses, and the gradient of their weighted sum with respect to its logits. If there is a third, each
+# token's gradient is still to be multiplied by it, which is cheaper on the hidden states than on the logits.
+_ChunkResult = tuple[Tensor, Tensor, Tensor | None]
+
 
 class ChunkedCrossEntropy:
     """Holds at most `chunk_logits` logits. Nothing is recomputed: three products, as in the plain loss."""
@@ -38,17 +42,17 @@ class ChunkedCrossEntropy:
 
     def _chunk(
         self, hidden: Tensor, padded: Tensor, classes: int, targets: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return a chunk's losses, and the gradient of their weighted sum with respect to its logits."""
+    ) -> _ChunkResult:
+        rows = torch.arange(len(targets), device=hidden.device)
+        # At the target the gradient is p - 1, formed in float32: bf16 would round it to 0 as p nears 1.
         if _is_cpu_float32(hidden):
             # MKL's three products are a tenth faster with the vocabulary as the outer dimension.
-            losses, gradient = _softmax_loss_in_place((padded @ hidden.T).T, targets, weights)
-        else:
-            losses, gradient = self.softmax(_logits(hidden, padded, classes), targets, weights)
-        # At the target the gradient is p - 1, formed in float32: bf16 would round it to 0 as p nears 1.
-        at_target = weights * torch.expm1(-losses)
-        gradient[torch.arange(len(targets), device=hidden.device), targets] = at_target.to(gradient.dtype)
-        return losses, gradient
+            losses, gradient, totals = _exponentiate_in_place((padded @ hidden.T).T, targets)
+            gradient[rows, targets] = totals * torch.expm1(-losses)
+            return losses, gradient, weights / totals
+        losses, gradient = self.softmax(_logits(hidden, padded, classes), targets, weights)
+        gradient[rows, targets] = (weights * torch.expm1(-losses)).to(gradient.dtype)
+        return losses, gradient, None
 
 
 class ChunkedLoss:
@@ -66,7 +70,7 @@ class ChunkedLoss:
 
     def _chunk(
         self, hidden: Tensor, padded: Tensor, classes: int, targets: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> _ChunkResult:
         logits = (hidden @ padded.T).requires_grad_()
         with torch.enable_grad():
             # A copy, so that the loss may change it in place.
@@ -78,7 +82,7 @@ class ChunkedLoss:
             )
         (gradient,) = torch.autograd.grad(losses, logits, weights.to(losses.dtype))
         is_padding = weights == 0  # whatever the loss makes of those, even infinity, must not count
-        return losses.detach().masked_fill(is_padding, 0), gradient.masked_fill(is_padding[:, None], 0)
+        return losses.detach().masked_fill(is_padding, 0), gradient.masked_fill(is_padding[:, None], 0), None
 
 
 def _chunk_size(hidden: Tensor, matrix: Tensor, chunk_logits: int) -> int:
@@ -112,12 +116,12 @@ def _softmax_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Ten
     return losses, gradient
 
 
-def _softmax_loss_in_place(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Do as `_softmax_loss`, but overwrite the logits, which are float32 and may be transposed."""
+def _exponentiate_in_place(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each token's loss, its probabilities before they are divided by their total, and that total."""
     logits -= logits.amax(-1, keepdim=True)
     at_target = logits.gather(1, targets[:, None])[:, 0]
     totals = logits.exp_().sum(-1)
-    return totals.log() - at_target, logits.mul_((weights / totals)[:, None])
+    return totals.log() - at_target, logits, totals
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -149,12 +153,16 @@ class _WithGradient(torch.autograd.Function):
         matrix_grad = torch.zeros_like(padded, dtype=torch.float32) if matrix.requires_grad else None
         for start in range(0, len(hidden), chunk_size):
             chunk = slice(start, start + chunk_size)
-            losses[chunk], logits_grad = run_chunk(
-                hidden[chunk], padded, classes, targets[chunk], weights[chunk]
+            states = hidden[chunk]
+            losses[chunk], logits_grad, scale = run_chunk(
+                states, padded, classes, targets[chunk], weights[chunk]
             )
             torch.mm(logits_grad, padded, out=hidden_grad[chunk])
+            if scale is not None:
+                hidden_grad[chunk] *= scale[:, None]
+                states = states * scale[:, None]
             if matrix_grad is not None:
-                _add_product(matrix_grad, logits_grad.T, hidden[chunk])
+                _add_product(matrix_grad, logits_grad.T, states)
             del logits_grad
         ctx.gradients = hidden_grad, None if matrix_grad is None else matrix_grad[:classes]
         ctx.mark_non_differentiable(losses)

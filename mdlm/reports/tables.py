@@ -1,17 +1,13 @@
-"""Writes a comparison as Markdown and CSV, with its caveats. Values from users' configs stay plain text in both."""
+"""A comparison as Markdown and CSV, with its caveats. Values from users' configs stay plain text in both."""
 
 import csv
 import io
 import math
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
-from mdlm.core import outputs
-from mdlm.errors import UserError
 from mdlm.reports.comparison import (
     LR,
     Arm,
@@ -27,36 +23,8 @@ from mdlm.reports.comparison import (
 from mdlm.reports.runs import Run
 from mdlm.sweeps.settings import is_under
 
-_FILES = ("report.md", "results.csv", "runs.csv", "final.png", "curves.png", "learning_rate.png")
-_HEADER = "<!-- Written by mdlm report. -->"
+HEADER = "<!-- Written by mdlm report. -->"
 _VALIDATION_KEYS = ("data", "trainer.seq_len", "trainer.eval_tokens", "trainer.eval_draws")
-
-
-def write_report(comparison: Comparison, output: str | Path) -> list[Path]:
-    """Write the tables and plots into the folder `output`, where they replace only an earlier report's."""
-    from mdlm.reports import plots
-
-    folder = outputs.writable_folder(output, "output")
-    page = folder / "report.md"
-    existing = [folder / name for name in _FILES if (folder / name).exists()]
-    if existing and not (page.is_file() and page.read_bytes().startswith(_HEADER.encode())):
-        raise UserError(f"{existing[0]} is not an earlier result of this command. Name another output.")
-    figures = dict(plots.figures(comparison))
-    texts = {
-        "report.md": markdown(comparison, figures),
-        "results.csv": results_csv(comparison),
-        "runs.csv": runs_csv(comparison),
-    }
-    with outputs.writing(folder, "output"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        folder.mkdir(parents=True, exist_ok=True)
-        for file in existing:  # an earlier plot would pass for this report's
-            file.unlink()
-        for name, text in texts.items():
-            (folder / name).write_bytes(text.encode(errors="replace"))
-        for name, figure in figures.items():
-            figure.savefig(folder / name, dpi=130)
-    return [folder / name for name in (*texts, *figures)]
 
 
 def results_csv(comparison: Comparison) -> str:
@@ -133,7 +101,7 @@ def markdown(comparison: Comparison, plots: Iterable[str]) -> str:
         "noise if its interval holds 0. The intervals are not widened for the number of comparisons."
     )
     parts = [
-        _HEADER,
+        HEADER,
         f"# {_escape(comparison.metric)} by arm",
         _escape(about),
         _table(main_table(comparison)),
@@ -142,7 +110,8 @@ def markdown(comparison: Comparison, plots: Iterable[str]) -> str:
         parts.append("\n".join(f"- {_escape(note)}" for note in notes))
     if comparison.is_tuned:
         parts += ["## By learning rate", _table(_lr_table(comparison))]
-    parts += ["## Plots", *(f"![{name.removesuffix('.png')}]({name})" for name in plots)]
+    parts += ["## For a paper", "The table in [LaTeX](table.tex)."]
+    parts += [f"![{name}]({name}.png)\n\n[PDF]({name}.pdf), [SVG]({name}.svg)" for name in plots]
     return "\n\n".join(parts) + "\n"
 
 

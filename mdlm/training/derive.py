@@ -8,7 +8,7 @@ from typing import Any
 from mdlm.checkpoint.model import ModelConfig, meta_model
 from mdlm.config.command import Config
 from mdlm.config.instantiate import instantiate, validated, with_defaults
-from mdlm.config.overrides import AUTO
+from mdlm.config.overrides import AUTO, is_demo_data
 from mdlm.data import Corpus, SequenceStream
 from mdlm.data.bpe import BPE
 from mdlm.data.chat_source import SHORT_EOS_PADDING, ChatSource
@@ -97,6 +97,8 @@ def _run_tokens(config: Config, corpus_tokens: int, parameters: int | None) -> i
     """Return the tokens to train on. `parameters` are those of a model whose size the user chose."""
     if given := _given_tokens(config["trainer"], corpus_tokens):
         return given
+    if is_demo_data(config):
+        return scaling.DEMO_EPOCHS * corpus_tokens
     if config["init_from"] is not None:
         return min(scaling.token_budget(corpus_tokens), scaling.FINE_TUNING_EPOCHS * corpus_tokens)
     if parameters is not None:

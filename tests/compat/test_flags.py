@@ -45,7 +45,7 @@ def spec_of(flags=""):
 def test_every_flag_is_known_and_documented():
     flags = {flag for action in make_parser()._actions for flag in action.option_strings} - {"-h", "--help"}
     assert len(flags) == 51
-    assert flags <= set(re.findall(r"--\w+", (ROOT / "docs" / "torchdiff.md").read_text()))
+    assert flags <= set(re.findall(r"--\w+", (ROOT / "mdlm/compat/README.md").read_text()))
 
 
 def test_the_defaults(caplog):

@@ -54,8 +54,8 @@ def test_without_convolutions_layers_that_lack_attention_keep_the_cache_exact():
 
 
 @pytest.mark.slow
-def test_the_speedrun_trains_and_samples_but_not_from_part_of_a_sequence(tmp_path, caplog):
-    train(tmp_path / "run", "recipe=speedrun")
+def test_the_local_model_trains_and_samples_but_not_from_part_of_a_sequence(tmp_path, caplog):
+    train(tmp_path / "run", "model=local")
     lm = mdlm.load(tmp_path / "run")
     prompts = ["a", "to be or"]
     greedy = sampling.Sampler(order=sampling.Confidence(), temperature=0)

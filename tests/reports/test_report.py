@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from scipy import stats
 
 from mdlm.errors import UserError
-from mdlm.reports import compare, estimate, find_runs, plots, tables, write_report
+from mdlm.reports import compare, estimate, find_runs, latex, plots, tables, write_report
 from mdlm.reports.tables import caveats
 from tests.reports.synthetic import DIVERGED, in_memory, records_of, write_run
 from tests.toys import environment
@@ -98,19 +98,37 @@ def test_the_command_reports_a_study_without_torch(study, tmp_path):
         assert "optimizer.lr=0.004 lacks seed 1 (diverged)" in said
         assert "lacks seed 1 (unfinished), seed 2 (unfinished)" in said
     assert len(rows_of((output / "runs.csv").read_text())) == 27
-    assert sorted(path.name for path in output.glob("*.png")) == [
-        "curves.png",
-        "final.png",
-        "learning_rate.png",
-    ]
+    figures = ["curves", "curves_by_time", "curves_difference", "difference", "final", "learning_rate"]
+    for suffix, start in {"png": b"\x89PNG", "pdf": b"%PDF", "svg": b"<?xml"}.items():
+        files = sorted(output.glob(f"*.{suffix}"))
+        assert sorted(file.stem for file in files) == figures
+        assert all(file.read_bytes().startswith(start) for file in files)
+    assert b"/Type3" not in (output / "curves.pdf").read_bytes()
+    assert r"optimizer=muon\_adamw & 0.002 & 3 & " in (output / "table.tex").read_text()
+
+
+def test_seeds_are_drawn_where_an_interval_would_swamp_the_plot():
+    for finals, bands, lines in [((2.0, 2.01, 2.02), 2, 2), ((2.0, 2.5, 3.0), 0, 8)]:
+        runs = [
+            in_memory(name, seed, final) for name in ("linear", "cosine") for seed, final in enumerate(finals)
+        ]
+        (axes,) = dict(plots.figures(compare(runs)))["curves"].axes
+        assert (len(axes.collections), len(axes.lines) - 1) == (bands, lines)  # one line is the target
+
+
+def test_latex_gets_text_as_text_and_numbers_as_numbers():
+    table = latex.tabular([["arm", "gap"], [r"[a_b] 5% & \input{x}", "-0.30 ± 0.01"]]).splitlines()
+    assert table[1] == r"\begin{tabular}{lr}"
+    assert table[5] == r"{[}a\_b] 5\% \& \textbackslash{}input\{x\} & $-$0.30 $\pm$ 0.01 \\"
 
 
 def test_the_plots_show_the_figures(study):
     comparison = compare(find_runs(study), baseline="optimizer=adamw")
-    by_tokens, by_time, paired = plots.curves(comparison).axes
-    assert by_tokens.lines[0].get_xydata()[-1] == pytest.approx([10_000, 2.3])
-    assert by_time.lines[0].get_xydata()[0] == pytest.approx([5, 3.05])
-    assert paired.lines[1].get_ydata() == pytest.approx([-0.4] * 4)
+    axes = {name: figure.axes[0] for name, figure in plots.figures(comparison)}
+    assert axes["curves"].lines[0].get_xydata()[-1] == pytest.approx([10_000, 2.3])
+    assert axes["curves"].get_ylabel() == "validation NELBO (nats per token)"
+    assert axes["curves_by_time"].lines[0].get_xydata()[0] == pytest.approx([5, 3.05])
+    assert axes["curves_difference"].lines[2].get_ydata() == pytest.approx([-0.4] * 4)
     rates = plots.learning_rate(comparison).axes[0].lines[0]
     assert rates.get_xydata() == pytest.approx(np.array([[0.001, 2.5], [0.002, 2.4], [0.004, 2.3]]))
 
@@ -172,6 +190,10 @@ def test_users_text_stays_text_and_their_files_stay_theirs(tmp_path, monkeypatch
     assert [(file.name, file.read_text()) for file in output.iterdir()] == [("results.csv", "mine")]
     (output / "results.csv").unlink()
     files = write_report(comparison, output)
+    (output / "learning_rate.pdf").write_text("mine")
+    with pytest.raises(UserError, match=r"learning_rate\.pdf is not an earlier result"):
+        write_report(comparison, output)
+    (output / "learning_rate.pdf").unlink()
     monkeypatch.setattr(plots, "figures", lambda _: [])
     assert sorted(write_report(comparison, output)) == sorted(output.iterdir()) != sorted(files)
 

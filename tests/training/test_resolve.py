@@ -52,7 +52,9 @@ def test_without_data_the_hardware_chooses_a_whole_run(overrides, recipe):
 @pytest.mark.parametrize("overrides", ["", "hardware=gpu", "hardware=a100x4 hardware.device=cpu"])
 def test_the_demo_is_what_its_text_would_get_as_a_users_own(overrides):
     Path("whole.txt").write_text(TEXT)
-    demo, own = resolved(*overrides.split()), resolved("data.path=whole.txt")
+    demo, own = resolved(*overrides.split()), resolved("data.path=whole.txt", "trainer.epochs=8")
+    assert own["trainer"].pop("steps") - demo["trainer"].pop("steps") in (0, 1)  # epochs round up
+    own["trainer"]["epochs"] = None
     assert demo["data"].pop("path") != own["data"].pop("path")
     assert all(demo[group] == own[group] for group in LEARNED)
 
