@@ -55,7 +55,7 @@ def main() -> None:
     options = parser.parse_args()
     with ExitStack() as stack:
         runs = {waiting: start(waiting, stack) for waiting in options.waiting}
-        for machine, loops, turns in ("quiet", 0, 6), ("busy", os.cpu_count() or 1, 2):
+        for machine, loops, turns in ("quiet", 0, 8), ("busy", os.cpu_count() or 1, 2):
             for _ in range(loops):
                 stack.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
             speeds: dict[str, list[float]] = {waiting: [] for waiting in runs}

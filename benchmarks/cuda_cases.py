@@ -52,7 +52,13 @@ CASES = [
     Case(
         "masked_graphs", "hardware=a100 hardware.cuda_graphs=true hardware.sdpa=efficient", "objective=block"
     ),
-    Case("hsdp", "hardware=h100x8 hardware.processes=4 hardware.mesh.replicate=2", gpus=4, capability=90),
+    Case(
+        "hsdp",
+        "hardware=h100x8 hardware.processes=4 hardware.mesh.replicate=2",
+        "optimizer.spelling_lr_scale=0.5",
+        gpus=4,
+        capability=90,
+    ),
     Case("tensor", f"hardware=a100x8 hardware.processes=2 hardware.mesh.tensor=2 {COMPILED}", gpus=2),
     Case("context", "hardware=gpu hardware.processes=2 hardware.mesh.context=2", "objective=block", gpus=2),
     Case(

@@ -18,6 +18,8 @@ Common keys:
 --cfg job prints every key with its value; docs/keys.md explains them.
 """
 
+import gc
+
 from mdlm.config import command
 from mdlm.config.overrides import TRAIN_LITERAL_KEYS
 from mdlm.core import outputs
@@ -33,9 +35,11 @@ def train(config: command.Config) -> float | None:
         if save_dir := config["save"]["dir"]:
             outputs.writable_folder(str(save_dir), "save.dir")
     # These import torch, which --help and a refused command need not wait for.
+    gc.disable()  # collecting among its millions of objects would take a fifth of the start-up
     from mdlm.parallel import launch
     from mdlm.training import fit
 
+    gc.enable()
     with launch.under_launcher(config["hardware"].get("nodes", 1)):
         outcome = fit.train(config, command.job().overrides)
     if not outcome["finished"]:

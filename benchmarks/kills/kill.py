@@ -16,7 +16,8 @@ import psutil
 from mdlm.checkpoint.folders import UNFINISHED
 from mdlm.core.metrics import read_metrics
 
-KEYS = """model.dim=32 model.layers=2 model.heads=2 model.ff_dim=64 trainer.seq_len=32 trainer.batch_size=6
+KEYS = """recipe=shakespeare
+    model.dim=32 model.layers=2 model.heads=2 model.ff_dim=64 trainer.seq_len=32 trainer.batch_size=6
     trainer.log_every=1 trainer.eval_every=7 trainer.eval_tokens=256 trainer.prompts=[] trainer.ema_decay=0.9
     lr_schedule.warmup_steps=3 curriculum=slm388 save.every=2 hardware=cpu hub.repo_id=null"""
 

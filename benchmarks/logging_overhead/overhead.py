@@ -27,7 +27,7 @@ from mdlm.training.resolve import resolve
 from mdlm.training.spec import make_spec
 from mdlm.training.trainer import Trainer
 
-KEYS = """model=small trainer.batch_size=2 trainer.seq_len=256 trainer.steps=9 trainer.log_every=1
+KEYS = """recipe=shakespeare model=small trainer.batch_size=2 trainer.seq_len=256 trainer.steps=9 trainer.log_every=1
     trainer.eval_tokens=1 trainer.eval_draws=1 trainer.prompts=[] lr_schedule.warmup_steps=1 optimizer.lr=1e-3
     hardware.processes=1 hardware.compile=false"""
 

@@ -19,7 +19,7 @@ from mdlm.sampling import Canvas, Even, Network, Sampler
 from mdlm.vocabulary import Vocabulary
 
 VOCABULARY, BLOCK_SIZE = 49_152, 16
-TIMED_STEPS = 16  # of those that all cost the same
+TIMED_STEPS = 8  # of those that all cost the same
 PROMPT_LENGTHS = [480, *[16] * 7]
 
 
@@ -74,7 +74,7 @@ def main() -> None:
     model.eval().initialise(seed=0)
     plain_loop(model, 64, 64)  # warms up
     for factorization in Blocks(BLOCK_SIZE), WholeRow():
-        for length in 256, 512:
+        for length in 256, 512, 1024:
             compare(model, factorization, length)
         unequal_prompts(model, factorization)
 

@@ -1,5 +1,5 @@
 # @package _global_
-# The demo: a few minutes on two cores.
+# The bundled text as bytes: a few minutes on two cores.
 defaults:
   - override /model: tiny
   - override /lr_schedule: linear

@@ -8,7 +8,7 @@ defaults:
 data:
   tokenizer: bpe
 trainer:
-  steps: 80
+  steps: 128
   batch_size: 16
   seq_len: 64
   eval_draws: 2

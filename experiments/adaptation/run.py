@@ -12,7 +12,8 @@ EVERY_RUN = """trainer.eval_tokens=12288 trainer.eval_draws=2 trainer.eval_every
 # Each of the first three takes 2.5e13 FLOPs. LoRA sees the same tokens as the encoder.
 ENCODER = "recipe=adapt_laptop data.path={text} trainer.steps=64 hardware.compile=false"
 SMOLLM2 = f"{ENCODER} init_from=HuggingFaceTB/SmolLM2-135M trainer.batch_size=4"
-SCRATCH = "data.path={text} trainer.tokens=4.2e6 trainer.seq_len=128 model.dim=128"
+SCRATCH = """data.path={text} trainer.tokens=4.2e6 trainer.seq_len=128 model.dim=128 data.vocab_size=1024
+    time_sampling=stratified optimizer.spelling_lr_scale=0 optimizer.adamw_lr_scale=1"""
 SFT = """recipe=sft init_from={folder}/encoder_4e-05 data.path={chat} optimizer=adamw trainer.steps=45
     trainer.batch_size=8 trainer.seq_len=80 hardware.compile=false"""
 ARMS = {

@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 from mdlm.tracking import read_metrics
 
 HERE = Path(__file__).parent
-RUN = """model.dim=32 model.layers=2 model.heads=4 model.kv_heads=2 model.ff_dim=96 trainer.seq_len=64
+RUN = """recipe=shakespeare
+    model.dim=32 model.layers=2 model.heads=4 model.kv_heads=2 model.ff_dim=96 trainer.seq_len=64
     trainer.batch_size=16 trainer.log_every=1 trainer.eval_every=null trainer.eval_tokens=16384 trainer.prompts=[]
     save.every=100 hardware=cpu hardware.compile=false hub.repo_id=null"""
 FP32, FOUR = "hardware.precision=fp32", "hardware.precision=fp32 hardware.processes=4"

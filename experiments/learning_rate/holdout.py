@@ -16,10 +16,12 @@ def main() -> None:
     parser.add_argument("optimizer", choices=RULES)
     parser.add_argument("--width", type=int, required=True)
     parser.add_argument("--batch-size", type=int, required=True)
+    parser.add_argument("--vocab-size", type=int, required=True)
     parser.add_argument("--steps", type=int, default=1000)
     options = parser.parse_args()
     keys = [f"data.path={options.text}", f"optimizer={options.optimizer}", f"model.dim={options.width}"]
     keys += [
+        f"data.vocab_size={options.vocab_size}",
         f"trainer.steps={options.steps}",
         f"trainer.batch_size={options.batch_size}",
         f"trainer.seq_len={SEQ_LEN}",

@@ -28,7 +28,8 @@ ADAMW_CELLS = [(192, 8, 1000)]  # its best learning rate falls steeply between t
 # In short runs AdamW's loss has a flat shoulder above its best learning rate, which a narrow grid takes for the best.
 LOW_END_MARGIN = {"muon_adamw": 0.0, "adamw": 0.05}
 COMMON = """hardware=cpu hardware.precision=fp32 hardware.compile=true trainer.eval_every=null trainer.eval_draws=2
-    trainer.log_every=100 trainer.prompts=[] save.every=500 save.keep=1"""
+    trainer.log_every=100 trainer.prompts=[] save.every=500 save.keep=1
+    data.tokenizer=bpe time_sampling=stratified optimizer.spelling_lr_scale=0"""
 
 
 Cell = tuple[int, int, int]  # width, tokens in a batch, steps
@@ -53,6 +54,8 @@ def final_nelbo(run_dir: Path, keys: list[str]) -> float:
     """Train a run, unless it has finished, and return its last validation NELBO."""
     if not (run_dir / "model").exists():
         command = [sys.executable, "-m", "mdlm.train", f"run_dir={run_dir}", *COMMON.split(), *keys]
+        if "optimizer=adamw" not in keys:
+            command.append("optimizer.adamw_lr_scale=1")
         subprocess.run(command, check=True)
     return list(read_metrics(run_dir))[-1]["val/nelbo"]
 

@@ -16,7 +16,7 @@ SEEDS = (0, 1)
 COMMON = f"""data.path={FOLDER}/train.jsonl data.val_path={FOLDER}/val.jsonl model.dim=192 trainer.seq_len=128
     trainer.batch_size=16 trainer.steps=400 trainer.eval_every=null trainer.eval_draws=2 trainer.prompts=[]
     save.every=null hardware=cpu hardware.precision=fp32 hardware.compile=true
-    time_sampling=stratified optimizer.spelling_lr_scale=0"""
+    time_sampling=stratified optimizer.spelling_lr_scale=0 optimizer.adamw_lr_scale=1"""
 CHANGES = {
     "start": "data.tokenizer=bpe data.vocab_size=4096",
     "bell": "time_sampling=bell",

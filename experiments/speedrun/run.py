@@ -17,13 +17,14 @@ from experiments import runs
 
 TEXT = Path(mdlm.__file__).parent / "assets" / "tinyshakespeare.txt"
 RESULTS = Path(__file__).with_name("results.json")
-COMMON = "hardware=cpu hardware.precision=fp32 trainer.eval_every=null save.every=null"
-LONG = "model.dim=128 model.layers=4 lr_schedule=linear trainer.eval_draws=16"
+COMMON = "hardware=cpu hardware.precision=fp32 save.every=null"
+LONG = """model.dim=128 model.layers=4 trainer.seq_len=256 trainer.batch_size=8 lr_schedule=linear
+    trainer.eval_every=1000 trainer.log_every=100"""
 ARMS = {
     "speedrun": "recipe=speedrun trainer.prompts=[]",
-    "demo": "trainer.epochs=8",
-    "long": f"{LONG}",
-    "long autoregressive": f"{LONG} objective=autoregressive",
+    "demo": "recipe=demo",
+    "long": f"{LONG} trainer.steps=7000 optimizer.weight_decay=0.3 trainer.eval_draws=8",
+    "long autoregressive": f"{LONG} objective=autoregressive trainer.steps=1500 optimizer.weight_decay=1",
 }
 
 
@@ -35,10 +36,9 @@ def measure(keys: str) -> dict:
         (folder / "train.txt").write_text(text[:cut])
         (folder / "val.txt").write_text(text[cut:])
         os.environ.update(MDLM_CACHE=f"{folder}/cache", TORCHINDUCTOR_CACHE_DIR=f"{folder}/compiled")
+        data = f"data.path={folder}/train.txt data.val_path={folder}/val.txt"
         started = time.monotonic()
-        records = runs.train(
-            folder / "run", f"data.path={folder}/train.txt data.val_path={folder}/val.txt {COMMON} {keys}"
-        )
+        records = runs.train(folder / "run", f"{data} {COMMON} {keys}")
         seconds = time.monotonic() - started
     curve = {
         each["tokens"]: round(each["val/bits_per_byte"] * math.log(2), 4)

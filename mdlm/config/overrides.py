@@ -6,6 +6,7 @@ from typing import Any
 from mdlm.config.stored import has_key, holds_run, read_config
 
 AUTO = "auto"  # the value of a key that is derived, and the name of the recipe that derives all
+DEMO = "demo"  # the recipe that `auto` stands for without data
 # Paths and names, whose values are taken as typed, and not as Hydra's grammar.
 TRAIN_LITERAL_KEYS = (
     *("run_dir", "init_from", "resume_from", "save.dir", "hydra.sweep.dir", "tracker.aim.repo"),
@@ -49,10 +50,14 @@ def names_recipe(overrides: list[str]) -> bool:
     return typed_values(overrides).get("recipe", AUTO) != AUTO
 
 
+def is_automatic(typed: dict[str, str]) -> bool:
+    return typed.get("recipe", AUTO) in (AUTO, DEMO)
+
+
 def with_recipe(overrides: list[str], config: dict[str, Any], chosen: str | None) -> list[str]:
     """Add the recipe that applies to `overrides` that name none. They compose `config`, with the recipe `chosen`.
 
-    `recipe=auto` derives a run from the user's data. Without any, that is the demo's text, or on a named GPU slm388.
+    `recipe=auto` derives a run from the user's data. Without any, it stands for a whole run that suits the hardware.
     """
     if chosen is None or holds_run(str(config["run_dir"])):
         return overrides  # a run that continues has its recipe
@@ -61,5 +66,5 @@ def with_recipe(overrides: list[str], config: dict[str, Any], chosen: str | None
         is_named_gpu = (
             isinstance(hardware, dict) and hardware.get("accelerator") and hardware["device"] != "cpu"
         )
-        chosen = "slm388" if is_named_gpu else AUTO
+        chosen = "slm388" if is_named_gpu else DEMO
     return [f"recipe={chosen}", *(word for word in overrides if not word.startswith("recipe="))]

@@ -20,6 +20,7 @@ from mdlm.models.lora import FACTORS
 from mdlm.vocabulary import Vocabulary
 
 _ROWS_PER_STREAM = 256
+_FEW_TOKENS = 16  # for these, MKL is up to three times as fast with the vocabulary as the outer dimension
 
 
 class Role(enum.Enum):
@@ -142,7 +143,11 @@ class Denoiser(nn.Module, ABC):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return float32 logits, (..., vocabulary size). A mask id among the tokens gets -inf."""
-        logits = nn.functional.linear(hidden, self.head()[: self.vocabulary.size], self.head_bias()).float()
+        head = self.head()[: self.vocabulary.size]
+        if hidden.is_cpu and hidden.ndim == 2 and len(hidden) <= _FEW_TOKENS and self.head_bias() is None:
+            logits = (head @ hidden.T).T.contiguous().float()
+        else:
+            logits = nn.functional.linear(hidden, head, self.head_bias()).float()
         if self.vocabulary.mask_is_token:
             logits[..., self.vocabulary.mask_id] = -math.inf
         return logits

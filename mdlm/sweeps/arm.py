@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pydantic
 
 from mdlm.config.migrate import migrate, migrate_choices
-from mdlm.config.overrides import AUTO, typed_values
+from mdlm.config.overrides import is_automatic, typed_values
 from mdlm.core.outputs import read_versioned, write_versioned, writing
 from mdlm.errors import UserError
 from mdlm.sweeps import settings
@@ -76,7 +76,7 @@ def with_stored_identity(arm: Arm, folder: Path, swept: list[str]) -> Arm:
 
 def _typed(arm: Arm, swept: list[str]) -> dict[str, str]:
     typed = typed_values(arm.overrides)
-    if typed.get("recipe", AUTO) == AUTO:
+    if is_automatic(typed):
         typed["recipe"] = "shakespeare"  # the default of release 0.1.0
     return {key: value for key, value in typed.items() if settings.identifies_arm(key, swept)}
 

@@ -8,7 +8,7 @@ from typing import Any
 from mdlm.checkpoint.model import ModelConfig, meta_model
 from mdlm.config.command import Config
 from mdlm.config.instantiate import instantiate, validated, with_defaults
-from mdlm.config.overrides import AUTO, is_demo_data
+from mdlm.config.overrides import AUTO
 from mdlm.data import Corpus, SequenceStream
 from mdlm.data.bpe import BPE
 from mdlm.data.chat_source import SHORT_EOS_PADDING, ChatSource
@@ -54,7 +54,7 @@ def derive(config: Config, corpus: Corpus, start: ModelConfig | None) -> Config:
     trainer["steps"] = stream.steps
     _fill(model, "rope_theta", scaling.rope_theta_for(max(length for _, length in stream.shapes())))
     _fill(config["lr_schedule"], "warmup_steps", scaling.warmup_steps_for(stream.steps))
-    _choose_spelling(config, corpus)
+    _choose_embedding_updates(config, corpus)
     if config["optimizer"].get("lr") == AUTO:
         config["optimizer"]["lr"] = _learning_rate(config, width, stream, start)
     return config
@@ -71,6 +71,7 @@ def with_placeholders(config: Config) -> Config:
     if config["trainer"]["seq_len"] in (None, AUTO):
         config["trainer"]["seq_len"] = 128
     _fill(config["optimizer"], "lr", 1e-3)
+    _fill(config["optimizer"], "adamw_lr_scale", 1.0)
     _fill_spelling(config["optimizer"], 0.0)
     _fill(config["lr_schedule"], "warmup_steps", 0)
     return config
@@ -97,8 +98,6 @@ def _run_tokens(config: Config, corpus_tokens: int, parameters: int | None) -> i
     """Return the tokens to train on. `parameters` are those of a model whose size the user chose."""
     if given := _given_tokens(config["trainer"], corpus_tokens):
         return given
-    if is_demo_data(config):
-        return scaling.DEMO_EPOCHS * corpus_tokens
     if config["init_from"] is not None:
         return min(scaling.token_budget(corpus_tokens), scaling.FINE_TUNING_EPOCHS * corpus_tokens)
     if parameters is not None:
@@ -193,9 +192,12 @@ def _stream(config: Config, corpus: Corpus) -> SequenceStream:
     return streams[0]
 
 
-def _choose_spelling(config: Config, corpus: Corpus) -> None:
+def _choose_embedding_updates(config: Config, corpus: Corpus) -> None:
+    """Most tokens of a new BPE are rare, and learn too slowly from their own gradients at Muon's learning rate."""
     optimizer = config["optimizer"]
     is_new_bpe = config["data"].get("tokenizer") == BPE and config["init_from"] is None
+    is_faster = is_new_bpe and optimizer.get("scaling") == "match_adamw"
+    _fill(optimizer, "adamw_lr_scale", scaling.NEW_BPE_LR_SCALE if is_faster else 1.0)
     _fill_spelling(optimizer, scaling.SPELLING_LR_SCALE if is_new_bpe else 0.0)
     if optimizer.get("spelling_lr_scale") and corpus.tokenizer is None and not config["dry_run"]:
         raise UserError(

@@ -13,7 +13,7 @@ from mdlm.checkpoint.model import ENCODER, ModelConfig
 from mdlm.config.command import Config
 from mdlm.config.files import CONF, option_of
 from mdlm.config.instantiate import check_component, check_group, instantiate
-from mdlm.config.overrides import AUTO, is_demo_data, typed_values
+from mdlm.config.overrides import AUTO, is_automatic, is_demo_data, typed_values
 from mdlm.config.settings import hub_settings
 from mdlm.core.hub_client import Unreachable
 from mdlm.data import Corpus, Files, Tokenizer, load_tokenizer
@@ -100,12 +100,12 @@ def downloads(config: Mapping[str, Any]) -> dict[str, str]:
 def _with_corpus(given: Config, typed: dict[str, str], has_saved: bool) -> Resolved:
     """Choose the tokenizer, and fetch and tokenise the data. A dry run gets a synthetic corpus for remote data."""
     config = copy.deepcopy(given)
-    is_automatic = typed.get("recipe", AUTO) == AUTO and not has_saved
+    is_derived = is_automatic(typed) and not has_saved
     if not has_saved:
         _limit_download(config)
-    _choose_bpe(config, by_default=is_automatic)
+    _choose_bpe(config, by_default=is_derived)
     corpus = open_corpus(config, _tokenizer_to_check(config, typed))
-    if is_automatic and not any(source.is_chat for source in corpus.sources.values()):
+    if is_derived and not any(source.is_chat for source in corpus.sources.values()):
         _choose_time_sampling(config, typed)
     return _derive(given, config, corpus)
 

@@ -8,9 +8,10 @@ WIDTHS = (96, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3
 TOKENS_PER_PARAMETER = 40
 MAX_EPOCHS = 16  # repeats are worth little past this (Muennighoff et al., arXiv 2305.16264)
 FINE_TUNING_EPOCHS = 4
-DEMO_EPOCHS = 8  # about three minutes on two cores
 LORA_LR_FACTOR = 15
+# experiments/speedrun measures these two.
 SPELLING_LR_SCALE = 0.5
+NEW_BPE_LR_SCALE = 2.0
 ADAPTATION_LR_FACTOR = 3  # an autoregressive model has further to go than one that denoises
 
 

@@ -15,7 +15,7 @@ from mdlm.config import environment
 from mdlm.config.command import Config
 from mdlm.config.environment import FROM_ENV
 from mdlm.config.files import CONF
-from mdlm.config.overrides import AUTO, is_demo_data, typed_values
+from mdlm.config.overrides import AUTO, is_automatic, is_demo_data, typed_values
 from mdlm.config.stored import read_config
 from mdlm.core.secrets import REDACTED, is_secret
 from mdlm.errors import UserError
@@ -95,7 +95,7 @@ def continue_with(stored: StoredRun, composed: Config, typed: dict[str, str]) ->
         )
     config = copy.deepcopy(before)
 
-    if typed.get("recipe", AUTO) != AUTO and _is_new_option("recipe", typed, stored):
+    if not is_automatic(typed) and _is_new_option("recipe", typed, stored):
         config = copy.deepcopy(composed)
     is_repo_in_environment = config["hub"]["repo_id"] == os.environ.get("HF_REPO_ID")
     if stored.is_of_first_release and not is_demo_data(composed) and not is_repo_in_environment:

@@ -39,6 +39,9 @@ def stored(run_dir):
 @pytest.mark.parametrize(
     ("overrides", "recipe"),
     [
+        ("", "demo"),
+        ("hardware=gpu", "demo"),
+        ("hardware=a100x4 hardware.device=cpu", "demo"),
         ("hardware=a100x4 optimizer=muon_adamw", "slm388"),
         ("hardware=h100 recipe=auto", "slm388"),
         ("hardware=h100 recipe=speedrun", "speedrun"),
@@ -49,14 +52,11 @@ def test_without_data_the_hardware_chooses_a_whole_run(overrides, recipe):
     assert compose("train", overrides.split()) == compose("train", [*named, f"recipe={recipe}"])
 
 
-@pytest.mark.parametrize("overrides", ["", "hardware=gpu", "hardware=a100x4 hardware.device=cpu"])
-def test_the_demo_is_what_its_text_would_get_as_a_users_own(overrides):
-    Path("whole.txt").write_text(TEXT)
-    demo, own = resolved(*overrides.split()), resolved("data.path=whole.txt", "trainer.epochs=8")
-    assert own["trainer"].pop("steps") - demo["trainer"].pop("steps") in (0, 1)  # epochs round up
-    own["trainer"]["epochs"] = None
-    assert demo["data"].pop("path") != own["data"].pop("path")
-    assert all(demo[group] == own[group] for group in LEARNED)
+def test_the_demo_learns_as_a_users_own_text_would():
+    demo, own = resolved("recipe=demo"), resolved("data.path=book.txt")
+    assert demo["objective"] == own["objective"]
+    assert (demo["data"]["tokenizer"], demo["data"]["vocab_size"]) == ("bpe", 4096)
+    assert demo["optimizer"]["spelling_lr_scale"] == own["optimizer"]["spelling_lr_scale"]
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,8 @@ def test_pretraining_on_raw_text_gets_the_faster_defaults(overrides, times, spel
     config = resolved("data.path=book.txt", *overrides.split())
     assert config["objective"]["time_sampling"]["_target_"] == f"mdlm.diffusion.{times}"
     assert config["optimizer"]["spelling_lr_scale"] == spelling
+    if "adamw" not in overrides:
+        assert config["optimizer"]["adamw_lr_scale"] == (2 if spelling else 1)
 
 
 def test_a_model_that_names_only_its_size_gets_the_rest_derived():

@@ -1,0 +1,12 @@
+# @package _global_
+# recipe=auto on the bundled text, cut to about three minutes on two cores.
+defaults:
+  - override /optimizer: muon_short
+  - override /lr_schedule: linear
+
+trainer:
+  epochs: 8
+  batch_size: 16
+  log_every: 20
+  eval_draws: 2
+  prompts: ["", ""]
