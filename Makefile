@@ -11,7 +11,9 @@ GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '[cuda,float8]')
 demo: $(VENV)/.core  ## train on Tiny Shakespeare and print samples
 	$(BIN)/python -m mdlm.train run_dir=runs/demo hub.repo_id=null
 
+# The tests start many interpreters, each of which would compile the source again where bytecode is not written.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q mdlm
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-quick: $(VENV)/.dev  ## the core of the tests, in about a minute

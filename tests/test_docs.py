@@ -71,6 +71,8 @@ def test_links_lead_somewhere_and_commands_name_real_keys(page):
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     for name, *words in commands(page):
+        if str(page.relative_to(ROOT)) in TASK_PAGES and not NEEDS_MORE.search(" ".join(words)):
+            continue  # it is run below
         if not any(
             re.match(r"-m$|grid=|\+diagnostics|--config-dir", word) for word in words
         ):  # these need more than conf/
@@ -86,7 +88,7 @@ def test_the_index_lists_every_page():
 def readers_folder(tmp_path_factory):
     """The files and the runs that the pages take their reader to have."""
     folder = tmp_path_factory.mktemp("reader")
-    texts = ["book.txt", "held_out.txt", "corpus/github.txt", "corpus/plays.txt"]
+    texts = ["book.txt", "held_out.txt", "corpus/github.txt", "corpus/plays.txt", "corpus/tmp/old.txt"]
     files = {name: TEXT[index * 3000 :][:3000] for index, name in enumerate(texts)}
     chats = [{"prompt": f"{n}?", "completion": "yes", "answer": "yes"} for n in range(20)]
     prompts = [{"prompt": f"{n}?", "answer": "yes"} for n in range(20)]
@@ -95,7 +97,7 @@ def readers_folder(tmp_path_factory):
     files["pairs.json"] = json.dumps([{"prompt": f"{n}?", "chosen": "a", "rejected": "b"} for n in range(20)])
     files["faq.csv"] = "asked,replied\n" + "".join(f"{n}?,yes\n" for n in range(20))
     files["prompts.txt"] = "To be\n"
-    (folder / "corpus").mkdir()
+    (folder / "corpus/tmp").mkdir(parents=True)
     for name, text in files.items():
         (folder / name).write_text(text)
     keys = [f"data.path={folder}/book.txt", "data.tokenizer=bpe", "trainer.seq_len=128", "trainer.steps=1"]

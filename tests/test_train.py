@@ -157,7 +157,7 @@ def test_chat_losses_are_also_given_without_the_tail(tmp_path):
 
 def test_bench_writes_its_figures(tmp_path):
     keys = """model.dim=16 model.layers=2 model.heads=2 model.ff_dim=22 trainer.seq_len=16 trainer.batch_size=6
-        data.vocab_size=1000 hardware=cpu hardware.precision=fp32 hardware.compile=false"""
+        model=tiny data.vocab_size=1000 hardware=cpu hardware.precision=fp32 hardware.compile=false"""
     line = [sys.executable, "-m", "mdlm", "bench", *keys.split()]
     line += ["output=out.json", "trainer.steps=5", "data.isolate_documents=true"]
     done = subprocess.run(line, cwd=tmp_path, env=environment(), check=True, capture_output=True, text=True)

@@ -1,11 +1,11 @@
 # @package _global_
-# recipe=auto on the bundled text, cut to about three minutes on two cores.
+# recipe=auto on the bundled text, cut to under four minutes on two cores.
 defaults:
   - override /optimizer: muon_short
   - override /lr_schedule: linear
 
 trainer:
-  epochs: 8
+  steps: 1226  # eight epochs
   batch_size: 16
   log_every: 20
   eval_draws: 2

@@ -24,7 +24,7 @@ ARMS = {
     "speedrun": "recipe=speedrun trainer.prompts=[]",
     "demo": "recipe=demo",
     "long": f"{LONG} trainer.steps=7000 optimizer.weight_decay=0.3 trainer.eval_draws=8",
-    "long autoregressive": f"{LONG} objective=autoregressive trainer.steps=1500 optimizer.weight_decay=1",
+    "long autoregressive": f"{LONG} objective=autoregressive trainer.steps=1200 optimizer.weight_decay=1",
 }
 
 

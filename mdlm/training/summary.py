@@ -134,9 +134,7 @@ def _describe_schedule(spec: RunSpec, steps: int, start: Start) -> str:
         before = (old_peak if isinstance(old_peak, float) else peak) * spec.lr_schedule(done, old_steps)
         text += f"\nthe schedule is laid out anew over {steps:,} steps, in place of {old_steps:,}"
         if 0 < 1.1 * before < rates[done + 1]:
-            text += (
-                f": the rate jumps {rates[done + 1] / before:.1f}-fold, from {before:.3g} at step {done:,}"
-            )
+            text += f": the learning rate jumps {rates[done + 1] / before:.1f}-fold, from {before:.3g} at step {done:,}"
     return text
 
 

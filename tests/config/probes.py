@@ -116,8 +116,12 @@ def learned(words):
 
 def recorded(words):
     """What a whole run leaves, less its settings and its timings."""
+    has_own_data = any(word.startswith(("data=", "data.path=")) for word in words)
+    typed = (
+        words if has_own_data else ["recipe=shakespeare", *words]
+    )  # so that the bundled text is read as bytes
     with _working():
-        fit.train(_config("train", [*TINY, "run_dir=out/run", *words]), words)
+        fit.train(_config("train", [*TINY, "run_dir=out/run", *words]), typed)
     runs = [file.parent for file in _OUT.rglob("metrics.jsonl")]
     metrics = [item for run in runs for record in read_metrics(run) for item in record.items()]
     assert not any(value for name, value in metrics if name == "train/skipped_steps")

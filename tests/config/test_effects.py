@@ -303,8 +303,8 @@ TESTED_ELSEWHERE = {
     ],  # checkpoint/test_resume.py
     # parallel/test_launch.py
     *["hardware.timeout"],
-    # training/test_resolve.py: it is model=auto at a given size, and the probes set that size
-    *["model=sudoku"],
+    # training/test_resolve.py: these are their group's default at another size, and the probes set the size
+    *["model=sudoku", "recipe=speedrun"],
     # training/test_trainer.py
     *["trainer.max_skipped_steps"],
     # models/test_banded.py
@@ -392,7 +392,14 @@ NEEDS = {
     "sampler/cache=prefix": "sampler.block_size=4",
 }
 # Options that do what their group's default does, at least on some machine or for this model.
-ALIKE = {"hardware=cpu", "hardware=mps", "hardware=gpu", "sampler=first_hitting", "sampler/cache=none"}
+ALIKE = {
+    "hardware=cpu",
+    "hardware=mps",
+    "hardware=gpu",
+    "sampler=first_hitting",
+    "sampler/cache=none",
+    "recipe=demo",
+}
 
 LINES = [(probe, line.split()) for probe, text in CHANGES.items() for line in text.strip().splitlines()]
 OPTIONS = [f"{group}={option}" for group in keys.groups() for option in keys.options(group)]

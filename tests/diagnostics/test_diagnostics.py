@@ -78,7 +78,9 @@ def test_layer_norms_are_those_of_the_tensors(tmp_path):
     before, after = reference.state.model.scorer.model, trainer.state.model.scorer.model
     found = watched(trainer, d.LayerNorms(), d.Reconstruction([0.5], 8)).metrics
     outputs = []
-    before.layers[1].register_forward_hook(lambda _, inputs, output: outputs.append(output))
+    with before.layers[1].register_forward_hook(lambda _, inputs, output: outputs.append(output)):
+        for batch in reference.loader.batches(1):
+            before(batch.tokens)  # at every position, where training skips the unmasked ones
     reference.compute_gradients(reference.loader.batches(1))
     assert found["activation_rms/layer_01"] == pytest.approx(torch.cat(outputs).square().mean().sqrt().item())
     for name, path in {"layer_00": "layers.0", "layer_01": "layers.1", "output": "output"}.items():

@@ -81,7 +81,7 @@ def test_a_run_of_release_0_1_opens_continues_and_is_learned_again(tmp_path):
     _, _, *typed, _, _ = json.loads((run / "run.json").read_text())["starts"][0]["command"]
     model = read_config(run)["model"]
     train_as_typed(f"run_dir={run}", "trainer.steps=5")
-    train_as_typed(*typed, f"run_dir={tmp_path / 'new'}", "trainer.steps=5", "model.rope_theta=100")
+    train_as_typed(*typed, f"run_dir={tmp_path / 'new'}", "trainer.steps=5", "recipe=shakespeare")
     assert read_config(tmp_path / "new")["model"] == model
     for folder in (run, tmp_path / "new"):
         losses = [record["train/loss"] for record in read_metrics(folder)]

@@ -121,7 +121,9 @@ def test_loss_gradients_and_weights_agree_with_one_process(launched, trace):
     assert one.keys() == many.keys()
     if "precision" not in trace[0]:
         for name in (name for name in one if not name.startswith("count/")):
-            assert_close(many[name], one[name], 1e-5, name)
+            # LoRA's B starts at 0, so it holds nothing but Muon's updates, with all of their rounding.
+            is_only_updates = name.startswith("weight/") and name.endswith("lora_b")
+            assert_close(many[name], one[name], 3e-5 if is_only_updates else 1e-5, name)
         return
     # Gradients are rounded to 3 bits in float8, so its noise is a tenth unless every product has the same inputs.
     tolerance = 0.02 if "bf16" in trace[0] or trace[1:] == SAME_ROUNDING else 0.15

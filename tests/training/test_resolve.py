@@ -78,6 +78,13 @@ def test_pretraining_on_raw_text_gets_the_faster_defaults(overrides, times, spel
         assert config["optimizer"]["adamw_lr_scale"] == (2 if spelling else 1)
 
 
+def test_the_speedrun_is_the_demo_on_far_fewer_tokens():
+    demo, speedrun = (full_size_spec(f"recipe={name}", "dry_run=true") for name in ("demo", "speedrun"))
+    assert speedrun.config["objective"] == demo.config["objective"]
+    assert speedrun.corpus.tokenizer.same_ids(demo.corpus.tokenizer)
+    assert 10 * speedrun.stream.tokens(speedrun.stream.steps) < demo.stream.tokens(demo.stream.steps)
+
+
 def test_a_model_that_names_only_its_size_gets_the_rest_derived():
     model = resolved("data.path=book.txt", "model=sudoku")["model"]
     assert model == resolved("data.path=book.txt", "model.dim=64", "model.layers=3")["model"]
