@@ -22,7 +22,6 @@ LONG = """model.dim=128 model.layers=4 trainer.seq_len=256 trainer.batch_size=8 
     trainer.eval_every=1000 trainer.log_every=100"""
 ARMS = {
     "speedrun": "recipe=speedrun trainer.prompts=[]",
-    "demo": "recipe=demo",
     "long": f"{LONG} trainer.steps=7000 optimizer.weight_decay=0.3 trainer.eval_draws=8",
     "long autoregressive": f"{LONG} objective=autoregressive trainer.steps=1200 optimizer.weight_decay=1",
 }

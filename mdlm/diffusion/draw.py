@@ -56,9 +56,10 @@ class Stratified(TimeSampling):
 
 @dataclass(frozen=True)
 class Bell(Stratified):
-    """Times whose log-odds are normal (arXiv 2605.13026). The weights do not undo that, so the loss is no NELBO.
+    """Times whose log-odds are normal. The weights do not undo that, so the loss is no NELBO.
 
     A nearly clean sequence has few tokens to learn from, and a nearly masked one teaches only their frequencies.
+    Bell-shaped times are proposed in arXiv 2605.13026; this form of them is our own.
     """
 
     width: Positive

@@ -44,7 +44,7 @@ class Scorer(nn.Module):
         mask = self.make_mask(batch.visibility) if batch.visibility else None
         with autocast(batch.tokens.device, self.dtype):
             hidden = self.model.hidden_at(
-                batch.scored, batch.tokens, batch.positions, mask, **batch.conditioning
+                batch.scored, batch.tokens, batch.positions, mask, None, **batch.conditioning
             )
         return self.loss(hidden, batch)
 

@@ -17,7 +17,7 @@ from mdlm.models.sparse_attention import sparse_attention
 Mask: TypeAlias = Tensor | BlockMask | None
 
 _TILE = 128  # flex attention skips work in squares of this many queries and keys
-_SPARSE_FROM = 512  # queries; with fewer, a CPU is as fast at computing every score
+_SPARSE_FROM = 512  # queries; fewer make too few tiles to skip
 
 
 class Cache(Protocol):
@@ -119,7 +119,13 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, wanted: Te
             queries, keys, values, block_mask=mask, enable_gqa=group_size > 1, kernel_options=options
         )
     can_skip = mask is not None or wanted is not None
-    if can_skip and is_on_cpu(queries) and queries.shape[2] >= _SPARSE_FROM:
+    # In bf16 the tiles' gradients would add up with too few bits.
+    if (
+        can_skip
+        and is_on_cpu(queries)
+        and queries.dtype == torch.float32
+        and queries.shape[2] >= _SPARSE_FROM
+    ):
         return sparse_attention(queries, keys, values, mask, wanted)
     if group_size > 1 and queries.is_cuda and (mask is not None or queries.dtype == torch.float32):
         # The only fused kernel for these takes no grouped heads, and SDPA would keep length² scores.

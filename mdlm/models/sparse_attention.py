@@ -44,7 +44,7 @@ def _tiles(q: Tensor, mask: Tensor | None, wanted: Tensor | None) -> Iterator[tu
 
 def _results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     """Return zeros for the output, and for the log of each query's softmax divisor."""
-    return torch.zeros_like(q), q.new_zeros(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+    return torch.zeros_like(q), q.new_zeros(q.shape[:3])
 
 
 @torch.library.custom_op("mdlm::sparse_attention", mutates_args=())

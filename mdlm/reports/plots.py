@@ -132,7 +132,7 @@ def _plot_series(axes: Axes, series: list[_Series]) -> str | None:
     has_bands = widest <= _WIDEST_BAND * spread
     for each in series:
         mean = each.seeds.mean(axis=0)
-        style = _line(each.index) | {"marker": "o" if len(mean) == 1 else None}
+        style: dict[str, Any] = _line(each.index) | {"marker": "o" if len(mean) == 1 else None}
         axes.plot(each.x, mean, label=each.label, **style)
         if not has_bands:
             axes.plot(each.x, each.seeds.T, linewidth=0.6, markersize=3, alpha=0.5, **style)
