@@ -154,7 +154,7 @@ class SequenceStream:
             if round(seen) > _MANY_EPOCHS:
                 found.append(
                     f"The run sees {name if len(self._orders) > 1 else 'the data'} {seen:,.0f} times, "
-                    "so the model may learn it by heart. Watch val/nelbo, or add data."
+                    "so the model may learn it by heart. Watch the validation score, or add data."
                 )
             elif seen == 0:
                 found.append(f"{name} has no weight in this run, so it is not trained on.")

@@ -25,6 +25,7 @@ class AdamW(torch.optim.Optimizer):
         eps: Positive = 1e-8,
         decay_embedding: bool = True,
         spelling_lr_scale: NonNegative = 0.0,
+        adamw_lr_scale: Positive = 1.0,
     ) -> None:
         defaults = {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps, "fused": True}
         super().__init__(params, defaults)
@@ -33,6 +34,8 @@ class AdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             if group.get("role") is Role.EMBEDDING and not decay_embedding:
                 group["weight_decay"] = 0.0
+            if group.get("role", Role.HIDDEN) is not Role.HIDDEN:
+                group["lr"] *= adamw_lr_scale
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

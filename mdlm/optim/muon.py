@@ -41,10 +41,7 @@ class MuonAdamW(AdamW):
         adamw_lr_scale: Positive = 1.0,
         spelling_lr_scale: NonNegative = 0.0,
     ) -> None:
-        super().__init__(params, lr, weight_decay, betas, eps, decay_embedding, spelling_lr_scale)
-        for group in self.param_groups:
-            if group["role"] is not Role.HIDDEN:
-                group["lr"] *= adamw_lr_scale
+        super().__init__(params, lr, weight_decay, betas, eps, decay_embedding, spelling_lr_scale, adamw_lr_scale)
         self.coefficients = coefficients_by_step(coefficients, ns_steps)
         self.scaling = SCALINGS[scaling]
         self.momentum = momentum

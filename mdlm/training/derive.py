@@ -71,8 +71,7 @@ def with_placeholders(config: Config) -> Config:
     if config["trainer"]["seq_len"] in (None, AUTO):
         config["trainer"]["seq_len"] = 128
     _fill(config["optimizer"], "lr", 1e-3)
-    _fill(config["optimizer"], "adamw_lr_scale", 1.0)
-    _fill_spelling(config["optimizer"], 0.0)
+    _fill_known(config["optimizer"], adamw_lr_scale=1.0, spelling_lr_scale=0.0)
     _fill(config["lr_schedule"], "warmup_steps", 0)
     return config
 
@@ -197,21 +196,26 @@ def _choose_embedding_updates(config: Config, corpus: Corpus) -> None:
     optimizer = config["optimizer"]
     is_new_bpe = config["data"].get("tokenizer") == BPE and config["init_from"] is None
     is_faster = is_new_bpe and optimizer.get("scaling") == "match_adamw"
-    _fill(optimizer, "adamw_lr_scale", scaling.NEW_BPE_LR_SCALE if is_faster else 1.0)
-    _fill_spelling(optimizer, scaling.SPELLING_LR_SCALE if is_new_bpe else 0.0)
+    _fill_known(
+        optimizer,
+        adamw_lr_scale=scaling.NEW_BPE_LR_SCALE if is_faster else 1.0,
+        spelling_lr_scale=scaling.SPELLING_LR_SCALE if is_new_bpe else 0.0,
+    )
     if optimizer.get("spelling_lr_scale") and corpus.tokenizer is None and not config["dry_run"]:
         raise UserError(
             "optimizer.spelling_lr_scale needs each token's text. Add data.tokenizer=, or drop it."
         )
 
 
-def _fill_spelling(optimizer: dict[str, Any], value: float) -> None:
-    """An optimiser from elsewhere may be named with AdamW's keys, and does not know this one."""
-    if optimizer.get("spelling_lr_scale") == AUTO:
-        if "spelling_lr_scale" in with_defaults({"_target_": optimizer["_target_"]}, "optimizer"):
-            optimizer["spelling_lr_scale"] = value
+def _fill_known(optimizer: dict[str, Any], **values: float) -> None:
+    """An optimiser from elsewhere may be named with AdamW's keys, and does not know these."""
+    for key, value in values.items():
+        if optimizer.get(key) != AUTO:
+            continue
+        if key in with_defaults({"_target_": optimizer["_target_"]}, "optimizer"):
+            optimizer[key] = value
         else:
-            del optimizer["spelling_lr_scale"]
+            del optimizer[key]
 
 
 def _learning_rate(config: Config, width: int, stream: SequenceStream, start: ModelConfig | None) -> float:
