@@ -1,14 +1,12 @@
-import functools
 import gc
-import io
 import os
-import pickle
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from hypothesis import settings
-from omegaconf import OmegaConf
+
+from tests import quick_hydra
 
 # The suite runs one worker to a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -18,27 +16,16 @@ gc.set_threshold(50_000)  # a full collection walks through all that torch and t
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+quick_hydra.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["MDLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def parsed_yaml():
-    """Hydra parses the same thirty files for every config, which is a quarter of its time."""
-    load = OmegaConf.load
-
-    @functools.cache
-    def parsed(text):
-        return pickle.dumps(load(io.StringIO(text)))
-
-    def cached(file):
-        return pickle.loads(parsed(file.read())) if hasattr(file, "read") else load(file)
-
-    with mock.patch.object(OmegaConf, "load", cached):
-        yield
 
 
 @pytest.fixture(scope="session")

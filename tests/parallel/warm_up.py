@@ -11,10 +11,12 @@ from unittest import mock
 import torch
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
+from tests import quick_hydra
 from tests.parallel import forks, ranks
 from tests.toys import trainer_of
 
 gc.set_threshold(50_000)
+quick_hydra.install()
 logging.disable(logging.WARNING)
 for name in ("mdlm.train", "torch.distributed.run", "torch._inductor.compile_fx", "torchao.float8"):
     with suppress(ImportError):
