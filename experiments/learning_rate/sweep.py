@@ -29,7 +29,7 @@ ADAMW_CELLS = [(192, 8, 1000)]  # its best learning rate falls steeply between t
 LOW_END_MARGIN = {"muon_adamw": 0.0, "adamw": 0.05}
 COMMON = """hardware=cpu hardware.precision=fp32 hardware.compile=true trainer.eval_every=null trainer.eval_draws=2
     trainer.log_every=100 trainer.prompts=[] save.every=500 save.keep=1
-    data.tokenizer=bpe time_sampling=stratified optimizer.spelling_lr_scale=0"""
+    data.tokenizer=bpe time_sampling=stratified optimizer.spelling_lr_scale=0 optimizer.adamw_lr_scale=1"""
 
 
 Cell = tuple[int, int, int]  # width, tokens in a batch, steps
@@ -54,8 +54,6 @@ def final_nelbo(run_dir: Path, keys: list[str]) -> float:
     """Train a run, unless it has finished, and return its last validation NELBO."""
     if not (run_dir / "model").exists():
         command = [sys.executable, "-m", "mdlm.train", f"run_dir={run_dir}", *COMMON.split(), *keys]
-        if "optimizer=adamw" not in keys:
-            command.append("optimizer.adamw_lr_scale=1")
         subprocess.run(command, check=True)
     return list(read_metrics(run_dir))[-1]["val/nelbo"]
 

@@ -41,7 +41,9 @@ class MuonAdamW(AdamW):
         adamw_lr_scale: Positive = 1.0,
         spelling_lr_scale: NonNegative = 0.0,
     ) -> None:
-        super().__init__(params, lr, weight_decay, betas, eps, decay_embedding, spelling_lr_scale, adamw_lr_scale)
+        super().__init__(
+            params, lr, weight_decay, betas, eps, decay_embedding, spelling_lr_scale, adamw_lr_scale
+        )
         self.coefficients = coefficients_by_step(coefficients, ns_steps)
         self.scaling = SCALINGS[scaling]
         self.momentum = momentum

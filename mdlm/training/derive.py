@@ -192,15 +192,16 @@ def _stream(config: Config, corpus: Corpus) -> SequenceStream:
 
 
 def _choose_embedding_updates(config: Config, corpus: Corpus) -> None:
-    """Most tokens of a new BPE are rare, and learn too slowly from their own gradients at Muon's learning rate."""
+    """Most tokens of a new BPE are rare, and learn too slowly from their own gradients at the layers' learning rate."""
     optimizer = config["optimizer"]
     is_new_bpe = config["data"].get("tokenizer") == BPE and config["init_from"] is None
-    is_faster = is_new_bpe and optimizer.get("scaling") == "match_adamw"
-    _fill_known(
-        optimizer,
-        adamw_lr_scale=scaling.NEW_BPE_LR_SCALE if is_faster else 1.0,
-        spelling_lr_scale=scaling.SPELLING_LR_SCALE if is_new_bpe else 0.0,
-    )
+    lr_scale = 1.0
+    if is_new_bpe and not _is_muon(optimizer):
+        lr_scale = scaling.ADAMW_EMBEDDING_LR_SCALE
+    elif is_new_bpe and optimizer.get("scaling") == "match_adamw":
+        lr_scale = scaling.MUON_EMBEDDING_LR_SCALE
+    spelling_lr_scale = scaling.SPELLING_LR_SCALE if is_new_bpe else 0.0
+    _fill_known(optimizer, adamw_lr_scale=lr_scale, spelling_lr_scale=spelling_lr_scale)
     if optimizer.get("spelling_lr_scale") and corpus.tokenizer is None and not config["dry_run"]:
         raise UserError(
             "optimizer.spelling_lr_scale needs each token's text. Add data.tokenizer=, or drop it."
@@ -218,10 +219,14 @@ def _fill_known(optimizer: dict[str, Any], **values: float) -> None:
             del optimizer[key]
 
 
+def _is_muon(optimizer: dict[str, Any]) -> bool:
+    target = pkgutil.resolve_name(optimizer["_target_"])
+    return isinstance(target, type) and issubclass(target, MuonAdamW)
+
+
 def _learning_rate(config: Config, width: int, stream: SequenceStream, start: ModelConfig | None) -> float:
     optimizer = config["optimizer"]
-    target = pkgutil.resolve_name(optimizer["_target_"])
-    is_muon = isinstance(target, type) and issubclass(target, MuonAdamW)
+    is_muon = _is_muon(optimizer)
     if config["init_from"] is None:
         rule = scaling.MUON if is_muon else scaling.ADAMW
         lr = rule(width, stream.tokens(stream.steps) // stream.steps, stream.steps)

@@ -9,10 +9,14 @@ TOKENS_PER_PARAMETER = 40
 MAX_EPOCHS = 16  # repeats are worth little past this (Muennighoff et al., arXiv 2305.16264)
 FINE_TUNING_EPOCHS = 4
 LORA_LR_FACTOR = 15
-# experiments/speedrun measures these two.
-SPELLING_LR_SCALE = 0.5
-NEW_BPE_LR_SCALE = 2.0
 ADAPTATION_LR_FACTOR = 3  # an autoregressive model has further to go than one that denoises
+
+# For a new BPE. experiments/speedrun measures the first two, and experiments/muon the third.
+SPELLING_LR_SCALE = 0.5
+MUON_EMBEDDING_LR_SCALE = 2.0
+ADAMW_EMBEDDING_LR_SCALE = (
+    8.0  # its hidden matrices take a lower learning rate, and the embedding about the same
+)
 
 
 # The edges of the sweep in experiments/learning_rate. Past them the fitted exponents are not trusted.

@@ -12,6 +12,7 @@ from rich.filesize import decimal
 from mdlm.checkpoint.folders import STEPS
 from mdlm.config.instantiate import instantiate
 from mdlm.data.files import describe_download
+from mdlm.data.manifest import counted
 from mdlm.hub.repo import FREE_QUOTA
 from mdlm.models import Role
 from mdlm.models.lora import stored_parameters
@@ -31,7 +32,7 @@ def line(label: str, text: str) -> None:
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else device.type
+    return f"cpu ({counted(torch.get_num_threads(), 'thread')})" if device.type == "cpu" else device.type
 
 
 def show_before_download(planned: Resolved) -> None:
@@ -116,7 +117,7 @@ def _describe_optimizer(config: Mapping[str, Any]) -> str:
     if "lr" in config["optimizer"]:
         parts.append(f"learning rate {float(config['optimizer']['lr']):g}")
     if "warmup_steps" in config["lr_schedule"]:
-        parts.append(f"{int(config['lr_schedule']['warmup_steps']):,} warm-up steps")
+        parts.append(counted(int(config["lr_schedule"]["warmup_steps"]), "warm-up step"))
     return ", ".join([*parts, f"{_class_name(config['lr_schedule'])} schedule"])
 
 

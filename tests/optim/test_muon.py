@@ -138,6 +138,18 @@ def test_adamw_is_torchs():
     torch.testing.assert_close(three_steps(ours, SHAPES), theirs)
 
 
+def test_adamw_gives_all_but_the_hidden_matrices_a_learning_rate_of_their_own():
+    model = toy_model(tied_head=False)
+    optimizer = optim.AdamW(optim.parameter_groups(model, optim.WholeMatrices()), lr=0.01, adamw_lr_scale=8)
+    before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    for name, weight in model.named_parameters():  # Adam's first step has the size of its learning rate
+        hidden = name.startswith("layers.") and "norm" not in name
+        torch.testing.assert_close(before[name] - weight, torch.full_like(weight, 0.01 if hidden else 0.08))
+
+
 def test_roles_decide_which_optimiser_takes_a_parameter():
     model = toy_model(tied_head=False)
     optimizer = optim.MuonAdamW(

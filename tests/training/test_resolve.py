@@ -74,8 +74,7 @@ def test_pretraining_on_raw_text_gets_the_faster_defaults(overrides, times, spel
     config = resolved("data.path=book.txt", *overrides.split())
     assert config["objective"]["time_sampling"]["_target_"] == f"mdlm.diffusion.{times}"
     assert config["optimizer"]["spelling_lr_scale"] == spelling
-    if "adamw" not in overrides:
-        assert config["optimizer"]["adamw_lr_scale"] == (2 if spelling else 1)
+    assert config["optimizer"]["adamw_lr_scale"] == (8 if "adamw" in overrides else 2 if spelling else 1)
 
 
 def test_the_speedrun_is_the_demo_on_far_fewer_tokens():
