@@ -23,6 +23,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton would report the frozen objects as leaks
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["MDLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))

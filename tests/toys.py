@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -141,11 +140,6 @@ def command_line(*overrides, launcher=()):
 
 def environment(**variables):
     return os.environ | {"PYTHONPATH": str(ROOT)} | variables
-
-
-def run_command(*overrides, cwd, launcher=()):
-    line = command_line(*overrides, launcher=launcher)
-    return subprocess.run(line, cwd=cwd, env=environment(), capture_output=True, text=True, timeout=240)
 
 
 def weights_of(run_dir):

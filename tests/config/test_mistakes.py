@@ -62,7 +62,9 @@ HELPS = [f"{name} --help" for name in COMMANDS]
 DRIVER = """
 import contextlib, io, json, sys
 from mdlm.__main__ import main
+from tests import quick_hydra
 
+quick_hydra.install()
 results = {}
 for line in sys.argv[1:]:
     sys.argv, out, err, status = ["mdlm", *line.split()], io.StringIO(), io.StringIO(), 0

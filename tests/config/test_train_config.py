@@ -9,7 +9,8 @@ from mdlm.errors import UserError
 from mdlm.tracking import read_metrics
 from mdlm.training.run_dir import RunDir
 from scripts.keys import options
-from tests.toys import config_of, full_size_spec, run_command, spec_of, train, weights_of
+from tests.parallel import forks
+from tests.toys import command_line, config_of, full_size_spec, spec_of, train, weights_of
 
 pytestmark = pytest.mark.slow
 
@@ -115,16 +116,17 @@ def test_a_users_own_classes_work_from_the_command_line(tmp_path):
     (tmp_path / "conf" / "optimizer" / "radam.yaml").write_text(
         "_target_: torch.optim.RAdam\nbetas: [0.9, 0.95]"
     )
-    done = run_command("--config-dir=conf", "masking=mine", "optimizer=radam", "run_dir=mine", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    line = command_line("--config-dir=conf", "masking=mine", "optimizer=radam", "run_dir=mine")
+    forks.finish(forks.Command(line, tmp_path))
     optimizer = ["optimizer=adamw", "optimizer._target_=torch.optim.RAdam", "optimizer.weight_decay=0"]
     train(tmp_path / "ours", "masking=clipped", "masking.low=0", "masking.high=0.5", *optimizer)
     assert weights_of(tmp_path / "mine") == weights_of(tmp_path / "ours")
 
 
 def test_the_arms_of_a_sweep_never_share_a_folder(tmp_path):
-    done = run_command("-m", "trainer.steps=2,0,3", "run_dir=sweep", "save.dir=bucket", cwd=tmp_path)
-    assert (done.returncode, done.stderr.count("error:")) == (1, 1)  # and the arm after the mistake still ran
+    line = command_line("-m", "trainer.steps=2,0,3", "run_dir=sweep", "save.dir=bucket")
+    output = forks.finish(forks.Command(line, tmp_path), code=1)
+    assert output.count("error:") == 1  # and the arm after the mistake still ran
     arms = sorted(tmp_path.glob("sweep/trainer.steps-*"))
     assert [len(read_metrics(arm)) for arm in arms] == [0, 2, 3]
     assert sorted(path.name for path in (tmp_path / "bucket").iterdir()) == [arm.name for arm in arms[1:]]
