@@ -1,107 +1,141 @@
-"""What the studies share: their sizes, and sweeps that fill one folder. Starting a study again continues it."""
+"""What the Muon and masking studies share: their sizes, and sweeps into one folder. A second start continues."""
 
 import argparse
 import math
-import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from typing import Any
 
-from mdlm.reports import Run, compare, find_runs, write_report
+from mdlm.reports import Run, find_runs
+from mdlm.sweeps.settings import text
 
-SEEDS = "seed=0,1,2"
-_PUBLISHED = ("results.csv", "final.png", "learning_rate.png")
-_FINAL = {"finished", "diverged"}
+Arm = dict[str, Any]  # train's keys and their values
+SEEDS = (0, 1, 2)
+LR = "optimizer.lr"
+WARMUP = "lr_schedule.warmup_steps"
+LEARNING_RATES = [{LR: 0.000125 * 2**doublings} for doublings in range(11)]
 
 
 @dataclass(frozen=True)
 class Size:
     keys: str
-    width: int  # of the recipe's model
+    widths: tuple[int, int]
+    steps: tuple[int, int, int]  # the middle one is for the settings, which are tried on the narrow model
     batch_size: int
-    rate: float  # where the search for a learning rate starts
+    lr: float  # where the search for a learning rate starts
 
 
 SIZES = {
     "cpu": Size(
-        "recipe=shakespeare hardware=cpu hardware.precision=fp32 hardware.compile=true trainer.steps=400 "
-        "trainer.eval_every=100 trainer.eval_tokens=32768 save.best=false",
-        width=96,
-        batch_size=16,
-        rate=0.01,
+        "data.path=corpora/english.jsonl data.vocab_size=2048 model.layers=3 trainer.seq_len=128 "
+        "hardware=cpu hardware.precision=fp32 hardware.compile=false trainer.eval_tokens=65536",
+        widths=(64, 128),
+        steps=(500, 1000, 2000),
+        batch_size=8,
+        lr=0.004,
     ),
     "gpu": Size(
-        "recipe=slm388 curriculum=constant hardware=h100 trainer.steps=8000 trainer.seq_len=1024 "
-        "trainer.eval_every=1000 lr_schedule.warmup_steps=300",
-        width=512,
+        "recipe=slm388 model=auto curriculum=constant hardware=h100 trainer.seq_len=1024",
+        widths=(512, 1024),
+        steps=(4000, 8000, 16000),
         batch_size=128,
-        rate=0.002,
+        lr=0.002,
     ),
 }
-# Named, so that the studies mean the same whatever the recipes' defaults become.
-_BASELINE = "optimizer=muon_adamw masking=linear time_sampling=stratified weighting=elbo trainer.prompts=[]"
+_QUIET = """trainer.prompts=[] trainer.eval_every=null trainer.eval_draws=1 trainer.log_every=100
+    save.best=false save.keep=1"""
+# Whatever an arm changes is named here, so that a run is known by its values, and keeps them when a default changes.
+_SHARED = {
+    "masking": "linear",
+    "time_sampling": "bell",
+    "weighting": "elbo",
+    "objective.complementary": False,
+    "model.init_scale": 0.3,
+    "optimizer.betas": [0.9, 0.95],
+    "optimizer.adamw_lr_scale": 2.0,
+    "optimizer.weight_decay": 0.01,
+}
+ADAMW = {"optimizer": "adamw", **_SHARED}
+MUON = {
+    "optimizer": "muon_adamw",
+    **_SHARED,
+    "optimizer.momentum": 0.95,
+    "optimizer.ns_steps": 5,
+    "optimizer.coefficients": "jordan",
+    "optimizer.scaling": "match_adamw",
+    "optimizer.cautious": False,
+}
 
 
 class Study:
     def __init__(self, launcher: str, description: str | None) -> None:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("size", choices=SIZES)
-        parser.add_argument(
-            "keys", nargs="*", help="more of train's keys, such as dry_run=true or a launcher"
-        )
+        parser.add_argument("keys", nargs="*", help="more of train's keys, such as dry_run=true")
         options = parser.parse_args()
-        self.home = Path(launcher).parent
         self.size = SIZES[options.size]
         self.more = options.keys
-        self.folder = Path("multirun", f"{self.home.name}_{options.size}")
+        self.folder = Path("multirun", f"studies_{options.size}")
         self.is_dry = "dry_run=true" in self.more
-        self.is_published = options.size == "cpu"
+        is_published = options.size == "cpu"
+        self.output = Path(launcher).parent if is_published else self.folder / Path(launcher).parent.name
+        self.ended = self._read_ended()
 
-    def keys(self, arm: str) -> list[str]:
-        shape = f"trainer.batch_size={self.size.batch_size} optimizer.lr={self.size.rate}"
-        words = [*f"{_BASELINE} {self.size.keys} {shape} {arm}".split(), *self.more]
+    def shape(self, width: int, steps: int, warmup: float = 0.05) -> Arm:
+        run = {
+            "trainer.steps": steps,
+            "trainer.batch_size": self.size.batch_size,
+            WARMUP: round(warmup * steps),
+        }
+        return {"model.dim": width, **run}
+
+    def keys(self, arm: Arm) -> list[str]:
+        own = [f"{key}={text(value)}" for key, value in arm.items()]
+        words = [*self.size.keys.split(), *_QUIET.split(), *own, *self.more]
         return list({word.partition("=")[0]: word for word in words}.values())
 
-    def sweep(self, arm: str) -> None:
-        keys = self.keys(f"{arm} {'seed=0' if self.is_dry else SEEDS}")
-        places = [f"run_dir={self.folder}", "hub.repo_id=null"]
-        status = subprocess.run([sys.executable, "-m", "mdlm.train", "-m", *places, *keys]).returncode
-        # A run that diverges is a result. Any other failure ends the study.
-        if status and (self.is_dry or {run.status for run in find_runs(self.folder)} - _FINAL):
-            sys.exit(status)
+    def runs(self, arm: Arm, seeds: Sequence[int] = SEEDS) -> list[Run]:
+        """Return the arm's run for each seed, after training those that have not ended."""
+        if missing := [str(seed) for seed in seeds if self.is_dry or not self._find(arm, seed)]:
+            places = [f"run_dir={self.folder}", "hub.repo_id=null", f"seed={','.join(missing)}"]
+            status = subprocess.run(
+                [sys.executable, "-m", "mdlm.train", "-m", *places, *self.keys(arm)]
+            ).returncode
+            self.ended = self._read_ended()
+            if self.is_dry or not all(self._find(arm, seed) for seed in seeds):
+                sys.exit(status)
+        return [self._find(arm, seed)[0] for seed in seeds]
 
-    def tune(self, arm: str, start: float) -> float:
-        """Return the best learning rate on a grid of doublings, which grows until the best is inside it."""
-        rates = [start / 2, start, start * 2]
-        while True:
-            self.sweep(f"{arm} optimizer.lr={','.join(map(str, rates))}")
-            if self.is_dry:
-                return start
-            runs = {rate: self.runs_of(f"{arm} optimizer.lr={rate}") for rate in rates}
-            best = min(
-                rates, key=lambda rate: fmean(run.final("val/nelbo") or math.inf for run in runs[rate])
-            )
-            if rates[0] < best < rates[-1]:
-                return best
-            rates = sorted([*rates, best / 2 if best == rates[0] else best * 2])
+    def losses(self, arm: Arm, seeds: Sequence[int] = SEEDS) -> list[float]:
+        """A run that diverges is a result, and infinitely bad."""
+        return [run.final("val/nelbo") or math.inf for run in self.runs(arm, seeds)]
 
-    def report(self) -> None:
-        """Write the report beside the runs, and copy its table and plots into the study's folder."""
-        if self.is_dry:
-            return
-        files = write_report(compare(find_runs(self.folder)), self.folder / "report")
-        for file in files:
-            if self.is_published and file.name in _PUBLISHED:
-                shutil.copy(file, self.home)
+    def tune(self, arm: Arm, changes: Sequence[Arm] = LEARNING_RATES) -> Arm:
+        """Start at the arm's own entry of `changes`, and move until neither neighbour lowers the first seed's loss."""
+        index = [arm | change for change in changes].index(arm)
 
-    def runs_of(self, arm: str) -> list[Run]:
-        """Return the runs that have the arm's settings, and were started with no other."""
-        wanted = dict(word.split("=") for word in f"{_BASELINE} {arm}".split())
-        named = {"seed", "run_dir", *(word.partition("=")[0] for word in self.keys(arm))}
-        return [
-            run
-            for run in find_runs(self.folder)
-            if set(run.typed) <= named and all(run.setting(key) == value for key, value in wanted.items())
-        ]
+        def loss(place: int) -> float:
+            return self.losses(arm | changes[place], SEEDS[:1])[0]
+
+        for step in (1, -1):
+            while 0 <= index + step < len(changes) and loss(index + step) < loss(index):
+                index += step
+        return arm | changes[index]
+
+    def default(self, width: int, steps: int) -> Arm:
+        """Return the default run at its best learning rate. Other lengths take that of the short or the long run."""
+        short, _, long = self.size.steps
+        start = {LR: self.size.lr * self.size.widths[0] / width}
+        tuned = self.tune(MUON | self.shape(width, short if steps <= short else long) | start)
+        return tuned | self.shape(width, steps)
+
+    def _read_ended(self) -> list[Run]:
+        runs = find_runs(self.folder) if any(self.folder.glob("*/arm.json")) else []
+        return [run for run in runs if run.status in ("finished", "diverged")]
+
+    def _find(self, arm: Arm, seed: int) -> list[Run]:
+        wanted = arm | {"seed": seed}
+        return [run for run in self.ended if all(run.setting(key) == text(wanted[key]) for key in wanted)]

@@ -3,18 +3,17 @@
 python -m experiments.masking.variance cpu
 """
 
-import csv
 from pathlib import Path
+from statistics import median
 
 import torch
-from matplotlib.figure import Figure
 
-from experiments.masking.run import arms
-from experiments.study import Study
+from experiments.masking.run import OTHER_LOSS, same_loss, screening_baseline
+from experiments.study import SEEDS, Study
+from experiments.study_results import write_csv
 from mdlm.checkpoint.state import load_weights
 from mdlm.config.command import compose
 from mdlm.parallel.world import joined
-from mdlm.reports import estimate
 from mdlm.training.build import build_trainer, choose_plan
 from mdlm.training.resolve import resolve
 from mdlm.training.spec import make_spec
@@ -46,42 +45,19 @@ def variance(keys: list[str], model: Path) -> float:
     return float(squares - total @ total / BATCHES) / (BATCHES - 1) * scale**2
 
 
-def plot(rows: list[dict], path: Path) -> None:
-    figure = Figure(figsize=(8, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for place, row in enumerate(rows):
-        seeds = [value for key, value in row.items() if key.startswith("seed")]
-        axes.plot(seeds, [place] * len(seeds), ".", color="0.6")
-        axes.plot(row["variance"], place, "o", color="C0")
-    axes.axvline(rows[0]["variance"], color="0.6", linestyle=":")
-    axes.set_yticks(range(len(rows)), [row["arm"].replace(" ", "\n") for row in rows])
-    axes.set(
-        xlabel="variance of a step's gradient (small dots are seeds)", xlim=0, ylim=(len(rows) - 0.5, -0.5)
-    )
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     study = Study(__file__, __doc__)
-    models = {run.seed: run.folder / "model" for run in study.runs_of("masking=linear")}
-    rows = []
-    for arm in arms(study.size.batch_size):
+    baseline = screening_baseline(study)
+    models = [run.folder / "model" for run in study.runs(baseline)]
+    lines = []
+    for name, change in ({"NELBO": {}} | same_loss(study.size.batch_size) | OTHER_LOSS).items():
         seeds = {
-            f"seed_{seed}": round(variance(study.keys(f"{arm} seed={seed}"), models[seed]), 4)
-            for seed in sorted(models)
+            f"seed_{seed}": round(variance(study.keys(baseline | change | {"seed": seed}), model), 3)
+            for seed, model in zip(SEEDS, models, strict=True)
         }
-        mean = estimate(seeds.values())
-        rows.append(
-            {"arm": arm, "variance": round(mean.mean, 4), "margin_95": round(mean.margin, 4), **seeds}
-        )
-        print(rows[-1], flush=True)
-    folder = study.home if study.is_published else study.folder / "report"
-    with (folder / "variance.csv").open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-    plot(rows, folder / "variance.png")
+        lines.append({"arm": name, **seeds, "median": median(seeds.values())})  # the tails are heavy
+        print(lines[-1], flush=True)
+    write_csv(study, "variance.csv", lines)
 
 
 if __name__ == "__main__":
