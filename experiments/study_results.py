@@ -102,9 +102,10 @@ def plot_by_tokens(study: Study, default_name: str, others: list[Result]) -> Non
         ticks.update(tokens)
         losses = np.array([study.losses(arm) for arm in arms])
         color = f"C{names.index(name)}"
-        style = "--" if width == study.size.widths[0] else "-"
-        axes.plot(tokens, losses.mean(1), style, color=color, label=f"{name}, width {width}")
-        axes.plot(tokens, losses, ".", color=color, markersize=4)
+        style, marker = ("--", "o") if width == study.size.widths[0] else ("-", "s")
+        label = f"{name}, width {width}"
+        axes.plot(tokens, losses.mean(1), style + marker, color=color, fillstyle="none", label=label)
+        axes.plot(tokens, losses, ".", color=color, markersize=3)
     axes.set(xscale="log", xlabel="training tokens", ylabel=f"final {_LOSS}", xticks=sorted(ticks))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.xaxis.set_minor_locator(NullLocator())

@@ -14,9 +14,7 @@ ADAPTATION_LR_FACTOR = 3  # an autoregressive model has further to go than one t
 # For a new BPE. experiments/speedrun measures the first two, and experiments/muon the third.
 SPELLING_LR_SCALE = 0.5
 MUON_EMBEDDING_LR_SCALE = 2.0
-ADAMW_EMBEDDING_LR_SCALE = (
-    8.0  # its hidden matrices take a lower learning rate, and the embedding about the same
-)
+ADAMW_EMBEDDING_LR_SCALE = 8.0  # more, since AdamW's hidden matrices take a lower learning rate
 
 
 # The edges of the sweep in experiments/learning_rate. Past them the fitted exponents are not trusted.
