@@ -27,6 +27,11 @@ class Size:
     batch_size: int
     lr: float  # where the search for a learning rate starts
 
+    @property
+    def lengths(self) -> list[int]:
+        """The steps of the default's runs, between which other arms' losses are interpolated."""
+        return [self.steps[0] // 2, *self.steps]
+
 
 SIZES = {
     "cpu": Size(

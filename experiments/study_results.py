@@ -35,18 +35,13 @@ def steps_to_reach(loss: float, steps: Sequence[int], losses: Sequence[float]) -
     return steps[after - 1] * (steps[after] / steps[after - 1]) ** share
 
 
-def default_curves(study: Study, width: int) -> tuple[list[int], np.ndarray]:
-    """Return four lengths, and the default's final losses as (seeds, lengths)."""
-    lengths = [study.size.steps[0] // 2, *study.size.steps]
-    return lengths, np.array([study.losses(study.default(width, steps)) for steps in lengths]).T
-
-
 def line_of(study: Study, result: Result) -> dict[str, Any]:
     width, steps = result.shape
     losses = np.array(study.losses(result.arm))
     loss = estimate(losses.tolist())
     difference = estimate((losses - study.losses(result.baseline)).tolist())
-    lengths, curves = default_curves(study, width)
+    lengths = study.size.lengths
+    curves = np.array([study.losses(study.default(width, each)) for each in lengths]).T  # (seeds, lengths)
     log_ratio = estimate(
         math.log(steps / steps_to_reach(each, lengths, curve))
         for each, curve in zip(losses, curves, strict=True)
@@ -87,9 +82,7 @@ def plot_by_tokens(study: Study, default_name: str, others: list[Result]) -> Non
     """Every point is the end of a whole run, and every small dot a seed."""
     lines: dict[tuple[str, int], list[Arm]] = {}
     for width in study.size.widths:
-        lines[default_name, width] = [
-            study.default(width, steps) for steps in default_curves(study, width)[0]
-        ]
+        lines[default_name, width] = [study.default(width, steps) for steps in study.size.lengths]
     for result in others:
         lines.setdefault((result.name, result.shape[0]), []).append(result.arm)
     names = list(dict.fromkeys(name for name, _ in lines))
